@@ -1,0 +1,1 @@
+"""An exact token sampler for LLM inference."""

@@ -1,0 +1,10 @@
+"""Values that several layers share."""
+
+GREEDY_TEMPERATURE_THRESHOLD = 1e-4
+"""A temperature below this is greedy. Both sides are compared in fp32, so 1e-4 itself samples."""
+
+BEAM_SEARCH_PAD_TOKEN = -1
+"""Marks a dead beam, or a position that a beam has not reached."""
+
+MAX_VOCAB_SIZE = 1 << 20
+"""Token ids take 20 bits in the kernel's packed words."""

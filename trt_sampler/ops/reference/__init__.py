@@ -1,0 +1,1 @@
+"""The torch reference: what every kernel must compute, written for reading."""
