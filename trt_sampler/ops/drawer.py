@@ -1,0 +1,88 @@
+"""The draw of `backend="flashinfer"`."""
+
+import torch
+from torch import Tensor
+
+from trt_sampler.ops import cake, distribution
+from trt_sampler.ops.arguments import checked_rows, sanitize_top_k, temperature_per_row, top_p_per_row
+from trt_sampler.ops.flashinfer import NUMBERS_PER_DRAW
+from trt_sampler.ops.warm_up import launch_and_wait, warm_up_flashinfer
+
+_SETTING = 'backend="flashinfer"'
+_FIRST_CAKE_OFFSET = 1 << 62  # Cake counts on the host, far from where the device's count will ever be
+
+
+class FlashInferDrawer:
+    """Draws plain sampled rows through Cake where it serves them, and else as the unified ops do.
+
+    Construction builds and launches all that `draw` can reach, and allocates Cake's workspace for good.
+    It raises ImportError without FlashInfer, and RuntimeError if the kernels do not build.
+    """
+
+    def __init__(self, device: torch.device | str, vocab_size: int, max_rows: int, seed: int) -> None:
+        device = torch.device(device)
+        warm_up_flashinfer(device, vocab_size, on_build_failure="raise", needed_by=_SETTING)
+        self._vocab_size = vocab_size
+        self._max_rows = max_rows
+        self._cake_seed = seed % (1 << 63)
+        self._cake_offset = _FIRST_CAKE_OFFSET
+        self._workspace: cake.Workspace | None = None
+        # Outside inference mode, so that `draw` may advance the offset both in and out of it.
+        with torch.inference_mode(False):
+            self._seed = torch.full((1,), self._cake_seed, dtype=torch.int64, device=device)
+            self._offset = torch.zeros_like(self._seed)
+        if device.type == "cuda":
+            launch_and_wait(self._warm_up_cake, device, _SETTING)
+
+    def draw(
+        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, *, top_k_max: int | None
+    ) -> Tensor:
+        """One token a row, as int32 [rows]; -1 for a bad row (NaN, +inf or all -inf).
+
+        logits:      [rows <= max_rows, vocab_size] in bf16, fp16 or fp32, any strides, read only.
+        temperature: fp32 [rows]. No row may be greedy.
+        top_k:       int32 [rows], 0 for off.
+        top_p:       fp32 [rows], 1 for off.
+        top_k_max:   the largest k if every row has one, else None.
+        Never syncs. Every call, and every replay of a captured call, draws with new noise.
+        """
+        logits = checked_rows("logits", logits)
+        if len(logits) > self._max_rows or logits.shape[1] != self._vocab_size:
+            raise ValueError(
+                f"logits must have shape [<= {self._max_rows}, {self._vocab_size}], got {list(logits.shape)}"
+            )
+        bodies = distribution.bodies_for(logits)
+        t, p = temperature_per_row(temperature, logits), top_p_per_row(top_p, logits)
+        k = sanitize_top_k(top_k, self._vocab_size)
+        if (
+            top_k_max is not None
+            and self._workspace is not None
+            and not torch.cuda.is_current_stream_capturing()
+            and cake.serves(logits, top_k_max)
+        ):
+            probs, bad = distribution.from_logits(bodies, logits, t, None)
+            tokens = cake.draw(
+                probs,
+                k,
+                p,
+                top_k_max=top_k_max,
+                workspace=self._workspace,
+                seed=self._cake_seed,
+                offset=self._cake_offset,
+            )
+            self._cake_offset += NUMBERS_PER_DRAW
+        else:
+            probs, bad = distribution.from_logits(bodies, logits, t, k)
+            tokens = bodies.draw(probs, None, p, self._seed, self._offset)
+            self._offset += 1
+        return tokens.masked_fill_(bad, -1)
+
+    def _warm_up_cake(self) -> None:
+        logits = self._seed.new_zeros(1, self._vocab_size, dtype=torch.float32)
+        if not cake.serves(logits, 1):
+            return
+        self._workspace = cake.Workspace.for_rows(self._max_rows, logits.device)
+        half = logits.new_full((1,), 0.5)
+        for top_k_max in (2, cake.MAX_TOP_K):  # a small k takes one kernel, a large one may take two
+            top_k = logits.new_full((1,), top_k_max, dtype=torch.int32)
+            self.draw(logits, half, top_k, half, top_k_max=top_k_max)

@@ -1,0 +1,114 @@
+"""Every call into FlashInfer's `sampling` module.
+
+Rows are CUDA tensors and are never written; parameters come from `ops/arguments.py`. Except in
+`mask_top_k`, rows are fp32 and none is bad: a NaN makes some of these kernels spin or read out of bounds.
+`top_k_top_p_sampling_from_logits` is left alone on purpose. It takes its softmax in the logits' dtype,
+and at some sizes it turns to the `topk` module, which has another rule for ties and a build of its own.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from trt_sampler.ops.gate import diagnose_build_failure, flashinfer_is_at_least
+
+MAX_ELEMENTS = (1 << 31) - 1  # row offsets are 32-bit
+_MAX_ROWS = (1 << 16) - 1  # the radix top-p has its rows on the grid's y axis
+
+# Before this version all streams of a device share one scratch buffer, so each call brings its own.
+_SCRATCH_PER_STREAM_VERSION = "0.7.8"
+_SCRATCH_BYTES = 1 << 20
+
+NUMBERS_PER_DRAW = 256  # more than a rejection loop consumes, so that consecutive offsets share none
+_NUMBERS_PER_CHUNK = 1 << 48
+
+
+def build() -> None:
+    """Load the module, compiling it if need be. It allocates nothing on the device."""
+    with diagnose_build_failure():
+        _sampling().get_sampling_module()
+
+
+def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
+    """The logits in their own dtype, with -inf below each row's k-th largest."""
+
+    def launch(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
+        if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
+            return _sampling().top_k_mask_logits(logits, top_k)
+        scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
+        return _sampling().get_sampling_module().top_k_mask_logits(logits, top_k, 0, scratch)
+
+    return _in_chunks(launch, logits, top_k)
+
+
+def softmax(logits: Tensor, temperature: Tensor) -> Tensor:
+    """softmax(logits / temperature). No quotient may overflow to +inf."""
+
+    def launch(_: int, logits: Tensor, temperature: Tensor) -> Tensor:
+        if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
+            return _sampling().softmax(logits, temperature, enable_pdl=False)
+        scratch = logits.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
+        return _sampling().get_sampling_module().softmax(scratch, logits, temperature, 0.0, False)
+
+    return _in_chunks(launch, logits, temperature)
+
+
+def renorm_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
+    """Keep each token that has less than p of the mass strictly above it, and renormalise."""
+
+    def launch(_: int, probs: Tensor, top_p: Tensor) -> Tensor:
+        return _repeatable(_sampling().top_p_renorm_probs)(probs, top_p)
+
+    return _in_chunks(launch, probs, top_p)
+
+
+def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor) -> Tensor:
+    """int32 [rows], drawn from rows that sum to 1, under at most one of the two filters."""
+    first_number = offset * NUMBERS_PER_DRAW
+
+    def launch(chunk: int, *arguments: Tensor) -> Tensor:
+        if top_k is not None:
+            kernel = _sampling().top_k_sampling_from_probs
+        elif top_p is not None:
+            kernel = _sampling().top_p_sampling_from_probs
+        else:
+            kernel = _sampling().sampling_from_probs
+        # A row's noise follows its number within the call, which starts again in each chunk.
+        start = first_number + chunk * _NUMBERS_PER_CHUNK if chunk else first_number
+        return kernel(*arguments, deterministic=True, seed=seed, offset=start)
+
+    return _in_chunks(launch, probs, *(limit for limit in (top_k, top_p) if limit is not None))
+
+
+def _sampling() -> ModuleType:
+    return importlib.import_module("flashinfer.sampling")
+
+
+@functools.cache
+def _repeatable(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The versions that sum with float atomics have a switch against it; the others need none."""
+    if "is_deterministic" in inspect.signature(kernel).parameters:
+        return functools.partial(kernel, is_deterministic=True)
+    return kernel
+
+
+def _in_chunks(launch: Callable[..., Tensor], rows: Tensor, *per_row: Tensor) -> Tensor:
+    """Join `launch(chunk number, rows, *per_row)` over runs of rows that the kernels can address."""
+    step = min(_MAX_ROWS, MAX_ELEMENTS // rows.shape[1])
+    with diagnose_build_failure():
+        if len(rows) <= step:
+            return launch(0, _dense(rows), *per_row)
+        chunks = zip(*(tensor.split(step) for tensor in (rows, *per_row)), strict=True)
+        return torch.cat([launch(i, _dense(part), *rest) for i, (part, *rest) in enumerate(chunks)])
+
+
+def _dense(rows: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time and know no strides."""
+    if rows.stride() == (rows.shape[1], 1) and rows.data_ptr() % 16 == 0:
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
