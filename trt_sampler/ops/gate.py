@@ -82,9 +82,13 @@ def _import_flashinfer() -> ModuleType:
     if "flashinfer" in sys.modules:
         return importlib.import_module("flashinfer")
     # Kernels that sampling never uses fill a screen with deprecation warnings as they are imported.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*is deprecated")
-        return importlib.import_module("flashinfer")
+    # A filter would not do: CUTLASS installs one of its own in front, on the way.
+    with warnings.catch_warnings(record=True) as caught:
+        module = importlib.import_module("flashinfer")
+    for warning in caught:
+        if not issubclass(warning.category, DeprecationWarning):
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    return module
 
 
 @functools.cache
