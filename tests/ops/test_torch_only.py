@@ -8,8 +8,8 @@ from trt_sampler import sampling_utils as ops
 
 
 @pytest.fixture(autouse=True)
-def without_flashinfer(mocker):
-    mocker.patch.dict(sys.modules, flashinfer=None)
+def without_flashinfer(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
 
 
 def test_greedy_takes_the_lowest_best_id(device):

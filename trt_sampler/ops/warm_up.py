@@ -19,8 +19,6 @@ def warm_up_flashinfer(
     raises RuntimeError, or with `on_build_failure="warn"` warns once and returns False. `needed_by` names a
     setting that cannot do without FlashInfer, and makes a failure raise either way.
     """
-    if on_build_failure not in ("raise", "warn"):
-        raise ValueError(f'on_build_failure must be "raise" or "warn", got {on_build_failure!r}')
     require_flashinfer()
     device = torch.device(device)
     if device.type != "cuda":
@@ -28,7 +26,7 @@ def warm_up_flashinfer(
     try:
         launch_and_wait(lambda: _launch_sampling_module(device, vocab_size), device, needed_by)
     except KernelBuildError as error:
-        if on_build_failure == "raise" or needed_by is not None:
+        if on_build_failure != "warn" or needed_by is not None:
             raise
         warnings.warn(f"{error} Going on without FlashInfer's kernels.", RuntimeWarning, stacklevel=3)
         return False
