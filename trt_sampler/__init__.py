@@ -1,1 +1,23 @@
-"""An exact token sampler for LLM inference."""
+"""An exact token sampler for LLM inference. Importing it imports no FlashInfer and touches no GPU."""
+
+from trt_sampler.layout import FinishReason
+from trt_sampler.outputs import KeptSet, SequenceOutput
+from trt_sampler.params import SamplingParams
+from trt_sampler.request import Request
+from trt_sampler.sample_state import SampleState
+from trt_sampler.sampler import TorchSampler
+from trt_sampler.state import NoFreeSlots
+from trt_sampler.step import StepInputs, StepOutputs
+
+__all__ = [
+    "FinishReason",
+    "KeptSet",
+    "NoFreeSlots",
+    "Request",
+    "SampleState",
+    "SamplingParams",
+    "SequenceOutput",
+    "StepInputs",
+    "StepOutputs",
+    "TorchSampler",
+]

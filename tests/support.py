@@ -1,0 +1,50 @@
+"""What most tests need: a sampler, logits that depend on the prefix alone, and a decode loop."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from trt_sampler import Request, SamplingParams, TorchSampler
+
+
+def make_sampler(vocab_size, device="cpu", **args):
+    args = {"max_num_sequences": 64, "max_seq_len": 128, "seed": 0, **args}
+    return TorchSampler(TorchSampler.Args(vocab_size=vocab_size, device=device, **args))
+
+
+def add(sampler, prompt=(0,), **params):
+    request = Request(list(prompt), SamplingParams(**params))
+    sampler.add_request(request)
+    return request
+
+
+def step(sampler, requests, logits, **kwargs):
+    """One whole step. `logits` may be nested lists, or a tensor on any device."""
+    logits = logits if isinstance(logits, torch.Tensor) else torch.tensor(logits, dtype=torch.float32)
+    state = sampler.sample_async(requests, logits.to(sampler.device), **kwargs)
+    sampler.update_requests(state)
+    return state
+
+
+def toy_model(vocab_size, scale=2.0, seed=0, dtype=torch.float32):
+    """Maps prefixes to logits, the same on every machine and in every batch."""
+
+    def model(prefixes):
+        rows = np.empty((len(prefixes), vocab_size), np.float32)
+        for row, prefix in zip(rows, prefixes, strict=True):
+            key = zlib.crc32(np.array([seed, *prefix], "<i8").tobytes())
+            row[:] = np.random.RandomState(key).standard_normal(vocab_size) * scale
+        return torch.from_numpy(rows).to(dtype)
+
+    return model
+
+
+def decode(sampler, requests, model, drafter=None):
+    """Steps added requests to their end. `drafter(request)` may set drafts before each step."""
+    while running := [request for request in requests if not request.finished]:
+        if drafter is not None:
+            for request in running:
+                drafter(request)
+        step(sampler, running, model([prefix for request in running for prefix in request.row_prefixes()]))
+    return requests

@@ -1,0 +1,111 @@
+"""Checks on values that users pass. Every error names the field and the value."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+INT32_MAX = 2**31 - 1
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class WrongType(TypeError, ValueError):
+    """A value of the wrong type. It is a ValueError too, so one `except` covers all bad input."""
+
+
+def wrong_type(name: str, value: object, expected: str) -> WrongType:
+    return WrongType(f"{name} must be {expected}, got {reprlib.repr(value)}")
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(name, value, "an integer")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be in [{low}, {high}], got {value}")
+    return int(value)
+
+
+def seed(name: str, value: Any) -> int:
+    return integer(name, value, -(2**63), 2**64 - 1)
+
+
+def real(name: str, value: Any, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, "a number")
+    number: Any = value
+    if not low <= number <= high:  # NaN fails both comparisons
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value}")
+    return float(value)
+
+
+def bias(name: str, value: Any) -> float:
+    return real(name, value, low=-math.inf)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise wrong_type(name, value, "True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    if not any(type(value) is type(option) and value == option for option in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def items(name: str, value: Any) -> list[Any]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise wrong_type(name, value, "a list")
+    return list(value)
+
+
+def integers(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> tuple[int, ...]:
+    values = items(name, value)
+    if set(map(type, values)) <= {int} and (not values or low <= min(values) <= max(values) <= high):
+        return tuple(values)  # long prompts take this path, which has no Python-level loop
+    return tuple(integer(f"{name}[{i}]", item, low, high) for i, item in enumerate(values))
+
+
+def in_vocabulary(name: str, largest_id: int, vocab_size: int) -> None:
+    if largest_id >= vocab_size:
+        raise ValueError(f"{name} holds id {largest_id}, outside the vocabulary of {vocab_size} tokens")
+
+
+def within_limit(name: str, count: int, limit_name: str, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"{name} asks for {count}, more than Args.{limit_name}={limit}")
+
+
+def tensor(
+    name: str,
+    value: Any,
+    shape: tuple[int | None, ...],
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...] = (torch.int32,),
+    *,
+    contiguous: bool = True,
+) -> None:
+    """`None` in `shape` stands for any size."""
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(name, value, "a tensor")
+    if value.dtype not in dtypes:
+        raise WrongType(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if value.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {value.device}")
+    actual = value.shape
+    if actual != shape and (
+        len(actual) != len(shape)
+        or any(due not in (None, size) for due, size in zip(shape, actual, strict=True))
+    ):
+        expected = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{expected}], got {list(actual)}")
+    if contiguous and not value.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got strides {value.stride()}")

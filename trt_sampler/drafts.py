@@ -1,0 +1,102 @@
+"""Gathers the requests' drafts into a step's inputs, and holds a drafter's vocabulary map."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_sampler import checks
+from trt_sampler.args import Args
+from trt_sampler.plan import Plan
+from trt_sampler.request import Request
+from trt_sampler.step import StepInputs
+from trt_sampler.transfer import upload
+
+
+class DraftVocabulary:
+    """A drafter's own vocabulary: `target_ids[column]` and its inverse, `columns[target id]` or -1."""
+
+    def __init__(
+        self, draft_to_target: Sequence[int] | Tensor, vocab_size: int, device: torch.device
+    ) -> None:
+        ids = checks.integers("draft_to_target", draft_to_target, 0, vocab_size - 1)
+        if not ids or len(set(ids)) < len(ids):
+            raise ValueError(
+                f"draft_to_target must list distinct target ids, got {len(set(ids))} among {len(ids)}"
+            )
+        columns = np.full(vocab_size, -1)
+        columns[list(ids)] = np.arange(len(ids))
+        self.size = len(ids)
+        self.target_ids = upload(ids, device, torch.int64)
+        self.columns = upload(columns, device)
+
+
+def attach_drafts(
+    batch: StepInputs, plan: Plan, args: Args, vocabulary: DraftVocabulary | None, device: torch.device
+) -> None:
+    """Fills in `batch`'s draft fields. Raises before it touches any request."""
+    drafted = [
+        (at, request, plan.first_entries[at])
+        for at, request in enumerate(plan.requests)
+        if request._drafts is not None and not request.finished
+    ]
+    if not drafted:
+        return
+    width = args.vocab_size if vocabulary is None else vocabulary.size
+    for at, request, _ in drafted:
+        _check(f"requests[{at}]", request, args, width, device)
+
+    size, depth = len(plan.host_slots), max(len(request.draft_ids) for _, request, _ in drafted)
+    ids = np.full((size, depth), -1, np.int32)
+    parents = np.tile(np.arange(-1, depth - 1, dtype=np.int32), (size, 1))
+    probs: list[Tensor | None] = [None] * size
+    on_device: list[Tensor] = []
+    places: list[int] = []
+    for _, request, entry in drafted:
+        drafts = request.draft_ids
+        if isinstance(drafts, Tensor):
+            on_device.append(drafts)
+            places += range(entry * depth, entry * depth + len(drafts))
+        else:
+            ids[entry, : len(drafts)] = [draft if 0 <= draft < args.vocab_size else -1 for draft in drafts]
+        if request.draft_parents is not None:
+            parents[entry, : len(drafts)] = request.draft_parents
+        elif request.draft_probs is not None:
+            probs[entry] = request.draft_probs.float().contiguous()
+
+    batch.draft_ids = upload(ids, device)
+    if on_device:
+        narrowed = torch.cat(on_device).long().clamp(-1, args.vocab_size).int()
+        batch.draft_ids.view(-1).index_copy_(0, upload(places, device, torch.int64), narrowed)
+    if any(request.draft_parents is not None for _, request, _ in drafted):
+        batch.draft_parents = upload(parents, device)
+    if any(entry is not None for entry in probs):
+        batch.draft_probs = probs
+        batch.draft_columns = None if vocabulary is None else vocabulary.columns
+
+
+def _check(name: str, request: Request, args: Args, width: int, device: torch.device) -> None:
+    drafts, params = request.draft_ids, request.params
+    if params.use_beam_search or params.num_slots > 1:
+        cause = "beam search" if params.use_beam_search else f"n={params.n}, best_of={params.best_of}"
+        raise ValueError(f"{name}.draft_ids cannot be used with {cause}")
+    checks.within_limit(f"{name}.draft_ids", len(drafts), "max_draft_len", args.max_draft_len)
+    if isinstance(drafts, Tensor) and drafts.device != device:
+        raise ValueError(f"{name}.draft_ids must be on device {device}, got {drafts.device}")
+    if request.draft_parents is not None:
+        parents = checks.integers(f"{name}.draft_parents", request.draft_parents, low=-1)
+        if len(parents) != len(drafts) or any(parent >= index for index, parent in enumerate(parents)):
+            raise ValueError(
+                f"{name}.draft_parents must give each draft an earlier one or -1, got {list(parents)}"
+            )
+    if request.draft_probs is not None:
+        probs, field = request.draft_probs, f"{name}.draft_probs"
+        checks.tensor(
+            field, probs, (len(drafts), None), device, (*checks.FLOAT_DTYPES, torch.float64), contiguous=False
+        )
+        if probs.shape[1] != width:
+            raise ValueError(
+                f"{field} must have {width} columns, got {probs.shape[1]}: a drafter whose vocabulary is not "
+                f"vocab_size={args.vocab_size} needs a draft_to_target map of its size"
+            )

@@ -1,0 +1,158 @@
+"""`SpecWorkerBase`: drawing drafts and verifying them, with no sync and nothing frozen into a graph."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trt_sampler import checks, sampling_utils
+from trt_sampler.args import Args
+from trt_sampler.constants import GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.layout import Mode
+from trt_sampler.sampler import TorchSampler
+from trt_sampler.step import Job, StepInputs, StepOutputs
+from trt_sampler.step_checks import check_inputs, check_outputs
+
+DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
+"""A temperature that marks a row as greedy, and is still safe to divide by."""
+
+
+class SpecWorkerBase:
+    """The sampling half of a one-model drafter, such as an MTP or EAGLE head. Subclass it, or use it as it is.
+
+    sampler:         a `TorchSampler`, whose requests and `Args.acceptance` the worker uses, or `Args` to build one.
+    draft_to_target: with `Args`, the target's id for each column of a drafter that has its own vocabulary.
+
+    Raises ImportError without FlashInfer 0.6.4 or later. Draft ids are always the target's ids.
+    """
+
+    def __init__(
+        self, sampler: TorchSampler | Args, *, draft_to_target: Sequence[int] | Tensor | None = None
+    ) -> None:
+        sampling_utils.require_flashinfer()
+        if not isinstance(sampler, TorchSampler):
+            sampler = TorchSampler(sampler, draft_to_target=draft_to_target)
+        elif draft_to_target is not None:
+            raise ValueError("give draft_to_target to the TorchSampler, which verifies with it")
+        self.sampler = sampler
+        self._widened: Tensor | None = None
+        if sampler.draft_vocabulary is not None:
+            with torch.inference_mode(False):  # columns that the drafter lacks stay -inf for good
+                shape = (sampler.args.max_num_sequences, sampler.vocab_size)
+                self._widened = torch.full(shape, -math.inf, dtype=torch.float32, device=sampler.device)
+
+    def sample_draft_tokens(
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        earlier_drafts: Tensor | None = None,
+        *,
+        bitmask: Tensor | None = None,
+        return_probs: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Draws each sequence's next draft. Changes no state.
+
+        logits:         [B, width], the drafter's. Its width is the map's, or at least vocab_size.
+        slots:          [B] int32; -1 is padding.
+        earlier_drafts: [B, d] int32, the drafts of this step so far.
+        bitmask:        as in `StepInputs`; it guides the draws that share the target's noise.
+
+        Returns int32 tokens [B] (0 for padding or a bad row), and probabilities or None:
+        - With `return_probs`, the draft is drawn from the fp32 [B, width] that come back: the logits under the
+          request's temperature, top-k and top-p. Verify with `draft_probs`.
+        - Else under "rejection" and "block", from softmax(logits / T). Verify with `draft_logits`.
+        - Else under all of the request's settings, racing on the target's own noise. Verify with neither.
+        """
+        sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
+        checks.tensor("slots", slots, (None,), sampler.device)
+        width = None if vocabulary is None else vocabulary.size
+        checks.tensor(
+            "logits", logits, (len(slots), width), sampler.device, checks.FLOAT_DTYPES, contiguous=False
+        )
+        if vocabulary is None and logits.shape[1] < sampler.vocab_size:
+            raise ValueError(
+                f"logits has {logits.shape[1]} columns, fewer than vocab_size={sampler.vocab_size}: "
+                "a drafter with another vocabulary needs a draft_to_target map"
+            )
+        logits, probs = logits.detach()[:, : sampler.vocab_size], None
+        if return_probs:
+            probs = self._probabilities(logits, slots)
+            logits, mode = probs.log(), Mode.PROPOSE_PLAIN
+        elif sampler.args.acceptance in ("rejection", "block"):
+            mode = Mode.PROPOSE_TEMPERED
+        else:
+            mode = Mode.PROPOSE_SHARED
+        if vocabulary is not None and self._widened is not None:
+            checks.within_limit("slots", len(slots), "max_num_sequences", len(self._widened))
+            logits = self._widened[: len(slots)].index_copy_(1, vocabulary.target_ids, logits.float())
+        batch = StepInputs(logits=logits, slots=slots, bitmask=bitmask, draft_ids=_as_ids(earlier_drafts))
+        batch = check_inputs(batch, sampler.args, sampler.device, one_row_each=True)
+        tokens = torch.empty_like(slots)
+        sampler._kernels.run(Job(mode, batch, StepOutputs(new_tokens=tokens)))
+        return tokens, probs
+
+    def sample_and_accept_draft_tokens(
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        draft_tokens: Tensor,
+        *,
+        draft_probs: Tensor | None = None,
+        draft_logits: Tensor | None = None,
+        draft_parents: Tensor | None = None,
+        bitmask: Tensor | None = None,
+        out: StepOutputs | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Verifies drafts and commits what is emitted, in one launch (two for block verification).
+
+        logits:       the target's, [B, D + 1, >= vocab_size] or [B * (D + 1), >= vocab_size].
+        draft_tokens: [B, D] int32. Pad a shorter draft with -1.
+        out:          from `sampler.make_outputs(B, num_drafts=D)`, to get finish reasons, logprobs and a tree's
+                      accepted nodes too. The other arguments are as in `StepInputs`.
+
+        Returns the emitted tokens, int32 [B, D + 1] padded with -1, and their count [B]. The count includes the
+        token that follows the accepted drafts; it is 0 for padding and for a sequence that had finished.
+        """
+        sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
+        if isinstance(logits, Tensor) and logits.dim() == 3:
+            logits = logits.flatten(0, 1)
+        if isinstance(draft_logits, Tensor) and vocabulary is None:
+            draft_logits = draft_logits[..., : sampler.vocab_size]
+        batch = StepInputs(
+            logits=logits,
+            slots=slots,
+            bitmask=bitmask,
+            draft_ids=_as_ids(draft_tokens),
+            draft_parents=draft_parents,
+            draft_probs=draft_probs,
+            draft_logits=draft_logits,
+            draft_columns=None if vocabulary is None else vocabulary.columns,
+        )
+        batch = check_inputs(batch, sampler.args, sampler.device)
+        if out is None:
+            out = sampler.make_outputs(len(slots), num_drafts=batch.num_nodes - 1, scores=False)
+        elif out.status is None:
+            raise ValueError("out must have a status, which holds the counts")
+        if out.accepted_tokens is None:
+            out = replace(out, accepted_tokens=slots.new_empty(len(slots), batch.num_nodes))
+        check_outputs(out, len(slots), batch.num_nodes, sampler.device)
+        sampler._kernels.run(Job(Mode.SAMPLE, batch, out))
+        assert out.accepted_tokens is not None
+        return out.accepted_tokens, out.counts
+
+    def _probabilities(self, logits: Tensor, slots: Tensor) -> Tensor:
+        temperature, top_k, top_p = self.sampler._table.read(slots, "temperature", "top_k", "top_p")
+        works = self.sampler.flashinfer_works
+        compute = sampling_utils.compute_probs_from_logits if works else sampling_utils.compute_probs_in_torch
+        return compute(logits, temperature.clamp(min=DISABLE_TEMP_VAL), top_k, top_p)
+
+
+def _as_ids(ids: Tensor | None) -> Tensor | None:
+    """Ids as the kernel takes them. Contiguous int32 ones cost no launch."""
+    if not isinstance(ids, Tensor):
+        return ids
+    return (
+        ids.clamp(-1, checks.INT32_MAX).int().contiguous() if ids.dtype == torch.int64 else ids.contiguous()
+    )
