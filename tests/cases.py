@@ -8,9 +8,11 @@ from trt_sampler import SamplingParams
 
 
 def _real(noise, generator):
-    """Like a language model's row: a wide bulk, and a head of 200 tokens that falls off as a power law."""
-    head = torch.randint(noise.shape[1], (len(noise), 200), generator=generator)
-    return (2 * noise).scatter_add_(1, head, (17 - 2 * torch.arange(1, 201).log()).expand(head.shape))
+    """Like a language model's row: a wide bulk, and a head of up to 200 tokens that follows a power law."""
+    rows, vocab = noise.shape
+    places = torch.arange(min(200, vocab))
+    head = (torch.randint(vocab, (rows, 1), generator=generator) + places * 7919) % vocab
+    return (2 * noise).scatter_(1, head, 17 - 2 * places.log1p() + noise[:, : len(places)] / 2)
 
 
 def _few(noise, generator, count, value):
