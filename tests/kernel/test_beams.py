@@ -15,7 +15,7 @@ BEAMS = {"use_beam_search": True}
 
 
 def exact_rows(pattern, vocab, dtype=torch.bfloat16):
-    """Rows that are their own log-softmax, in whole numbers. Sums are exact, so ties are the same everywhere."""
+    """Rows that are their own log-softmax, in whole numbers. Sums are exact, so all devices tie alike."""
     pool = make_logits(pattern, 16, vocab)
     pool = (pool - pool.amax(1, keepdim=True)).round() - 120
     return pool.scatter_(1, torch.arange(16)[:, None] * 37 % vocab, 0.0).to(dtype)

@@ -65,7 +65,7 @@ def check_shards(device, cuts, dtype, pattern, size, drafts):
 @pytest.mark.parametrize(
     ("cuts", "dtype", "pattern", "size"),
     [
-        ((0, 3, 7), torch.float32, "real", 8),
+        ((0, 3, 70), torch.float32, "real", 8),
         ((0, 1, 333, 350, 1000), torch.float16, "tied", 150),
         ((0, 1667, 3335, 5003), torch.bfloat16, "mostly_banned", 40),
         ((0, 25_129, 50_257), torch.bfloat16, "narrow", 4),
