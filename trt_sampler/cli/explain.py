@@ -1,0 +1,105 @@
+"""Show the likeliest next tokens, and which step of the pipeline removes each."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from trt_sampler import checks
+from trt_sampler.cli import model, settings
+from trt_sampler.cli.settings import Settings
+from trt_sampler.executor import Constraint, Executor, Vocabulary
+from trt_sampler.executor.constraints import build_bitmask, string_bans
+from trt_sampler.executor.vocabulary import utf8
+from trt_sampler.explain import MAX_TOP, Explanation, explain
+from trt_sampler.integrations.xgrammar import SchemaCompiler
+from trt_sampler.params import SamplingParams
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PROMPT [options]"
+    parser.add_argument("prompt", help="a message to the model, or text for it to continue")
+    parser.add_argument("--after", default="", metavar="TEXT", help="the answer so far")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="tokens to show (default: 10)")
+    model.add_arguments(parser)
+    settings.add_arguments(parser, results=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    chosen = Settings.parse(settings.from_flags(args))
+    checks.integer("--top", args.top, 1, MAX_TOP)
+    utf8("--after", args.after)
+    executor = Executor(*model.load(args, args.model), max_num_sequences=1)
+    vocabulary, params = executor.vocabulary, executor.with_end_id(chosen.params)
+    prompt_ids = vocabulary.encode(args.prompt, chat=not args.raw)
+    output_ids = vocabulary.tokenizer.encode(args.after, add_special_tokens=False)
+    length, limit = len(prompt_ids) + len(output_ids), executor.model.max_length or sys.maxsize
+    if not 0 < length <= limit:
+        raise ValueError(f"the text has {length} tokens, and the model takes 1 to {limit}")
+
+    explanation = explain(
+        executor.model([prompt_ids + output_ids])[0],
+        prompt_ids,
+        params,
+        output_ids=output_ids,
+        bitmasks=dict(_bitmasks(vocabulary, chosen, params, output_ids)),
+        top=args.top,
+    )
+    print(_table(explanation, vocabulary))
+    if explanation.error:
+        raise ValueError(explanation.error)
+    return 0
+
+
+def _bitmasks(
+    vocabulary: Vocabulary, chosen: Settings, params: SamplingParams, output_ids: list[int]
+) -> Iterator[tuple[str, Tensor]]:
+    constraints: dict[str, Constraint] = {
+        **string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)
+    }
+    if chosen.json_schema is not None:
+        grammar = SchemaCompiler(vocabulary).constraint(chosen.json_schema, params.end_ids)
+        if not grammar.follow(output_ids):
+            raise ValueError("--after is not the beginning of any JSON that the schema allows")
+        constraints["json_schema"] = grammar
+    for name, constraint in constraints.items():
+        bitmask = build_bitmask([([constraint], output_ids)], len(vocabulary.pieces))
+        assert bitmask is not None
+        yield name, bitmask[0]
+
+
+def _table(explanation: Explanation, vocabulary: Vocabulary) -> str:
+    """A column of probabilities for each stage."""
+    stages = explanation.stages
+    rows = [["token", "id", *(stage.name for stage in stages), "result"]]
+    for token in explanation.token_ids:
+        remover = explanation.removed_by(token)
+        result = f"removed by {remover}" if remover else "drawn" if token == explanation.drawn else "kept"
+        cells = [_probability(stage.logprobs[token]) for stage in stages]
+        rows.append([_label(vocabulary, token), str(token), *cells, result])
+    rows.append(["tokens left", "", *(str(stage.num_kept) for stage in stages), ""])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), result]).rstrip()
+        for label, *numbers, result in rows
+    ]
+    return "\n".join(lines if explanation.seed is None else [*lines, f"seed {explanation.seed}"])
+
+
+def _probability(logprob: float) -> str:
+    probability = math.exp(logprob)
+    return (
+        "-" if logprob == -math.inf else f"{probability:.4f}" if probability >= 1e-4 else f"{probability:.0e}"
+    )
+
+
+def _label(vocabulary: Vocabulary, token: int) -> str:
+    piece = vocabulary.pieces[token]
+    if not piece:
+        return vocabulary.tokenizer.convert_ids_to_tokens(token) or "(unused)"
+    try:
+        return repr(piece.decode())
+    except UnicodeDecodeError:  # part of a character
+        return repr(piece)

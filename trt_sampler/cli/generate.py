@@ -1,0 +1,73 @@
+"""Generate text from a prompt, or from a file of prompts."""
+
+import argparse
+import time
+
+from trt_sampler.cli import batch, model, records, session, settings
+from trt_sampler.cli.session import Session
+from trt_sampler.cli.settings import Settings
+from trt_sampler.executor import Generation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (PROMPT | --input FILE) [options]"
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="a message to the model, or text for it to continue")
+    source.add_argument(
+        "--input",
+        metavar="FILE",
+        help='JSON Lines such as {"prompt": "Hi", "top_k": 5}, or - for stdin; the flags are their defaults',
+    )
+    parser.add_argument("--json", action="store_true", help="print a JSON record, as --input and logprobs do")
+    session.add_arguments(parser)
+    settings.add_arguments(parser, results=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    flags = settings.from_flags(args)
+    if args.input is not None:
+        return batch.run(args, flags)
+    chosen = Settings.parse(flags)
+    params = chosen.params
+    as_json = (
+        args.json or params.wants_logprobs or params.return_entropy or params.prompt_logprobs is not None
+    )
+    running = Session(args, [chosen])
+    generation = running.submit(args.prompt, chosen)
+
+    started = time.perf_counter()
+    if as_json:
+        running.executor.finish()
+        print(records.dumps(records.record(generation, chosen)))
+    else:
+        _print_text(running, generation)
+    if failure := records.failure(generation, chosen):
+        raise ValueError(failure)
+    model.note(_summary(generation, time.perf_counter() - started))
+    running.report_drafts()
+    return 0
+
+
+def _print_text(running: Session, generation: Generation) -> None:
+    if generation.request.params.n > 1:
+        running.executor.finish()
+        for number, completion in enumerate(generation.completions, 1):
+            if completion.token_ids:
+                score = "" if completion.score is None else f" (score {completion.score:.4f})"
+                print(f"--- {number}{score}\n{completion.text}", flush=True)
+        return
+    printed = 0
+    for _ in running.executor.run():
+        print(generation.text[printed:], end="", flush=True)
+        printed = len(generation.text)
+    if printed:
+        print(flush=True)
+
+
+def _summary(generation: Generation, seconds: float) -> str:
+    completions, seed = generation.completions, records.drawn_with(generation)
+    tokens = sum(len(completion.token_ids) for completion in completions)
+    reasons = ", ".join(sorted({c.finish_reason.name.lower() for c in completions if c.finish_reason}))
+    return f"{tokens} tokens in {seconds:.1f} s, ended by {reasons}" + (
+        "" if seed is None else f", seed {seed}"
+    )

@@ -1,0 +1,75 @@
+"""Reads a JSON Lines file of prompts. A fault stays with its line."""
+
+import codecs
+import json
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trt_sampler import checks
+from trt_sampler.cli.settings import Settings
+
+
+@dataclass
+class Line:
+    """Has either `settings` or an `error`. `id` is the user's own, and is passed through."""
+
+    number: int
+    id: Any = None
+    prompt: Any = None
+    settings: Settings | None = None
+    error: str | None = None
+
+
+def read_lines(path: str, defaults: Mapping[str, Any]) -> list[Line]:
+    """The lines that are not blank, with their settings laid over `defaults`. The path "-" is stdin."""
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    lines = []
+    # As bytes, so that U+2028 in a prompt ends no line, and a stray byte spoils only its own.
+    for number, raw in enumerate(_as_utf8(data).splitlines(), 1):
+        line = Line(number)
+        try:
+            text = raw.decode().strip().lstrip("\ufeff")  # joined files have a mark at each seam
+            if not text:
+                continue
+            _fill(line, json.loads(text, object_pairs_hook=_without_repeats), defaults)
+        except UnicodeDecodeError as error:
+            line.error = f"byte {error.start + 1} is not UTF-8: save the file as UTF-8"
+        except json.JSONDecodeError as error:
+            line.error = f"not JSON at column {error.colno}: {error.msg}. Each line must be one whole object"
+        except (RecursionError, ValueError) as error:
+            line.error = str(error)
+        lines.append(line)
+    if not lines:
+        raise ValueError(f"{path} holds no prompts")
+    return lines
+
+
+def _as_utf8(data: bytes) -> bytes:
+    encoding = json.detect_encoding(data)
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given {count} times")
+    return dict(pairs)
+
+
+def _fill(line: Line, fields: Any, defaults: Mapping[str, Any]) -> None:
+    if not isinstance(fields, dict):
+        raise checks.wrong_type("a line", fields, 'an object such as {"prompt": "Hello"}')
+    line.id, prompt, messages = (fields.pop(key, None) for key in ("id", "prompt", "messages"))
+    settings = Settings.parse({**defaults, **fields})
+    if (prompt is None) == (messages is None):
+        raise ValueError('give either "prompt" or "messages"')
+    if prompt is not None and not isinstance(prompt, str):
+        raise checks.wrong_type("prompt", prompt, "a string")
+    line.prompt = checks.items("messages", messages) if prompt is None else prompt
+    line.settings = settings

@@ -1,0 +1,71 @@
+"""A finished generation as a JSON object."""
+
+import json
+import math
+from typing import Any
+
+from trt_sampler.cli.settings import Settings
+from trt_sampler.executor import Generation
+from trt_sampler.layout import FinishReason
+
+
+def failure(generation: Generation, settings: Settings) -> str | None:
+    """Why the answer is not what was asked for. JSON that was cut short counts."""
+    if generation.error is None and settings.json_schema is not None:
+        for completion in generation.completions:
+            if completion.finish_reason is not FinishReason.END_ID and not _is_json(completion.text):
+                cause = "max_tokens" if completion.finish_reason is FinishReason.LENGTH else "a stop"
+                return f"the JSON is incomplete: {cause} ended it after {len(completion.token_ids)} tokens"
+    return generation.error
+
+
+def drawn_with(generation: Generation) -> int | None:
+    """The seed that repeats the answer, unless nothing was drawn."""
+    params = generation.request.params
+    return None if params.greedy or params.use_beam_search else generation.request.seed
+
+
+def record(generation: Generation, settings: Settings) -> dict[str, Any]:
+    """Leaves out what was not asked for."""
+    request, error = generation.request, failure(generation, settings)
+    outputs = [
+        _present({**vars(c), "finish_reason": c.finish_reason and c.finish_reason.name.lower()})
+        for c in generation.completions
+    ]
+    if not any(output["token_ids"] for output in outputs):
+        return {"error": error}
+    return _present(
+        {
+            "outputs": outputs,
+            "seed": drawn_with(generation),
+            "prompt_token_ids": None if request.params.prompt_logprobs is None else request.prompt_ids,
+            "prompt_logprobs": request.prompt_logprobs,
+            "prompt_top_logprobs": request.prompt_top_logprobs,
+            "error": error,
+        }
+    )
+
+
+def dumps(value: dict[str, Any]) -> str:
+    """One line of ASCII. JSON has no NaN or infinity, so they become null."""
+    return json.dumps(_finite(value))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

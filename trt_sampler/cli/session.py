@@ -1,0 +1,121 @@
+"""The executor as the flags of `generate` describe it."""
+
+import argparse
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, Args
+from trt_sampler.cli import model
+from trt_sampler.cli.settings import Settings
+from trt_sampler.executor import CachedModel, Executor, Generation
+from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN
+from trt_sampler.integrations.xgrammar import SchemaCompiler
+from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
+
+_WIDEST = 1024  # the most slots that a request gets without --batch-size, and the widest beam
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = model.add_arguments(parser)
+    group.add_argument("--backend", choices=BACKENDS, default="auto", help="the sampler's (default: auto)")
+    group.add_argument(
+        "--on-build-failure",
+        choices=("raise", "warn"),
+        default="raise",
+        help="warn: go on if FlashInfer's kernels do not build (default: raise)",
+    )
+    group.add_argument(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"samples and beams at a time (default: {DEFAULT_BATCH_SIZE}, or what the widest request needs)",
+    )
+    group.add_argument(
+        "--max-seq-len",
+        type=int,
+        default=Args.max_seq_len,
+        metavar="N",
+        help="tokens of prompt and output, if the model has that many positions (default: %(default)s)",
+    )
+    group = parser.add_argument_group("speculation")
+    drafters = group.add_mutually_exclusive_group()
+    drafters.add_argument(
+        "--prompt-lookup", action="store_true", help="draft from repeats in the text so far"
+    )
+    drafters.add_argument(
+        "--draft-model", metavar="MODEL", help="draft with a model that has the same tokenizer"
+    )
+    group.add_argument(
+        "--draft-len", type=int, metavar="N", help=f"drafts a step (default: {DEFAULT_DRAFT_LEN})"
+    )
+    group.add_argument(
+        "--acceptance",
+        choices=[rule for rule in ACCEPTANCE_RULES if rule != "auto"],
+        help="strict keeps the tokens of plain decoding; relaxed is lossy (default: strict)",
+    )
+
+
+class Session:
+    """Loads the models and builds an executor that is wide enough for these requests."""
+
+    def __init__(self, args: argparse.Namespace, requests: Sequence[Settings]) -> None:
+        drafting = args.prompt_lookup or args.draft_model
+        if not drafting and (args.draft_len is not None or args.acceptance):
+            raise ValueError("--draft-len and --acceptance need --prompt-lookup or --draft-model")
+        for flag, value in (("--batch-size", args.batch_size), ("--draft-len", args.draft_len)):
+            if value is not None and value < 1:
+                raise ValueError(f"{flag} must be at least 1, got {value}")
+        params = [settings.params for settings in requests if settings.params.num_slots <= _WIDEST]
+        target, tokenizer = model.load(args, args.model)
+        drafter: Drafter | None = PromptLookup() if args.prompt_lookup else None
+        if args.draft_model:
+            draft, draft_tokenizer = model.load(args, args.draft_model)
+            ours, theirs = sorted((tokenizer.get_vocab(), draft_tokenizer.get_vocab()), key=len)
+            if not ours.items() <= theirs.items():
+                raise ValueError(f"--draft-model {args.draft_model} has another tokenizer than {args.model}")
+            drafter = DraftModel(CachedModel(draft))
+        self._args = args
+        self.executor = Executor(
+            target,
+            tokenizer,
+            drafter=drafter,
+            max_num_sequences=args.batch_size or max([DEFAULT_BATCH_SIZE] + [p.num_slots for p in params]),
+            max_beam_width=max((p.num_slots for p in params if p.use_beam_search), default=1),
+            max_seq_len=args.max_seq_len,
+            max_draft_len=(args.draft_len or DEFAULT_DRAFT_LEN) if drafting else 0,
+            acceptance=args.acceptance or "strict",
+            backend=args.backend,
+            on_build_failure=args.on_build_failure,
+        )
+        device = self.executor.sampler.device
+        kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)
+        dtype = str(target.dtype).removeprefix("torch.")
+        model.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
+
+    def submit(self, prompt: str | list[dict[str, str]], settings: Settings) -> Generation:
+        executor = self.executor
+        params = executor.with_end_id(settings.params)
+        constraints = []
+        if settings.json_schema is not None:
+            constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
+        prompt_ids = executor.vocabulary.encode(prompt, chat=not self._args.raw)
+        return executor.submit(
+            prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints
+        )
+
+    def report_drafts(self) -> None:
+        stats = self.executor.draft_stats
+        if stats.steps:
+            model.note(
+                f"accepted {stats.accepted} of {stats.drafted} drafts "
+                f"({stats.accepted / stats.drafted:.0%}), "
+                f"{1 + stats.accepted / stats.steps:.2f} tokens a drafted step"
+            )
+        elif self.executor.sampler.args.max_draft_len:
+            model.note("no drafts were made: they need one sample, no beams, and for prompt lookup a repeat")
+
+    @cached_property
+    def _schemas(self) -> SchemaCompiler:
+        return SchemaCompiler(self.executor.vocabulary)

@@ -1,0 +1,127 @@
+"""A transformers model behind a KV cache that is addressed by content."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_sampler.executor.loading import import_extra
+
+Tokens = tuple[int, ...]
+
+
+class CachedModel:
+    """Maps token sequences to logits in one forward pass, and computes only what the last call did not.
+
+    Each sequence takes over the cached row that shares its longest prefix. That one rule admits and retires
+    requests, forks samples, reorders beams and rolls back rejected drafts.
+
+    The cached part of a row is padded on the left and the new part on the right, so that its tokens stay
+    adjacent, as sliding windows need.
+    """
+
+    def __init__(self, model: Any) -> None:
+        if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
+            raise ValueError(f"{type(model).__name__} is not a decoder whose only state is a KV cache")
+        config = model.config.get_text_config(decoder=True)
+        self.model = model
+        self.device: torch.device = model.device
+        self.vocab_size: int = config.vocab_size
+        self.max_length: int | None = getattr(config, "max_position_embeddings", None)
+        self._new_cache = import_extra("transformers").DynamicCache
+        # Later versions of transformers 5 rename the argument.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
+        self._cache: Any = None
+        self._rows: list[Tokens] = []
+        self._starts = np.zeros(0, np.int64)  # the column of each row's first token
+
+    @property
+    def end_ids(self) -> int | list[int] | None:
+        return self.model.generation_config.eos_token_id
+
+    @torch.inference_mode()
+    def __call__(self, sequences: Sequence[Sequence[int]], counts: Sequence[int] | None = None) -> Tensor:
+        """[sum(counts), vocab_size]: the logits after each sequence's last `count` tokens, by default 1."""
+        asked = list(zip(map(tuple, sequences), counts or [1] * len(sequences), strict=True))
+        places = {pair: row for row, pair in enumerate(dict.fromkeys(asked))}
+        rows = [tokens for tokens, _ in places]
+        sources, cached = np.array(self._match([tokens[:-count] for tokens, count in places])).T
+        cache = self._gather(sources, cached)
+        wanted = [
+            (places[tokens, count], position - cached[places[tokens, count]])
+            for tokens, count in asked
+            for position in range(len(tokens) - count, len(tokens))
+        ]
+        logits = self._forward(rows, cached, cache, self._upload(np.array(wanted).T))
+        self._cache, self._rows, self._starts = cache, rows, cached.max() - cached
+        return logits
+
+    def _match(self, prefixes: list[Tokens]) -> list[tuple[int, int]]:
+        """For each prefix, a cached row and how many tokens they share."""
+        exact = {tokens: row for row, tokens in enumerate(self._rows)}
+        table = None
+        matches = []
+        for prefix in prefixes:
+            if prefix in exact or not exact:
+                matches.append((exact[prefix], len(prefix)) if exact else (0, 0))
+                continue
+            table = _padded(self._rows, -1) if table is None else table
+            width = min(len(prefix), table.shape[1])
+            shared = (table[:, :width] == prefix[:width]).cumprod(1).sum(1)
+            matches.append((int(shared.argmax()), int(shared.max())))
+        return matches
+
+    def _gather(self, sources: np.ndarray, cached: np.ndarray) -> Any:
+        """Gives up the cache, rearranged to hold each source row's first `cached` tokens, right-aligned."""
+        cache, starts, size = self._cache, self._starts, len(self._rows)
+        self._cache, self._rows = None, []  # a forward pass that raises leaves the layers half written
+        width = int(cached.max())
+        if not width:
+            return self._new_cache()
+        ends = starts[sources] + cached
+        if np.array_equal(sources, np.arange(size)) and (ends == width).all():
+            for layer in cache.layers:
+                layer.keys, layer.values = layer.keys[:, :, :width], layer.values[:, :, :width]
+            return cache
+        offsets = np.arange(-width, 0)
+        rows, columns = self._upload(sources[:, None]), self._upload((ends[:, None] + offsets).clip(min=0))
+        # Masked attention still multiplies by padding, so another row's NaN must not get into it.
+        padding = self._upload(offsets < -cached[:, None])[:, :, None, None]
+        for layer in cache.layers:
+            layer.keys, layer.values = (
+                states[rows, :, columns].masked_fill_(padding, 0).transpose(1, 2)
+                for states in (layer.keys, layer.values)
+            )
+        return cache
+
+    def _forward(self, rows: list[Tokens], cached: np.ndarray, cache: Any, wanted: Tensor) -> Tensor:
+        new = _padded([tokens[count:] for tokens, count in zip(rows, cached, strict=True)], -1)
+        positions = np.where(new >= 0, cached[:, None] + np.arange(new.shape[1]), 0)
+        mask = np.hstack([np.arange(-cached.max(), 0) >= -cached[:, None], new >= 0])
+
+        def keep_wanted(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0][wanted[0], wanted[1]][None]
+
+        # `logits_to_keep` takes the same columns of every row; this spares the head all other positions.
+        with self.model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
+            return self.model(
+                input_ids=self._upload(new.clip(min=0)),
+                position_ids=self._upload(positions),
+                attention_mask=self._upload(mask.astype(np.int64)),
+                use_cache=True,
+                **{self._cache_argument: cache},
+            ).logits[0]
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+
+def _padded(rows: list[Tokens], padding: int) -> np.ndarray:
+    table = np.full((len(rows), max(map(len, rows))), padding, np.int64)
+    for line, tokens in zip(table, rows, strict=True):
+        line[: len(tokens)] = tokens
+    return table

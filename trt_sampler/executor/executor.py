@@ -1,0 +1,197 @@
+"""`Executor`: admits requests as slots come free, with one forward pass and one sampling launch a step."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_sampler import checks
+from trt_sampler.args import Args
+from trt_sampler.executor.cached_model import CachedModel
+from trt_sampler.executor.constraints import Constraint, build_bitmask
+from trt_sampler.executor.generation import Generation
+from trt_sampler.executor.vocabulary import Vocabulary
+from trt_sampler.params import SamplingParams
+from trt_sampler.request import LogitsProcessor, Request
+from trt_sampler.sampler import TorchSampler
+from trt_sampler.speculative import SpecWorkerBase
+from trt_sampler.speculative.drafters import Drafter
+
+DEFAULT_BATCH_SIZE = 16
+DEFAULT_DRAFT_LEN = 3
+
+
+@dataclass
+class DraftStats:
+    """Totals over the steps that verified drafts, with one step counted for each request in it."""
+
+    steps: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Executor:
+    """Generates text from a transformers causal language model, on the model's device.
+
+    args: fields of `TorchSampler.Args` other than `vocab_size` and `device`. `max_seq_len` is clamped to the
+          positions that the model and the drafter have.
+
+    The sampler is built here, so whatever it lacks raises here.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, *, drafter: Drafter | None = None, **args: Any) -> None:
+        self.model = CachedModel(model)
+        args = {
+            "max_num_sequences": DEFAULT_BATCH_SIZE,
+            "max_draft_len": DEFAULT_DRAFT_LEN if drafter else 0,
+            **args,
+        }
+        asked = Args(vocab_size=self.model.vocab_size, device=self.model.device, **args)
+        limits = (asked.max_seq_len, self.model.max_length, drafter.max_length if drafter else None)
+        self.sampler = TorchSampler(replace(asked, max_seq_len=min(filter(None, limits))))
+        self.vocabulary = Vocabulary(tokenizer, self.model.vocab_size)
+        self.draft_stats = DraftStats()
+        self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
+        self._waiting: deque[Generation] = deque()
+        self._running: list[Generation] = []
+
+    def with_end_id(self, params: SamplingParams) -> SamplingParams:
+        """The settings, with the model's end ids where they name none."""
+        ends = (params.end_id, self.model.end_ids, self.vocabulary.tokenizer.eos_token_id)
+        return replace(params, end_id=next((end for end in ends if end is not None), None))
+
+    def submit(
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        bad: str | Sequence[str] = (),
+        constraints: Sequence[Constraint] = (),
+        logits_processors: Sequence[LogitsProcessor] | None = None,
+    ) -> Generation:
+        """Queues a request. A string goes through the chat template, if the tokenizer has one.
+
+        stop: strings that end a sample, and are left out of its text.
+        bad:  strings that never appear in the text.
+
+        Raises ValueError on bad input. What only `add_request` can refuse becomes the generation's `error`.
+        """
+        prompt_ids = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+        params = self.with_end_id(params or SamplingParams())
+        checks.within_limit(
+            "n, best_of or the beam width",
+            params.num_slots,
+            "max_num_sequences",
+            self.sampler.args.max_num_sequences,
+        )
+        request = Request(prompt_ids, params, logits_processors=logits_processors)
+        if not request.prompt_ids:
+            raise ValueError("the prompt has no tokens, and the model needs one to continue")
+        generation = Generation(request, self.vocabulary, stop, bad, constraints)
+        self._waiting.append(generation)
+        return generation
+
+    def cancel(self, generation: Generation) -> None:
+        """Ends a waiting or running generation, which keeps its text so far."""
+        self.sampler.cancel(generation.request)
+        generation._update()
+
+    def run(self) -> Iterator[Generation]:
+        """Steps until nothing is left, and yields a generation after each step that it took part in."""
+        while self._waiting or self._running:
+            yield from self.step()
+
+    def finish(self) -> None:
+        """Steps until nothing is left."""
+        deque(self.run(), maxlen=0)
+
+    @torch.inference_mode()
+    def step(self) -> list[Generation]:
+        """Returns the generations that advanced, and those that were refused."""
+        self._running = [generation for generation in self._running if not generation.finished]
+        refused = self._admit()
+        batch = self._running
+        if batch:
+            self._draft(batch)
+            self._sample(batch)
+        self._running = [generation for generation in batch if not generation.finished]
+        return refused + batch
+
+    def _admit(self) -> list[Generation]:
+        """First come, first served: a wide request waits for its slots, and none overtakes it."""
+        refused = []
+        while self._waiting:
+            generation = self._waiting[0]
+            if not generation.finished:
+                if generation.request.params.num_slots > self.sampler.num_free_slots:
+                    break
+                try:
+                    self.sampler.add_request(generation.request)
+                    self._running.append(generation)
+                except ValueError as error:
+                    generation._refusal = str(error)
+                    self.cancel(generation)
+                    refused.append(generation)
+            self._waiting.popleft()
+        return refused
+
+    def _draft(self, batch: list[Generation]) -> None:
+        lone = [g for g in batch if not g.ranked and g.request.params.n == 1]
+        if self._drafter is not None and lone:
+            requests, budgets = [g.request for g in lone], list(map(self._draft_budget, lone))
+            self._drafter.propose(self._worker, requests, budgets, partial(self._bitmask, lone))
+
+    def _draft_budget(self, generation: Generation) -> int:
+        """How many drafts leave room for the token that follows them."""
+        args, request = self.sampler.args, generation.request
+        room = min(request.params.max_tokens or args.max_seq_len, args.max_seq_len - generation.prompt_length)
+        return min(args.max_draft_len, room - request.outputs[0].num_tokens - 1)
+
+    def _sample(self, batch: list[Generation]) -> None:
+        requests = [generation.request for generation in batch]
+        prefixes = [request.row_prefixes() for request in requests]
+        drafted = [(request, len(request.draft_ids)) for request in requests if len(request.draft_ids)]
+        owners = [generation for generation in batch for _ in range(generation.request.num_rows)]
+        bitmask = self._bitmask(owners, [prefix for rows in prefixes for prefix in rows])
+        logits = self._logits(batch, prefixes)
+        self.sampler.update_requests(self.sampler.sample_async(requests, logits, bitmask=bitmask))
+        for request, count in drafted:
+            self.draft_stats.steps += 1
+            self.draft_stats.drafted += count
+            self.draft_stats.accepted += len(request.accepted_drafts)
+        for generation in batch:
+            if generation._update():
+                self.cancel(generation)
+
+    def _logits(self, batch: list[Generation], prefixes: list[list[list[int]]]) -> Tensor:
+        """The step's rows. The same forward pass scores the prompts that have just come in."""
+        sequences: list[list[int]] = []
+        counts: list[int] = []
+        new_prompts: list[Request] = []
+        for generation, rows in zip(batch, prefixes, strict=True):
+            request = generation.request
+            chain = len(request.draft_ids) > 0  # its rows are the last positions of one sequence
+            sequences += rows[-1:] if chain else rows
+            counts += [len(rows)] if chain else [1] * len(rows)
+            if request.params.prompt_logprobs is not None and len(rows[0]) == generation.prompt_length:
+                new_prompts.append(request)
+        prompts = [request.prompt_ids for request in new_prompts]
+        lengths = list(map(len, prompts))
+        logits, *prompt_logits = self.model(sequences + prompts, counts + lengths).split(
+            [sum(counts), *lengths]
+        )
+        for request, rows_of_prompt in zip(new_prompts, prompt_logits, strict=True):
+            self.sampler.score_prompt(request, rows_of_prompt)
+        return logits
+
+    def _bitmask(self, owners: Sequence[Generation], prefixes: Sequence[Sequence[int]]) -> Tensor | None:
+        rows = [
+            (g.constraints, prefix[g.prompt_length :]) for g, prefix in zip(owners, prefixes, strict=True)
+        ]
+        bitmask = build_bitmask(rows, self.sampler.vocab_size)
+        return None if bitmask is None else bitmask.to(self.sampler.device)

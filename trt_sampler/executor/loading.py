@@ -1,0 +1,43 @@
+"""Loads optional libraries, models and tokenizers, with errors that say what to do."""
+
+import importlib
+import os
+from typing import Any
+
+import torch
+
+
+def import_extra(name: str) -> Any:
+    """Imports the library that this package's extra of the same name installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {name}, which did not import ({error}). Run: pip install 'trt-sampler[{name}]'"
+        ) from error
+
+
+def load_model(name: str, device: str | torch.device, dtype: torch.dtype | None = None) -> Any:
+    """A causal language model from the Hugging Face Hub or a folder.
+
+    Without `dtype`, it is fp32 on the CPU and as it was saved on a GPU.
+    """
+    default = torch.float32 if torch.device(device).type == "cpu" else "auto"
+    return _load("AutoModelForCausalLM", "model", name, dtype=dtype or default).to(device).eval()
+
+
+def load_tokenizer(name: str) -> Any:
+    return _load("AutoTokenizer", "tokenizer", name)
+
+
+def _load(loader: str, what: str, name: str, **options: Any) -> Any:
+    auto_class = getattr(import_extra("transformers"), loader)
+    if os.path.isabs(name) or name.startswith((".", "~")):
+        name = os.path.expanduser(name)
+        if not os.path.isdir(name):
+            raise OSError(f"cannot load the {what} {name!r}: there is no such folder")
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise OSError(f"cannot load the {what} {name!r}: {cause}") from error

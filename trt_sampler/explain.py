@@ -1,0 +1,155 @@
+"""Which step of the pipeline removes each token.
+
+No rule is restated here. The CPU sampler takes the same row once for each step, with the settings up to that
+step switched on, and reports its processed logprobs.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_sampler import checks
+from trt_sampler.layout import bitmask_words
+from trt_sampler.outputs import SequenceOutput
+from trt_sampler.params import SamplingParams
+from trt_sampler.request import Request
+from trt_sampler.sampler import TorchSampler
+
+MAX_TOP = 1024
+
+# In the pipeline's order. A step's first field switches it on, and the others qualify it.
+_BEFORE_BITMASK = (
+    ("embedding_bias",),
+    ("logit_bias",),
+    ("repetition_penalty", "prompt_ignore_length"),
+    ("frequency_penalty", "prompt_ignore_length"),
+    ("presence_penalty", "prompt_ignore_length"),
+    ("bad_token_ids",),
+    ("no_repeat_ngram_size",),
+    ("allowed_token_ids",),
+    ("min_tokens", "end_id", "ignore_eos", "stop_token_ids"),
+)
+_AFTER_BITMASK = (
+    ("temperature",),
+    ("min_p",),
+    ("top_k",),
+    ("top_p", "top_p_decay", "top_p_min", "top_p_reset_ids"),
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The distribution after one step: how many tokens it has, and the logprobs of those being explained."""
+
+    name: str
+    num_kept: int
+    logprobs: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """token_ids: the model's best tokens, best first, and then any others among the best at the end.
+    stages:    "model", then each step that the settings switch on.
+    drawn:     the token that the sampler draws with `seed`, or None with the reason in `error`.
+    """
+
+    token_ids: list[int]
+    stages: list[Stage]
+    drawn: int | None
+    seed: int | None
+    error: str | None
+
+    def removed_by(self, token_id: int) -> str | None:
+        """The name of the first stage that lacks the token, or None if it can be drawn."""
+        return next((stage.name for stage in self.stages if stage.logprobs[token_id] == -math.inf), None)
+
+
+def explain(
+    logits: Tensor,
+    prompt_ids: Sequence[int],
+    params: SamplingParams,
+    *,
+    output_ids: Sequence[int] = (),
+    bitmasks: Mapping[str, Tensor] | None = None,
+    top: int = 10,
+) -> Explanation:
+    """Explains the next draw from `logits`, [vocab_size] on any device. With `n` samples, the first one's.
+
+    bitmasks: int32 rows of ceil(vocab_size / 32) words, each under the name that its stage shall have.
+    """
+    if params.use_beam_search:
+        raise ValueError("beam search draws nothing, so there is no draw to explain")
+    top = checks.integer("top", top, 1, MAX_TOP)
+    if not isinstance(logits, Tensor) or logits.dim() != 1:
+        raise checks.wrong_type("logits", logits, "a tensor of shape [vocab_size]")
+    names, settings, masks = zip(*_stages(params, bitmasks or {}, len(logits)), strict=True)
+    sampler = TorchSampler(
+        TorchSampler.Args(
+            vocab_size=len(logits),
+            max_num_sequences=len(names),
+            max_seq_len=len(prompt_ids) + len(output_ids) + 1 + (params.min_tokens or 0),
+            max_logprobs=top,
+            max_logprob_token_ids=2 * top + 1,
+            device="cpu",
+        )
+    )
+    seed = sampler.seed if params.seed is None else params.seed
+
+    def draw(**scores: Any) -> list[Request]:
+        common = {"seed": seed, "logprobs_mode": "processed", "return_kept_ids": True, **scores}
+        requests = [
+            Request(prompt_ids, SamplingParams(**s, **common), output_ids=output_ids) for s in settings
+        ]
+        for request in requests:
+            sampler.add_request(request)
+        rows = logits.cpu().expand(len(requests), -1)
+        sampler.update_requests(sampler.sample_async(requests, rows, bitmask=torch.stack(masks)))
+        for request in requests:
+            sampler.cancel(request)
+        return requests
+
+    ranking = draw(logprobs=top)
+    first, last = ranking[0], ranking[-1]
+    best = [
+        _latest(request.outputs[0].top_logprobs) if not request.error else {} for request in (first, last)
+    ]
+    token_ids = list(dict.fromkeys([*list(best[0])[:top], *(t for t in best[1] if best[1][t] > -math.inf)]))
+    stages = [
+        Stage(name, 0, dict.fromkeys(token_ids, -math.inf))
+        if request.error
+        else _stage(name, request.outputs[0])
+        for name, request in zip(names, draw(logprob_token_ids=token_ids), strict=True)
+    ]
+    drawn = None if last.error else last.outputs[0].token_ids[-1]
+    return Explanation(token_ids, stages, drawn, None if params.greedy else seed, last.error)
+
+
+def _stages(
+    params: SamplingParams, bitmasks: Mapping[str, Tensor], vocab_size: int
+) -> Iterator[tuple[str, dict[str, Any], Tensor]]:
+    """Each stage's name, with all settings and bitmasks up to it."""
+    settings: dict[str, Any] = {"temperature": 1.0}
+    mask = torch.full((bitmask_words(vocab_size),), -1, dtype=torch.int32)
+    yield "model", settings, mask
+    for step in (*_BEFORE_BITMASK, *bitmasks, *_AFTER_BITMASK):
+        if isinstance(step, str):
+            mask = mask & bitmasks[step].cpu()
+            yield step, settings, mask
+        elif getattr(params, step[0]) is not None or (step[0] == "top_p" and params.top_p_decay):
+            settings = settings | {field: getattr(params, field) for field in step}
+            yield step[0], settings, mask
+    if params.greedy and not SamplingParams(**settings).greedy:
+        yield "greedy", settings | {"temperature": 0.0}, mask
+
+
+def _stage(name: str, output: SequenceOutput) -> Stage:
+    return Stage(name, _latest(output.kept_sets).count, _latest(output.named_logprobs or [{}]))
+
+
+def _latest(values: list[Any] | None) -> Any:
+    assert values is not None
+    return values[-1]
