@@ -1,0 +1,113 @@
+"""Times this sampler beside torch, FlashInfer, Cake, vLLM's kernels and one read of the logits.
+
+Our tokens are checked before they are timed. Writes results.json, results.md and results.png, and exits
+with 1 if a cell of ours failed. Where `tests.benchmarks.host` has written to the same folder, its targets
+are listed too. Rows: real; flat; tied; hot (temperature 2); clustered (best tokens at low ids); one-flat and
+one-tied (one hard row among real ones).
+"""
+
+import os
+import shlex
+import sys
+import time
+from importlib import metadata, util
+from pathlib import Path
+
+from tests.benchmarks import grid, peers, report, results
+from tests.benchmarks.measure import Bench
+from tests.benchmarks.options import make_parser, parse
+from tests.benchmarks.precompile import precompile
+from tests.benchmarks.rows import DTYPES, ROWS
+from tests.benchmarks.targets import load_targets, speed_targets
+from tests.benchmarks.timing import describe
+from tests.benchmarks.workloads import WORKLOADS
+
+AXES = {
+    "workloads": WORKLOADS,
+    "rows": ROWS,
+    "dtypes": DTYPES,
+    "modes": grid.MODES,
+    "batches": None,
+    "vocabs": None,
+}
+SAVE_SECONDS = 5
+
+
+def main(argv):
+    parser = make_parser(__doc__)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--logits", type=Path, help="real rows, from `python -m tests.benchmarks.capture`")
+    source.add_argument("--report", type=Path, help="write the report of this results.json, with no GPU")
+    for axis, choices in AXES.items():
+        parser.add_argument(f"--{axis}", nargs="+", choices=choices, type=str if choices else int)
+    parser.add_argument("--full", action="store_true", help="every combination of rows, dtype and mode")
+    parser.add_argument("--only-ours", action="store_true", help="time no peer")
+    parser.add_argument(
+        "--peers-from", type=Path, help="for tuning: take the peers' times from this results.json"
+    )
+    parser.add_argument("--compile-jobs", type=int, default=min(len(os.sched_getaffinity(0)), 15))
+    options = parse(parser, argv)
+
+    setup, found = results.load(options.report) if options.report else _run(options, argv)
+    host = (options.report.parent if options.report else options.out) / "host.json"
+    targets = speed_targets(found) + (load_targets(host) if host.exists() else [])
+    (options.out / "results.md").write_text(report.markdown(setup, found, targets))
+    (options.out / "targets.txt").write_text("".join(f"{target.line()}\n" for target in targets))
+    print(report.summary(setup, found, targets))
+    if util.find_spec("matplotlib"):
+        from tests.benchmarks.plot import plot
+
+        plot(options.out / "results.png", setup, found)
+    return int(
+        not found or any(result.ours is None for result in found.values()) or "Error" in setup["stopped"]
+    )
+
+
+def _run(options, argv):
+    start = saved = time.monotonic()
+    cells = grid.select(full=options.full, **{axis: getattr(options, axis) for axis in AXES})
+    earlier = results.load(options.peers_from)[1] if options.peers_from else None
+    if options.device == "cuda" and not options.only_ours and earlier is None:
+        precompile(cells, options.logits, options.compile_jobs)
+        print(f"compiled the peers in {time.monotonic() - start:.0f} s", flush=True)
+    setup = {
+        "command": shlex.join(["python", "-m", "tests.benchmarks", *argv]),
+        "hardware": results.hardware(options.device),
+        "versions": _versions(),
+        "borrowed_peers": earlier is not None,
+        "stopped": "",
+    }
+    found = {}
+
+    def save():
+        setup.update(cells=len(found), seconds=time.monotonic() - start, absent=peers.absent_peers())
+        results.save(options.out / "results.json", setup, found)
+
+    bench = Bench(
+        options.logits, options.device, only_ours=options.only_ours, full=options.full, earlier=earlier
+    )
+    try:
+        for cell, result in bench.measure(cells):
+            found[cell] = result
+            if time.monotonic() - start > options.budget and len(found) < len(cells):
+                setup["stopped"] = f"out of time, with {len(cells) - len(found)} cells left"
+                break
+            if time.monotonic() - saved > SAVE_SECONDS:
+                save()
+                saved = time.monotonic()
+    except RuntimeError as error:
+        setup["stopped"] = describe(error)
+    finally:
+        save()
+    return setup, found
+
+
+def _versions():
+    wanted = {"flashinfer-python", "vllm", "triton"}
+    return {
+        name: found.version for name in sorted(wanted) for found in [*metadata.distributions(name=name)][:1]
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,68 @@
+"""This sampler as the benchmark runs it: `step`, with the requests' state on the device."""
+
+import torch
+
+from tests.benchmarks.workloads import DRAFTS
+from trt_sampler import StepInputs, TorchSampler
+
+BEAM_LEAD_IN = 2  # steps before every beam is alive and has a history of its own
+
+
+class Subject:
+    """A sampler full of one workload's requests. A smaller batch takes the first of them.
+
+    Every step commits a token, so `reset` puts the state back.
+    """
+
+    def __init__(self, workload, rows, entries, *, temperature=None, backend="auto", device=None):
+        self.workload = workload
+        self.sampler = sampler = TorchSampler(
+            TorchSampler.Args(
+                vocab_size=rows.vocab,
+                max_num_sequences=entries,
+                max_draft_len=DRAFTS if workload.acceptance else 0,
+                max_beam_width=workload.width,
+                acceptance=workload.acceptance or "auto",
+                backend=backend,
+                device=device or rows.device,
+                seed=0,
+            )
+        )
+        self._slots = []
+        for entry in range(entries // workload.width):
+            # The FlashInfer backend leaves seeded rows to the kernel.
+            request = workload.request(entry, rows.histories, temperature, seeded=backend == "auto")
+            sampler.add_request(request)
+            self._slots += request.slots
+        if workload.width > 1:
+            step, _ = self.prepare(rows.inputs(workload, "real", entries, "bf16"))
+            for _ in range(BEAM_LEAD_IN):
+                step()
+        self._start = sampler._table.records.clone()
+
+    def reset(self):
+        self.sampler._table.records.copy_(self._start)
+
+    def slots(self, count):
+        return torch.tensor(self._slots[:count], dtype=torch.int32, device=self.sampler.device)
+
+    def prepare(self, inputs):
+        """Returns a call that makes one step, and the outputs that it writes."""
+        workload, sampler = self.workload, self.sampler
+        size = len(inputs.logits) // workload.nodes
+        batch = StepInputs(
+            logits=inputs.logits,
+            slots=self.slots(size),
+            host_slots=self._slots[:size],
+            draft_ids=inputs.draft_ids,
+            draft_probs=None if workload.acceptance == "strict" else inputs.draft_probs,
+        )
+        out = sampler.make_outputs(size, num_drafts=workload.nodes - 1, scores=workload.uses("logprobs"))
+        return lambda: sampler.step(batch, out), out
+
+
+def require_running(out):
+    """A slot that has finished is skipped, which would look fast."""
+    idle = int(((out.counts == 0) | (out.finish_reasons != 0)).sum())
+    if idle:
+        raise AssertionError(f"{idle} of {len(out.counts)} entries finished or emitted nothing")

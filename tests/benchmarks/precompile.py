@@ -1,0 +1,39 @@
+"""Fills Triton's cache from several processes. On one core vLLM's kernels take longer than the benchmark."""
+
+import multiprocessing
+import time
+from contextlib import suppress
+
+import torch
+
+from tests.benchmarks import peers
+from tests.benchmarks.rows import Rows
+from tests.benchmarks.workloads import WORKLOADS
+
+SAME_KERNELS = {"top-k-1000": "top-k-50", "verify-strict": "top-k-50"}
+LARGEST_BATCH = 128  # larger ones take the same kernels
+TIMEOUT_SECONDS = 90
+
+
+def precompile(cells, logits_path, processes):
+    jobs = {}
+    for cell in cells:
+        name = SAME_KERNELS.get(cell.workload, cell.workload)
+        if WORKLOADS[name].width == 1:
+            jobs.setdefault((name, cell.vocab), set()).add((min(cell.batch, LARGEST_BATCH), cell.dtype))
+    if len(jobs) < 2 or processes < 2 or peers.library("vllm") is None:
+        return
+    slowest_first = sorted(jobs, key=lambda job: not WORKLOADS[job[0]].uses("top_p"))
+    with multiprocessing.get_context("spawn").Pool(min(processes, len(jobs))) as pool:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        for job in [pool.apply_async(_launch_once, (logits_path, *job, jobs[job])) for job in slowest_first]:
+            job.wait(max(deadline - time.monotonic(), 0))
+
+
+def _launch_once(logits_path, name, vocab, shapes):
+    rows, workload = Rows(logits_path, vocab, "cuda"), WORKLOADS[name]
+    for batch, dtype in sorted(shapes):
+        found = peers.routes(workload, rows.inputs(workload, "real", batch, dtype), rows.histories)
+        with suppress(Exception):  # the run itself reports a peer that fails
+            found["vllm"]()
+    torch.cuda.empty_cache()

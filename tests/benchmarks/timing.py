@@ -1,0 +1,95 @@
+"""Times a call on the device. On the CPU, which serves for dry runs, it times one call by the clock."""
+
+import statistics
+import time
+from contextlib import suppress
+from itertools import pairwise
+
+import torch
+
+MOST_CALLS = 16  # in one graph, so that the graph's own launch hardly counts
+ROUND_MICROSECONDS = 1500  # slow calls get fewer to a round
+ROUNDS = 5
+HEAD_START_CYCLES = 500_000
+
+
+class Timer:
+    """Makes a stream of its own the current one. Calls share one input, so small batches are L2-warm."""
+
+    def __init__(self, device):
+        self._on_gpu = torch.device(device).type == "cuda"
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(torch.cuda.Stream())
+            self.release()
+
+    def release(self):
+        """Frees the graphs' memory. They share one pool, which lives as long as its first graph."""
+        if self._on_gpu:
+            self._first_graph = None
+            torch.cuda.empty_cache()
+            self._pool = torch.cuda.graph_pool_handle()
+            self._first_graph = self._capture(lambda: torch.zeros(1, device="cuda"), 1)
+
+    def trim(self):
+        """Releases memory only when it is getting short, since allocating it again is slow."""
+        if self._on_gpu and torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 2:
+            self.release()
+
+    def microseconds(self, call, mode="graph", reset=lambda: None, calls=None):
+        """The median time of a call. An eager call costs the host's time or the device's, whichever is more.
+
+        `reset` runs before the timed calls, of which there are at most MOST_CALLS * (ROUNDS + 1).
+        """
+        call()
+        if not self._on_gpu:
+            reset()
+            start = time.perf_counter()
+            call()
+            return (time.perf_counter() - start) * 1e6
+        calls = calls or max(1, min(MOST_CALLS, int(ROUND_MICROSECONDS / _rounds(call, 1)[0])))
+        if mode == "graph":
+            run = self._capture(call, calls).replay
+        else:
+
+            def run():
+                for _ in range(calls):
+                    call()
+
+        reset()
+        if mode == "graph":
+            torch.cuda._sleep(HEAD_START_CYCLES)  # lets the host queue every round before the first starts
+        else:
+            torch.cuda.synchronize()
+        run()
+        return statistics.median(_rounds(run, ROUNDS if calls > 1 else 3)) / calls
+
+    def _capture(self, call, calls):
+        """`torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool)
+        try:
+            for _ in range(calls):
+                call()
+        except Exception:
+            with suppress(RuntimeError):
+                graph.capture_end()
+            with suppress(RuntimeError):  # a capture that CUDA aborted leaves the allocator recording
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
+        graph.capture_end()
+        return graph
+
+
+def _rounds(run, count):
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    events[0].record()
+    for event in events[1:]:
+        run()
+        event.record()
+    events[-1].synchronize()
+    return [max(start.elapsed_time(end) * 1e3, 1e-3) for start, end in pairwise(events)]
+
+
+def describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
