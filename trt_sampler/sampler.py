@@ -141,7 +141,7 @@ class TorchSampler:
         failures: dict[int, str] = {}
         if not plan.reusable:
             attach_drafts(batch, plan, self.args, self.draft_vocabulary, self.device)
-            failures = attach_processed_rows(batch, plan, self.vocab_size)
+            failures = self._run_processors(batch, plan)
         layout = output_buffer(
             len(plan.host_slots),
             batch.num_nodes,
@@ -262,6 +262,9 @@ class TorchSampler:
     @property
     def _min_logits_width(self) -> int:
         return self.vocab_size
+
+    def _run_processors(self, batch: StepInputs, plan: Plan) -> dict[int, str]:
+        return attach_processed_rows(batch, plan, self.vocab_size)
 
     def _run_planned(self, batch: StepInputs, out: StepOutputs) -> None:
         """`step` for tensors that `sample_async` built, and so need no second check."""
