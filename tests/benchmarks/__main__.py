@@ -18,7 +18,7 @@ from tests.benchmarks.measure import Bench
 from tests.benchmarks.options import make_parser, parse
 from tests.benchmarks.precompile import precompile
 from tests.benchmarks.rows import DTYPES, ROWS
-from tests.benchmarks.targets import load_targets, speed_targets
+from tests.benchmarks.targets import Target, load_targets, speed_targets
 from tests.benchmarks.timing import describe
 from tests.benchmarks.workloads import WORKLOADS
 
@@ -31,6 +31,7 @@ AXES = {
     "vocabs": None,
 }
 SAVE_SECONDS = 5
+HOST_NOT_RUN = Target("those of `python -m tests.benchmarks.host`, run with the same --out", False)
 
 
 def main(argv):
@@ -50,7 +51,7 @@ def main(argv):
 
     setup, found = results.load(options.report) if options.report else _run(options, argv)
     host = (options.report.parent if options.report else options.out) / "host.json"
-    targets = speed_targets(found) + (load_targets(host) if host.exists() else [])
+    targets = speed_targets(found) + (load_targets(host) if host.exists() else [HOST_NOT_RUN])
     (options.out / "results.md").write_text(report.markdown(setup, found, targets))
     (options.out / "targets.txt").write_text("".join(f"{target.line()}\n" for target in targets))
     print(report.summary(setup, found, targets))

@@ -42,6 +42,11 @@ def absent_peers():
     return dict(_IMPORT_ERRORS)
 
 
+def family(route):
+    """The peer that draws a route's tokens. With penalties or logprobs, vLLM's kernels do the rest."""
+    return route.removeprefix("vllm with ").split()[0].rstrip(",")
+
+
 def routes(workload, inputs, histories=None, temperature=None):
     """Calls by name. Torch is the only peer on the CPU."""
     if workload.width > 1:

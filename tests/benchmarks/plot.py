@@ -5,6 +5,7 @@ from collections import defaultdict
 from matplotlib.figure import Figure
 
 from tests.benchmarks.grid import MAIN_VARIANT, MAIN_VOCAB
+from tests.benchmarks.peers import family
 from tests.benchmarks.workloads import WORKLOADS
 
 COLUMNS = 4
@@ -27,7 +28,7 @@ def plot(path, setup, results):
     panels = defaultdict(lambda: defaultdict(dict))
     for cell, result in results.items():
         if cell.variant == MAIN_VARIANT and cell.vocab == vocab:
-            times = [(name.split()[0].rstrip(","), time) for name, time in result.peers.items()]
+            times = [(family(name), time) for name, time in result.peers.items()]
             for name, time in [("trt_sampler", result.ours), ("one read", result.floor), *times]:
                 if time:
                     line = panels[cell.workload][name]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from statistics import geometric_mean
 
 from tests.benchmarks.grid import MAIN_VARIANT, MAIN_VOCAB
+from tests.benchmarks.peers import family
 from tests.benchmarks.rows import ONE_HARD_ROW
 from tests.benchmarks.workloads import WORKLOADS
 
@@ -33,7 +34,7 @@ def markdown(setup, results, targets):
         )
         columns = list(dict.fromkeys(column for row in others.values() for column in row))
         parts.append(
-            _table(["workload", *columns], [[n, *(r.get(c, "") for c in columns)] for n, r in others.items()])
+            table(["workload", *columns], [[n, *(r.get(c, "") for c in columns)] for n, r in others.items()])
         )
     for mode in ("graph", "eager"):
         cells = _variant(results, ("real", "bf16", mode))
@@ -110,21 +111,21 @@ def _other_variants(results):
             figure = result.ours and base and result.ours / base
         if figure and cell.variant != MAIN_VARIANT:
             figures[cell.workload, cell.variant].append(figure)
-    table = defaultdict(dict)
+    rows = defaultdict(dict)
     for (workload, variant), values in figures.items():
         column = " ".join(part for part in variant if part not in MAIN_VARIANT)
-        table[WORKLOADS[workload].title][column] = (
+        rows[WORKLOADS[workload].title][column] = (
             f"{max(values):.1f}x"
             if variant[0] in ONE_HARD_ROW
             else f"{geometric_mean(values):.1f} ({min(values):.1f})"
         )
-    return table
+    return rows
 
 
 def _against_peer(result):
     if not result.speedup:
         return f"**{_number(result.ours)}**"
-    peer = result.fastest_peer.split(",")[0].removesuffix(" top_k_max")
+    peer = family(result.fastest_peer)
     return f"**{_number(result.ours)}** / {_number(result.peer)} {peer}, {result.speedup:.1f}x"
 
 
@@ -133,12 +134,12 @@ def _by_batch(cells, show, first_rows=None):
     for cell, result in cells.items():
         rows[WORKLOADS[cell.workload].title][cell.batch] = show(result)
     batches = sorted({cell.batch for cell in cells})
-    return _table(
+    return table(
         ["batch", *batches], [[name, *(row.get(b, "") for b in batches)] for name, row in rows.items()]
     )
 
 
-def _table(header, rows):
+def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
