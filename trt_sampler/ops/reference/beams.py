@@ -1,7 +1,7 @@
 """One step of beam search for one request, with scores in fp32."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +17,16 @@ from trt_sampler.ops.reference.slot import Slot
 from trt_sampler.step import StepOutputs
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     priority: float
     parent: int
     token: int
     cumulative: float
     logprob: float
     finish: int
+
+
+_CANDIDATE = np.dtype(list(Candidate.__annotations__.items()))  # a wide beam has a million a step
 
 
 def advance_beams(nodes: list[Node], slots: list[int], first: int, parents: Tensor, out: StepOutputs) -> None:
@@ -36,22 +38,22 @@ def advance_beams(nodes: list[Node], slots: list[int], first: int, parents: Tens
     step = header.length - header.prompt_length
     width = int(leader.record[header.widths_at + min(step, header.num_widths - 1)])
 
-    candidates: list[Candidate] = []
+    by_parent = [np.empty(0, _CANDIDATE)]
     for index, node in enumerate(nodes):
         if node.slot.header.cumulative > -math.inf:
             try:
-                candidates += _candidates(node, index, width + header.num_endings)
+                by_parent.append(_candidates(node, index, width + header.num_endings))
                 write_node_scores(node, None, out)
             except BadRow as bad:
                 out.status[StatusRow.ERROR, first + index] = bad.error
-    candidates.sort(key=lambda candidate: -candidate.priority)
-    running = [candidate for candidate in candidates if not candidate.finish][:width]
+    candidates = np.concatenate(by_parent)
+    running = _best(candidates[candidates["finish"] == 0], width)
 
     ints = out.beams[entries].numpy()
     floats = ints.view(np.float32)
     hypotheses = leader.section(header.hypotheses_at, len(nodes)).view(np.float32)
     scores = hypotheses[: header.num_hypotheses].tolist()
-    for rank, ended in enumerate(candidates[:width]):
+    for rank, ended in enumerate(_best(candidates, width)):
         if ended.finish:
             scores.append(_score(ended.cumulative, step + 1, header))
             ints[rank, BeamColumn.ENDED_REASON : BeamColumn.ENDED_CUMULATIVE] = (
@@ -92,7 +94,7 @@ def trace_beams(slots: list[Slot], parents: Tensor, out: Tensor) -> None:
             out[beam, : header.length] = torch.tensor(path[: out.shape[1]], dtype=torch.int32)
 
 
-def _candidates(node: Node, parent: int, count: int) -> list[Candidate]:
+def _candidates(node: Node, parent: int, count: int) -> np.ndarray:
     header = node.slot.header
     if node.raw.max() == -math.inf:
         raise BadRow(RowError.NOTHING_LEFT)
@@ -100,15 +102,20 @@ def _candidates(node: Node, parent: int, count: int) -> list[Candidate]:
     adjusted = node.adjust(logprobs)
     ids = best_first(adjusted, count)
     totals = adjusted[ids] + header.cumulative
-    priorities = totals + fp32(header.diversity_rate * parent)
-    finishes = node.slot.finish_reasons(node.history, ids.tolist())
-    fields = zip(
-        priorities.tolist(), ids.tolist(), totals.tolist(), logprobs[ids].tolist(), finishes, strict=True
-    )
-    candidates = [Candidate(priority, parent, *rest) for priority, *rest in fields if math.isfinite(priority)]
-    if not candidates:
+    candidates = np.empty(len(ids), _CANDIDATE)
+    candidates["priority"] = (totals + fp32(header.diversity_rate * parent)).numpy()
+    candidates["parent"], candidates["token"] = parent, ids.numpy()
+    candidates["cumulative"], candidates["logprob"] = totals.numpy(), logprobs[ids].numpy()
+    candidates["finish"] = node.slot.finish_reasons(node.history, ids.tolist())
+    candidates = candidates[np.isfinite(candidates["priority"])]
+    if not len(candidates):
         raise BadRow(RowError.NOTHING_LEFT)
     return candidates
+
+
+def _best(candidates: np.ndarray, count: int) -> list[Candidate]:
+    order = np.argsort(-candidates["priority"], kind="stable")[:count]
+    return [Candidate(*fields) for fields in candidates[order].tolist()]
 
 
 def _score(cumulative: float, length: int, header: Header) -> float:
