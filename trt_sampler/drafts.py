@@ -31,6 +31,12 @@ class DraftVocabulary:
         self.target_ids = upload(ids, device, torch.int64)
         self.columns = upload(columns, device)
 
+    def check_width(self, name: str, rows: Tensor) -> None:
+        if rows.shape[-1] != self.size:
+            raise ValueError(
+                f"{name} must have a column for each of draft_to_target's {self.size} ids, got {rows.shape[-1]}"
+            )
+
 
 def attach_drafts(
     batch: StepInputs, plan: Plan, args: Args, vocabulary: DraftVocabulary | None, device: torch.device
@@ -43,9 +49,8 @@ def attach_drafts(
     ]
     if not drafted:
         return
-    width = args.vocab_size if vocabulary is None else vocabulary.size
     for at, request, _ in drafted:
-        _check(f"requests[{at}]", request, args, width, device)
+        _check(f"requests[{at}]", request, args, vocabulary, device)
 
     size, depth = len(plan.host_slots), max(len(request.draft_ids) for _, request, _ in drafted)
     ids = np.full((size, depth), -1, np.int32)
@@ -76,7 +81,9 @@ def attach_drafts(
         batch.draft_columns = None if vocabulary is None else vocabulary.columns
 
 
-def _check(name: str, request: Request, args: Args, width: int, device: torch.device) -> None:
+def _check(
+    name: str, request: Request, args: Args, vocabulary: DraftVocabulary | None, device: torch.device
+) -> None:
     drafts, params = request.draft_ids, request.params
     if params.use_beam_search or params.num_slots > 1:
         cause = "beam search" if params.use_beam_search else f"n={params.n}, best_of={params.best_of}"
@@ -95,8 +102,10 @@ def _check(name: str, request: Request, args: Args, width: int, device: torch.de
         checks.tensor(
             field, probs, (len(drafts), None), device, (*checks.FLOAT_DTYPES, torch.float64), contiguous=False
         )
-        if probs.shape[1] != width:
+        if vocabulary is not None:
+            vocabulary.check_width(field, probs)
+        elif probs.shape[1] != args.vocab_size:
             raise ValueError(
-                f"{field} must have {width} columns, got {probs.shape[1]}: a drafter whose vocabulary is not "
-                f"vocab_size={args.vocab_size} needs a draft_to_target map of its size"
+                f"{field} must have vocab_size={args.vocab_size} columns, got {probs.shape[1]}: "
+                "a drafter with another vocabulary needs a draft_to_target map"
             )

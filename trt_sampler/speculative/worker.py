@@ -117,6 +117,11 @@ class SpecWorkerBase:
         """
         sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
         if isinstance(logits, Tensor) and logits.dim() == 3:
+            if isinstance(slots, Tensor) and logits.shape[:1] != slots.shape:
+                raise ValueError(
+                    f"logits must be [B, D + 1, width] for slots of shape {list(slots.shape)}, "
+                    f"got {list(logits.shape)}"
+                )
             logits = logits.flatten(0, 1)
         if isinstance(draft_logits, Tensor) and vocabulary is None:
             draft_logits = draft_logits[..., : sampler.vocab_size]
@@ -131,6 +136,9 @@ class SpecWorkerBase:
             draft_columns=None if vocabulary is None else vocabulary.columns,
         )
         batch = check_inputs(batch, sampler.args, sampler.device)
+        for name, rows in (("draft_probs", draft_probs), ("draft_logits", draft_logits)):
+            if vocabulary is not None and isinstance(rows, Tensor):
+                vocabulary.check_width(name, rows)
         if out is None:
             out = sampler.make_outputs(len(slots), num_drafts=batch.num_nodes - 1, scores=False)
         elif out.status is None:
