@@ -14,7 +14,6 @@ from torch import Tensor
 
 from trt_sampler import checks
 from trt_sampler.layout import bitmask_words
-from trt_sampler.outputs import SequenceOutput
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
@@ -101,9 +100,7 @@ def explain(
 
     def draw(**scores: Any) -> list[Request]:
         common = {"seed": seed, "logprobs_mode": "processed", "return_kept_ids": True, **scores}
-        requests = [
-            Request(prompt_ids, SamplingParams(**s, **common), output_ids=output_ids) for s in settings
-        ]
+        requests = [Request(prompt_ids, SamplingParams(**s, **common), output_ids=output_ids) for s in settings]
         for request in requests:
             sampler.add_request(request)
         rows = logits.cpu().expand(len(requests), -1)
@@ -114,15 +111,9 @@ def explain(
 
     ranking = draw(logprobs=top)
     first, last = ranking[0], ranking[-1]
-    best = [
-        _latest(request.outputs[0].top_logprobs) if not request.error else {} for request in (first, last)
-    ]
-    token_ids = list(dict.fromkeys([*list(best[0])[:top], *(t for t in best[1] if best[1][t] > -math.inf)]))
+    token_ids = list(dict.fromkeys(_best(first)[:top] + _best(last)))
     stages = [
-        Stage(name, 0, dict.fromkeys(token_ids, -math.inf))
-        if request.error
-        else _stage(name, request.outputs[0])
-        for name, request in zip(names, draw(logprob_token_ids=token_ids), strict=True)
+        _stage(name, request, token_ids) for name, request in zip(names, draw(logprob_token_ids=token_ids), strict=True)
     ]
     drawn = None if last.error else last.outputs[0].token_ids[-1]
     return Explanation(token_ids, stages, drawn, None if params.greedy else seed, last.error)
@@ -146,8 +137,17 @@ def _stages(
         yield "greedy", settings | {"temperature": 0.0}, mask
 
 
-def _stage(name: str, output: SequenceOutput) -> Stage:
-    return Stage(name, _latest(output.kept_sets).count, _latest(output.named_logprobs or [{}]))
+def _best(request: Request) -> list[int]:
+    """The best tokens that its draw kept, and the one drawn."""
+    logprobs = {} if request.error else _latest(request.outputs[0].top_logprobs)
+    return [token for token, logprob in logprobs.items() if logprob > -math.inf]
+
+
+def _stage(name: str, request: Request, token_ids: list[int]) -> Stage:
+    if request.error:
+        return Stage(name, 0, dict.fromkeys(token_ids, -math.inf))
+    output = request.outputs[0]
+    return Stage(name, _latest(output.kept_sets).count, _latest(output.named_logprobs))
 
 
 def _latest(values: list[Any] | None) -> Any:

@@ -56,9 +56,7 @@ def run(args: argparse.Namespace) -> int:
 def _bitmasks(
     vocabulary: Vocabulary, chosen: Settings, params: SamplingParams, output_ids: list[int]
 ) -> Iterator[tuple[str, Tensor]]:
-    constraints: dict[str, Constraint] = {
-        **string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)
-    }
+    constraints: dict[str, Constraint] = {**string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)}
     if chosen.json_schema is not None:
         grammar = SchemaCompiler(vocabulary).constraint(chosen.json_schema, params.end_ids)
         if not grammar.follow(output_ids):
@@ -90,9 +88,7 @@ def _table(explanation: Explanation, vocabulary: Vocabulary) -> str:
 
 def _probability(logprob: float) -> str:
     probability = math.exp(logprob)
-    return (
-        "-" if logprob == -math.inf else f"{probability:.4f}" if probability >= 1e-4 else f"{probability:.0e}"
-    )
+    return "-" if logprob == -math.inf else f"{probability:.4f}" if probability >= 1e-4 else f"{probability:.0e}"
 
 
 def _label(vocabulary: Vocabulary, token: int) -> str:

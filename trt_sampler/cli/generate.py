@@ -29,9 +29,7 @@ def run(args: argparse.Namespace) -> int:
         return batch.run(args, flags)
     chosen = Settings.parse(flags)
     params = chosen.params
-    as_json = (
-        args.json or params.wants_logprobs or params.return_entropy or params.prompt_logprobs is not None
-    )
+    as_json = args.json or params.wants_logprobs or params.return_entropy or params.prompt_logprobs is not None
     running = Session(args, [chosen])
     generation = running.submit(args.prompt, chosen)
 
@@ -68,6 +66,4 @@ def _summary(generation: Generation, seconds: float) -> str:
     completions, seed = generation.completions, records.drawn_with(generation)
     tokens = sum(len(completion.token_ids) for completion in completions)
     reasons = ", ".join(sorted({c.finish_reason.name.lower() for c in completions if c.finish_reason}))
-    return f"{tokens} tokens in {seconds:.1f} s, ended by {reasons}" + (
-        "" if seed is None else f", seed {seed}"
-    )
+    return f"{tokens} tokens in {seconds:.1f} s, ended by {reasons}" + ("" if seed is None else f", seed {seed}")

@@ -16,18 +16,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)"
-    )
+    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     group.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         help="of the weights (default: float32 on the CPU, the model's own on a GPU)",
     )
-    group.add_argument(
-        "--raw", action="store_true", help="continue the prompt as it is, with no chat template"
-    )
+    group.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     return group
 
 

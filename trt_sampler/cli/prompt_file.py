@@ -27,9 +27,12 @@ class Line:
 def read_lines(path: str, defaults: Mapping[str, Any]) -> list[Line]:
     """The lines that are not blank, with their settings laid over `defaults`. The path "-" is stdin."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    data = _as_utf8(data)
+    if data.lstrip().startswith(b"[") and data.rstrip().endswith(b"]"):
+        raise ValueError(f"{path} is a JSON array: write one object a line, as jq -c '.[]' does")
     lines = []
     # As bytes, so that U+2028 in a prompt ends no line, and a stray byte spoils only its own.
-    for number, raw in enumerate(_as_utf8(data).splitlines(), 1):
+    for number, raw in enumerate(data.splitlines(), 1):
         line = Line(number)
         try:
             text = raw.decode().strip().lstrip("\ufeff")  # joined files have a mark at each seam
@@ -66,7 +69,9 @@ def _fill(line: Line, fields: Any, defaults: Mapping[str, Any]) -> None:
     if not isinstance(fields, dict):
         raise checks.wrong_type("a line", fields, 'an object such as {"prompt": "Hello"}')
     line.id, prompt, messages = (fields.pop(key, None) for key in ("id", "prompt", "messages"))
-    settings = Settings.parse({**defaults, **fields})
+    # pandas writes 20 as 20.0 in a column that has gaps.
+    whole = {key: int(x) for key, x in fields.items() if isinstance(x, float) and x.is_integer()}
+    settings = Settings.parse({**defaults, **fields, **whole})
     if (prompt is None) == (messages is None):
         raise ValueError('give either "prompt" or "messages"')
     if prompt is not None and not isinstance(prompt, str):

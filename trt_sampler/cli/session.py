@@ -41,15 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("speculation")
     drafters = group.add_mutually_exclusive_group()
-    drafters.add_argument(
-        "--prompt-lookup", action="store_true", help="draft from repeats in the text so far"
-    )
-    drafters.add_argument(
-        "--draft-model", metavar="MODEL", help="draft with a model that has the same tokenizer"
-    )
-    group.add_argument(
-        "--draft-len", type=int, metavar="N", help=f"drafts a step (default: {DEFAULT_DRAFT_LEN})"
-    )
+    drafters.add_argument("--prompt-lookup", action="store_true", help="draft from repeats in the text so far")
+    drafters.add_argument("--draft-model", metavar="MODEL", help="draft with a model that has the same tokenizer")
+    group.add_argument("--draft-len", type=int, metavar="N", help=f"drafts a step (default: {DEFAULT_DRAFT_LEN})")
     group.add_argument(
         "--acceptance",
         choices=[rule for rule in ACCEPTANCE_RULES if rule != "auto"],
@@ -101,9 +95,7 @@ class Session:
         if settings.json_schema is not None:
             constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
         prompt_ids = executor.vocabulary.encode(prompt, chat=not self._args.raw)
-        return executor.submit(
-            prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints
-        )
+        return executor.submit(prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints)
 
     def report_drafts(self) -> None:
         stats = self.executor.draft_stats

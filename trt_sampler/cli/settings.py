@@ -88,9 +88,7 @@ class Settings:
         for name in values:
             if name not in _NAMES:
                 close = difflib.get_close_matches(name.lower(), (*_NAMES, "prompt", "messages"), n=1)
-                raise ValueError(
-                    f"unknown setting {name!r}" + (f": did you mean {close[0]!r}?" if close else "")
-                )
+                raise ValueError(f"unknown setting {name!r}" + (f": did you mean {close[0]!r}?" if close else ""))
         fields = {name: value for name, value in values.items() if value is not None}
         stop, bad, schema = fields.pop("stop", ()), fields.pop("bad", ()), fields.pop("json_schema", None)
         if "beams" in fields:

@@ -12,6 +12,9 @@ from trt_sampler.executor.loading import import_extra
 
 Tokens = tuple[int, ...]
 
+_CACHE_ARGUMENTS = {"cache", "past_key_values"}  # transformers renamed it within version 5
+_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}  # keys and values by position, and nothing else
+
 
 class CachedModel:
     """Maps token sequences to logits in one forward pass, and computes only what the last call did not.
@@ -24,17 +27,17 @@ class CachedModel:
     """
 
     def __init__(self, model: Any) -> None:
-        if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
+        self._new_cache = import_extra("transformers").DynamicCache
+        arguments = set(inspect.signature(model.forward).parameters) & _CACHE_ARGUMENTS
+        layers = {type(layer).__name__ for layer in self._new_cache(config=model.config).layers}
+        if model.config.is_encoder_decoder or not arguments or not layers <= _PLAIN_LAYERS:
             raise ValueError(f"{type(model).__name__} is not a decoder whose only state is a KV cache")
+        self._cache_argument = min(arguments)
         config = model.config.get_text_config(decoder=True)
         self.model = model
         self.device: torch.device = model.device
         self.vocab_size: int = config.vocab_size
         self.max_length: int | None = getattr(config, "max_position_embeddings", None)
-        self._new_cache = import_extra("transformers").DynamicCache
-        # Later versions of transformers 5 rename the argument.
-        renamed = "cache" in inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if renamed else "past_key_values"
         self._cache: Any = None
         self._rows: list[Tokens] = []
         self._starts = np.zeros(0, np.int64)  # the column of each row's first token

@@ -61,9 +61,7 @@ def string_bans(
     return bans
 
 
-def build_bitmask(
-    rows: Sequence[tuple[Sequence[Constraint], Sequence[int]]], vocab_size: int
-) -> Tensor | None:
+def build_bitmask(rows: Sequence[tuple[Sequence[Constraint], Sequence[int]]], vocab_size: int) -> Tensor | None:
     """The bitmask for rows given as (constraints, output so far), or None if no row has a constraint."""
     if not any(constraints for constraints, _ in rows):
         return None

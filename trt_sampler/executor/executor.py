@@ -182,16 +182,12 @@ class Executor:
                 new_prompts.append(request)
         prompts = [request.prompt_ids for request in new_prompts]
         lengths = list(map(len, prompts))
-        logits, *prompt_logits = self.model(sequences + prompts, counts + lengths).split(
-            [sum(counts), *lengths]
-        )
+        logits, *prompt_logits = self.model(sequences + prompts, counts + lengths).split([sum(counts), *lengths])
         for request, rows_of_prompt in zip(new_prompts, prompt_logits, strict=True):
             self.sampler.score_prompt(request, rows_of_prompt)
         return logits
 
     def _bitmask(self, owners: Sequence[Generation], prefixes: Sequence[Sequence[int]]) -> Tensor | None:
-        rows = [
-            (g.constraints, prefix[g.prompt_length :]) for g, prefix in zip(owners, prefixes, strict=True)
-        ]
+        rows = [(g.constraints, prefix[g.prompt_length :]) for g, prefix in zip(owners, prefixes, strict=True)]
         bitmask = build_bitmask(rows, self.sampler.vocab_size)
         return None if bitmask is None else bitmask.to(self.sampler.device)

@@ -87,9 +87,7 @@ class Generation:
             return self.finished
         outputs = self.request.outputs
         _advance(self._streams, outputs)
-        return all(
-            s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True)
-        )
+        return all(s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True))
 
 
 def _advance(streams: list[TextStream], outputs: list[SequenceOutput]) -> None:

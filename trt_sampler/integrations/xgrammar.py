@@ -32,9 +32,7 @@ class SchemaCompiler:
         checks.in_vocabulary("end_id", max(end_ids), len(self._pieces))
         try:
             # With free whitespace, a small model can pad until it runs out of tokens.
-            grammar = self._compiler(tuple(end_ids)).compile_json_schema(
-                json.dumps(schema), any_whitespace=False
-            )
+            grammar = self._compiler(tuple(end_ids)).compile_json_schema(json.dumps(schema), any_whitespace=False)
         except RuntimeError as error:
             cause = _SOURCE_PLACE.sub("", str(error).strip())
             raise ValueError(f"xgrammar cannot compile the JSON Schema: {cause}") from error

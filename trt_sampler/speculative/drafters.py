@@ -102,8 +102,7 @@ class DraftModel:
                 distributions.append(probs)
             # A request past its budget stays in the batch, unchanged, so that its KV cache is kept.
             sequences = [
-                prefix + row[:budget]
-                for prefix, row, budget in zip(prefixes, drafts.tolist(), budgets, strict=True)
+                prefix + row[:budget] for prefix, row, budget in zip(prefixes, drafts.tolist(), budgets, strict=True)
             ]
         stacked = torch.stack(distributions, dim=1) if distributions else None
         for index, request in enumerate(requests):

@@ -1,0 +1,24 @@
+from typing import NamedTuple
+
+import pytest
+
+from tests.executor import models
+from trt_sampler import cli
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process, on the CPU and the small model unless the arguments say otherwise."""
+
+    def run(name, *arguments):
+        capsys.readouterr()
+        status = cli.main([name, "--model", models.NAME, "--device", "cpu", *map(str, arguments)])
+        return Result(status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,94 @@
+"""`trt-sampler generate --input`."""
+
+import json
+
+import pytest
+
+from tests.executor.models import PROMPTS, complete, make_executor
+from trt_sampler.cli.prompt_file import read_lines
+
+FIRST, SECOND = '{"prompt": "café\u2028au lait", "top_k": 3.0}', '{"id": 7, "prompt": "b", "max_tokens": null}'
+
+
+def read(tmp_path, data, **defaults):
+    (tmp_path / "prompts.jsonl").write_bytes(data)
+    return read_lines(str(tmp_path / "prompts.jsonl"), defaults)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "numbers"),
+    [
+        pytest.param("{}\n{}\n", "utf-8", [1, 2], id="plain"),
+        pytest.param("{}\n{}", "utf-8", [1, 2], id="no final newline"),
+        pytest.param("{}\r\n{}\r\n", "utf-8-sig", [1, 2], id="BOM and CRLF"),
+        pytest.param("{}\r{}\r", "utf-8", [1, 2], id="CR"),
+        pytest.param("\n {} \n \t\n{}\n\n", "utf-8", [2, 4], id="blank lines"),
+        pytest.param("{}\r\n{}\r\n", "utf-16", [1, 2], id="UTF-16"),
+        pytest.param("{}\n\ufeff{}\n", "utf-8-sig", [1, 2], id="joined files"),
+    ],
+)
+def test_files_as_people_save_them_read_the_same(tmp_path, text, encoding, numbers):
+    lines = read(tmp_path, text.format(FIRST, SECOND).encode(encoding), top_k=9, max_tokens=5)
+    assert [line.number for line in lines] == numbers
+    assert [(x.id, x.prompt, x.settings.params.top_k, x.settings.params.max_tokens) for x in lines] == [
+        (None, "café\u2028au lait", 3, 5),
+        (7, "b", 9, 256),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a"', "not JSON at column 15"),
+        (b'{"prompt": "caf\xe9"}', "byte 16 is not UTF-8"),
+        (b'"a"', "a line must be an object"),
+        (b"{}", 'give either "prompt" or "messages"'),
+        (b'{"prompt": 1}', "prompt must be a string"),
+        (b'{"messages": "a"}', "messages must be a list"),
+        (b'{"prompt": "a", "temprature": 1}', "did you mean 'temperature'"),
+        (b'{"prompt": "a", "top_k": "5"}', "top_k must be an integer, got '5'"),
+        (b'{"prompt": "a", "top_k": 1, "top_k": 2}', "'top_k' is given 2 times"),
+        pytest.param(b"[" * 100_000, "recursion", id="nested without end"),
+    ],
+)
+def test_a_bad_line_keeps_its_fault_to_itself(tmp_path, line, message):
+    before, bad, after = read(tmp_path, b"\n".join([FIRST.encode(), line, SECOND.encode()]))
+    assert (before.error, bad.number, bad.settings, after.error) == (None, 2, None, None)
+    assert message in bad.error
+
+
+@pytest.mark.parametrize(("data", "message"), [(b"\r\n", "holds no prompts"), (b"[\n{}\n]\n", "is a JSON array")])
+def test_a_file_without_lines_of_prompts_is_an_error(tmp_path, data, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, data)
+
+
+@pytest.mark.model
+def test_answers_keep_the_files_order_and_bad_lines_cost_no_other(command, tmp_path):
+    lines = [
+        {"id": "long", "prompt": PROMPTS[0], "max_tokens": 9},
+        {"prompt": "a", "top_p": 7},
+        {"prompt": "a", "allowed_token_ids": [10**6]},
+        {"prompt": PROMPTS[1], "temperature": 1, "seed": 3, "logit_bias": {"13": -100}},
+        {"prompt": "a", "n": 10**5, "temperature": 1},
+        {"messages": [{"role": "user", "content": "a"}]},
+        {"prompt": PROMPTS[4], "beams": 2},
+    ]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
+    status, out, err = command("generate", "--input", path, "--max-tokens", 3, "--batch-size", 2)
+    records = list(map(json.loads, out.splitlines()))
+
+    executor = make_executor(max_beam_width=2)
+    expected = {
+        1: complete(executor, PROMPTS[0], max_tokens=9),
+        4: complete(executor, PROMPTS[1], max_tokens=3, temperature=1, seed=3, logit_bias={13: -100}),
+        7: complete(executor, PROMPTS[4], max_tokens=3, use_beam_search=True, best_of=2),
+    }
+    assert [record["line"] for record in records] == [1, 2, 3, 4, 5, 6, 7]
+    assert {r["line"]: r["outputs"][0]["text"] for r in records if "error" not in r} == {
+        number: completions[0].text for number, completions in expected.items()
+    }
+    assert (status, records[0]["id"], records[3]["seed"]) == (1, "long", 3)
+    assert [number for number in range(1, 8) if f"{path}, line {number}: " in err] == [2, 3, 5, 6]
+    assert "answered 3 of 7 lines" in err

@@ -1,0 +1,92 @@
+"""`explain` on fixed logits, and its command."""
+
+import math
+
+import pytest
+import torch
+
+from tests.executor.models import PROMPTS
+from tests.support import add, make_sampler, step
+from trt_sampler import SamplingParams
+from trt_sampler.explain import explain
+
+LOGITS = torch.tensor([5.0, 4.8, 4.6, 4.4, 4.2, 4.0, 3.9, 3.8, 3.7, -2.0])
+
+
+def removers(explanation):
+    return [explanation.removed_by(token) for token in sorted(explanation.token_ids)]
+
+
+def test_each_token_names_the_first_step_that_removes_it():
+    params = SamplingParams(
+        bad_token_ids=[[9, 0]],
+        no_repeat_ngram_size=2,
+        allowed_token_ids=[0, 1, *range(3, 10)],
+        min_tokens=4,
+        end_id=3,
+        min_p=0.1,
+        top_k=3,
+        top_p=0.6,
+    )
+    explanation = explain(LOGITS, [9, 1, 9], params, bitmasks={"grammar": torch.tensor([~(1 << 4)]).int()})
+    bans = ["bad_token_ids", "no_repeat_ngram_size", "allowed_token_ids", "min_tokens", "grammar"]
+    assert removers(explanation) == [*bans, None, None, "top_p", "top_k", "min_p"]
+    assert [stage.num_kept for stage in explanation.stages] == [10, 9, 8, 7, 6, 5, 4, 3, 2]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_last_stage_and_the_draw_are_the_samplers(seed):
+    settings = {
+        "temperature": 0.5,
+        "min_p": 0.2,
+        "top_k": 4,
+        "top_p": 0.8,
+        "logit_bias": {2: 3.0},
+        "seed": seed,
+    }
+    settings |= {
+        "repetition_penalty": 2,
+        "presence_penalty": 0.25,
+        "frequency_penalty": 0.25,
+        "bad_token_ids": [5],
+    }
+    logits = torch.tensor([2, 0.75, 0.5, -1, 0.25, 3])
+    explanation = explain(logits, [0], SamplingParams(**settings), output_ids=[2])
+    final = [math.exp(explanation.stages[-1].logprobs[token]) for token in range(6)]
+    assert final == pytest.approx([0.3775, 0, 0.6225, 0, 0, 0], abs=1e-4)
+    sampler = make_sampler(6)
+    request = add(sampler, [0], **settings)
+    step(sampler, [request], [[-99, -99, 0, -99, -99, -99]])
+    step(sampler, [request], logits[None])
+    assert request.outputs[0].token_ids == [2, explanation.drawn]
+
+
+@pytest.mark.parametrize(
+    ("settings", "remover"), [({}, "greedy"), ({"temperature": 0}, "temperature"), ({"top_k": 1}, "top_k")]
+)
+def test_greedy_removes_all_but_the_best(settings, remover):
+    explanation = explain(LOGITS, [0], SamplingParams(**settings), top=3)
+    assert (removers(explanation), explanation.drawn, explanation.seed) == ([None, remover, remover], 0, None)
+
+
+def test_a_token_that_the_settings_lift_is_shown_too():
+    explanation = explain(LOGITS, [0], SamplingParams(logit_bias={9: 20}), top=2)
+    assert (explanation.token_ids, explanation.drawn) == ([0, 1, 9], 9)
+
+
+def test_the_step_that_leaves_nothing_is_named():
+    explanation = explain(LOGITS, [0], SamplingParams(bad_token_ids=[0], allowed_token_ids=[0]), top=2)
+    assert removers(explanation) == ["bad_token_ids", "allowed_token_ids"]
+    assert explanation.drawn is None
+    assert "nothing is left" in explanation.error
+
+
+@pytest.mark.model
+def test_the_command_prints_a_column_for_each_step(command):
+    status, out, _ = command("explain", PROMPTS[0], "--top-k", 2, "--bad", " the", "--seed", 1, "--top", 5)
+    header, best, *others, left, seed = out.splitlines()
+    assert (status, header.split()) == (0, ["token", "id", "model", "bad", "top_k", "result"])
+    assert best.startswith("' the'")
+    assert best.endswith("removed by bad")
+    assert sorted(line.split()[-1] for line in others) == ["drawn", "kept", "top_k", "top_k"]
+    assert (left.split()[-1], seed) == ("2", "seed 1")

@@ -1,0 +1,56 @@
+"""The small real model, loaded once for each device, and transformers' own answers."""
+
+import copy
+import os
+from functools import cache
+
+import torch
+
+from trt_sampler import SamplingParams
+from trt_sampler.executor import Executor, load_model, load_tokenizer
+
+NAME = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
+PROMPTS = (
+    "The capital of France is",
+    "Once",
+    "def add(a, b):\n    return",
+    "One, two, three, four. One, two, three, four. One, two, three, four. One,",
+    "The weather in the north of the country was",
+)
+
+
+@cache
+def model(device):
+    return load_model(NAME, device, torch.float32)
+
+
+@cache
+def tokenizer():
+    return load_tokenizer(NAME)
+
+
+@cache
+def perturbed_model(device):
+    """A drafter that is right often, but not always."""
+    draft, generator = copy.deepcopy(model(device)), torch.Generator().manual_seed(0)
+    weight = draft.get_input_embeddings().weight.data
+    weight += 0.3 * weight.std() * torch.randn(weight.shape, generator=generator).to(device)
+    return draft
+
+
+def make_executor(device="cpu", **args):
+    return Executor(model(device), tokenizer(), **{"seed": 0, **args})
+
+
+def complete(executor, prompt, *, stop=(), bad=(), constraints=(), **params):
+    generation = executor.submit(prompt, SamplingParams(**params), stop=stop, bad=bad, constraints=constraints)
+    executor.finish()
+    assert generation.error is None
+    return generation.completions
+
+
+def transformers_generate(device, prompt, **options):
+    """Returns the prompt's length, and the output of `generate`."""
+    ids = torch.tensor([tokenizer().encode(prompt)], device=device)
+    options = {"do_sample": False, "pad_token_id": 1, "return_dict_in_generate": True, **options}
+    return ids.shape[1], model(device).generate(ids, attention_mask=torch.ones_like(ids), **options)

@@ -1,0 +1,118 @@
+"""Batching, greedy decoding and logprobs on a real model."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from tests.executor import models
+from tests.executor.models import PROMPTS, complete, make_executor
+from trt_sampler import FinishReason, SamplingParams
+
+pytestmark = pytest.mark.model
+
+LENGTHS = (16, 5, 11, 8, 14)
+
+
+@cache
+def transformers_greedy(device):
+    runs = [
+        models.transformers_generate(device, prompt, max_new_tokens=length)
+        for prompt, length in zip(PROMPTS, LENGTHS, strict=True)
+    ]
+    return [output.sequences[0, start:].tolist() for start, output in runs]
+
+
+@pytest.mark.parametrize("slots", [1, 2, 5], ids=["alone", "admitted as others finish", "batched"])
+def test_greedy_equals_transformers(device, slots):
+    executor = make_executor(device, max_num_sequences=slots)
+    generations = [
+        executor.submit(prompt, SamplingParams(max_tokens=length))
+        for prompt, length in zip(PROMPTS, LENGTHS, strict=True)
+    ]
+    executor.finish()
+    assert [g.completions[0].token_ids for g in generations] == transformers_greedy(device)
+    assert [g.text for g in generations] == models.tokenizer().batch_decode(transformers_greedy(device))
+    assert executor.sampler.num_free_slots == slots
+
+
+def test_a_freed_slot_is_refilled_at_the_next_step_with_one_forward_pass(mocker):
+    executor = make_executor(max_num_sequences=2)
+    a, b, c = (executor.submit([5, length], SamplingParams(max_tokens=length)) for length in (1, 4, 2))
+    forward = mocker.spy(executor.model.model.get_input_embeddings(), "forward")
+    assert [executor.step() for _ in range(5)] == [[a, b], [b, c], [b, c], [b], []]
+    assert forward.call_count == 4
+
+
+def test_seeded_samples_do_not_depend_on_their_neighbours(device):
+    settings = {"temperature": 1.0, "top_k": 40, "seed": 3, "n": 3, "max_tokens": 8}
+    executor = make_executor(device)
+    alone = complete(executor, PROMPTS[0], **settings)
+    executor.submit(PROMPTS[3], SamplingParams(use_beam_search=True, max_tokens=4))
+    executor.step()
+    assert complete(executor, PROMPTS[0], **settings) == alone
+    assert len({completion.text for completion in alone}) == 3
+
+
+def test_best_of_returns_the_likeliest_sample():
+    settings = {"temperature": 1.0, "seed": 1, "max_tokens": 5, "logprobs": 0}
+    executor = make_executor()
+    samples = complete(executor, PROMPTS[0], n=4, **settings)
+    (best,) = complete(executor, PROMPTS[0], best_of=4, **settings)
+    assert best.text == max(samples, key=lambda sample: sample.cumulative_logprob).text
+
+
+def test_prompt_and_output_logprobs_equal_a_plain_forward_pass(device):
+    executor = make_executor(device)
+    executor.submit(PROMPTS[4], SamplingParams(max_tokens=4))
+    executor.step()
+    generation = executor.submit(PROMPTS[4], SamplingParams(max_tokens=4, prompt_logprobs=2, logprobs=0))
+    executor.finish()
+    (completion,) = generation.completions
+    ids = torch.tensor(generation.request.prompt_ids + completion.token_ids, device=device)
+    with torch.inference_mode():
+        logprobs = models.model(device)(ids[None]).logits[0, :-1].log_softmax(-1)
+    first, *scored = generation.request.prompt_logprobs
+    assert math.isnan(first)
+    expected = logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+    assert scored + completion.logprobs == pytest.approx(expected, abs=2e-2)
+
+
+def test_a_refused_a_failed_and_a_cancelled_request_cost_the_others_nothing():
+    executor = make_executor(max_seq_len=32)
+    refused = executor.submit([1] * 32)
+    failed = executor.submit([1], SamplingParams(allowed_token_ids=[5], bad_token_ids=[[5, 5]]))
+    cancelled, unstarted = executor.submit([2]), executor.submit([3])
+    good = executor.submit(PROMPTS[0], SamplingParams(max_tokens=LENGTHS[0]))
+    executor.cancel(unstarted)
+    executor.step()
+    executor.cancel(cancelled)
+    executor.finish()
+    assert "max_seq_len=32" in refused.error
+    assert "nothing is left to draw" in failed.error
+    ends = [(len(c.token_ids), c.finish_reason) for g in (failed, cancelled, unstarted) for c in g.completions]
+    assert ends == [(1, FinishReason.ERROR), (1, FinishReason.CANCELLED), (0, FinishReason.CANCELLED)]
+    assert good.completions[0].token_ids == transformers_greedy("cpu")[0]
+
+
+@pytest.fixture(scope="module")
+def idle():
+    return make_executor()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "options", "message"),
+    [
+        ([], {}, {}, "the prompt has no tokens"),
+        ("\ud800", {}, {}, "prompt is not valid Unicode"),
+        ("a", {"n": 17, "temperature": 1}, {}, "asks for 17, more than Args.max_num_sequences=16"),
+        ("a", {}, {"stop": [""]}, "stop cannot hold an empty string"),
+        ("a", {}, {"bad": [3]}, r"bad\[0\] must be a string"),
+        ("a", {"use_beam_search": True}, {"stop": "."}, "stop strings cannot be used with beams"),
+    ],
+)
+def test_bad_input_is_refused_and_queues_nothing(idle, prompt, params, options, message):
+    with pytest.raises(ValueError, match=message):
+        idle.submit(prompt, SamplingParams(**params), **options)
+    assert idle.step() == []
