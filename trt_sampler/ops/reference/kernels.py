@@ -1,5 +1,6 @@
 """Runs a job on the CPU, one entry after another."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -30,6 +31,7 @@ class ReferenceKernels:
             self._nominate(job, slots)
             return
         job = replace(job, out=_cleared(job.out))
+        is_group = cache(self._is_beam_group)  # each of a request's beams asks
         for entry, index in enumerate(slots):
             if job.settings is not None:
                 raw = job.batch.logits[entry, : self._vocab_size].float()
@@ -39,7 +41,7 @@ class ReferenceKernels:
             elif job.mode not in (Mode.SAMPLE, Mode.ELECT):
                 self._propose(job, entry, slot)
             elif slot.header.flags & Flag.BEAM and job.mode is Mode.SAMPLE:
-                self._beam_entry(job, entry, slots, slot)
+                self._beam_entry(job, entry, slots, slot, is_group)
             else:
                 self._sample(job, entry, slot)
 
@@ -48,9 +50,7 @@ class ReferenceKernels:
         out.fill_(BEAM_SEARCH_PAD_TOKEN)
         indices = slots.tolist()
         if self._is_beam_group(indices):
-            beams.trace_beams(
-                [Slot(self._records[index]) for index in indices], self._beam_parents[indices], out
-            )
+            beams.trace_beams([Slot(self._records[index]) for index in indices], self._beam_parents[indices], out)
 
     def _running(self, index: int) -> Slot | None:
         slot = Slot(self._records[index]) if 0 <= index < len(self._records) else None
@@ -60,20 +60,14 @@ class ReferenceKernels:
         token = -1 if job.tokens is None else int(job.tokens[place])
         return token if 0 <= token < self._vocab_size else None
 
-    def _node(
-        self, batch: StepInputs, entry: int, slot: Slot, index: int, path: list[int], nodes: int
-    ) -> Node:
+    def _node(self, batch: StepInputs, entry: int, slot: Slot, index: int, path: list[int], nodes: int) -> Node:
         first = entry * nodes if batch.logits_rows is None else int(batch.logits_rows[entry])
-        return Node(
-            batch, self._vocab_size, slot, path, first + index if first >= 0 else -1, entry * nodes + index
-        )
+        return Node(batch, self._vocab_size, slot, path, first + index if first >= 0 else -1, entry * nodes + index)
 
     def _tree(self, batch: StepInputs, entry: int, slot: Slot) -> verify.Tree:
         """Leaves out drafts that are no token, that follow such a one, or that leave no room for another token."""
         drafts = [] if batch.draft_ids is None else batch.draft_ids[entry].tolist()
-        parents = (
-            range(-1, len(drafts) - 1) if batch.draft_parents is None else batch.draft_parents[entry].tolist()
-        )
+        parents = range(-1, len(drafts) - 1) if batch.draft_parents is None else batch.draft_parents[entry].tolist()
         paths: dict[int, list[int]] = {0: []}
         children: dict[int, dict[int, int]] = {0: {}}
         room = slot.header.max_length - slot.header.length
@@ -81,10 +75,7 @@ class ReferenceKernels:
             if parent + 1 in paths and 0 <= draft < self._vocab_size and len(paths[parent + 1]) + 1 < room:
                 paths[index], children[index] = [*paths[parent + 1], draft], {}
                 children[parent + 1].setdefault(draft, index)
-        nodes = {
-            index: self._node(batch, entry, slot, index, path, batch.num_nodes)
-            for index, path in paths.items()
-        }
+        nodes = {index: self._node(batch, entry, slot, index, path, batch.num_nodes) for index, path in paths.items()}
         return verify.Tree(nodes, children)
 
     def _sample(self, job: Job, entry: int, slot: Slot) -> None:
@@ -156,9 +147,7 @@ class ReferenceKernels:
             if job.mode is Mode.PROPOSE_SHARED:
                 job.out.new_tokens[entry] = node.draw()
             else:
-                kept = keep(
-                    node.raw, Filters(node.filters.temperature if job.mode is Mode.PROPOSE_TEMPERED else 1.0)
-                )
+                kept = keep(node.raw, Filters(node.filters.temperature if job.mode is Mode.PROPOSE_TEMPERED else 1.0))
                 job.out.new_tokens[entry] = race(kept.ids, kept.logprobs, node.noise(Purpose.DRAFT))
         except BadRow:
             pass  # token 0 is a draft like any other
@@ -176,12 +165,14 @@ class ReferenceKernels:
         kept = keep(shards.elected_row(job.candidates[:, node.place], self._vocab_size), node.filters)
         return race(kept.ids, kept.logprobs, node.noise())
 
-    def _beam_entry(self, job: Job, entry: int, slots: list[int], slot: Slot) -> None:
+    def _beam_entry(
+        self, job: Job, entry: int, slots: list[int], slot: Slot, is_group: Callable[[tuple[int, ...]], bool]
+    ) -> None:
         """The request's last entry does the step for all of them."""
         assert job.out.status is not None
         first = entry - slot.header.sample
         group = slots[max(first, 0) : first + slot.header.num_beams]
-        if first < 0 or not self._is_beam_group(group) or group[0] != slot.header.first_slot:
+        if first < 0 or not is_group(tuple(group)) or group[0] != slot.header.first_slot:
             job.out.status[StatusRow.ERROR, entry] = RowError.MISPLACED
         elif entry == first + len(group) - 1:
             nodes = [
@@ -190,7 +181,7 @@ class ReferenceKernels:
             ]
             beams.advance_beams(nodes, group, first, self._beam_parents, job.out)
 
-    def _is_beam_group(self, indices: list[int]) -> bool:
+    def _is_beam_group(self, indices: Sequence[int]) -> bool:
         if not indices or not all(0 <= index < len(self._records) for index in indices):
             return False
         headers = [Slot(self._records[index]).header for index in indices]
