@@ -29,9 +29,7 @@ def test_widths_with_ties(kernel_device, width, vocab, pattern):
     shapes = {} if width < 100 else {"shapes": ONE_BATCH}
     twins = Twins(vocab, kernel_device, max_beam_width=width, max_num_sequences=width, **shapes)
     ends = [37 % vocab, 74 % vocab, 1]
-    twins.add(
-        BEAMS | {"n": min(width, 40), "best_of": width, "end_id": ends, "max_tokens": 4 - (width > 500)}
-    )
+    twins.add(BEAMS | {"n": min(width, 40), "best_of": width, "end_id": ends, "max_tokens": 4 - (width > 500)})
     twins.run(pool_model(exact_rows(pattern, vocab)), 4)
 
 

@@ -7,12 +7,12 @@ import torch
 
 from tests.cases import make_bitmask, make_logits, random_params
 from tests.kernel.test_settings import likely_rows
-from tests.kernel.twins import Twins, assert_same_outputs, build_sampler, pool_model, settings_of, slots_of
+from tests.kernel.twins import SPLIT_VOCAB, Twins, assert_same_outputs, build_sampler, pool_model, settings_of, slots_of
 from trt_sampler import Request
 from trt_sampler.speculative import SpecWorkerBase
 
 RULES = ["strict", "rejection", "block", "relaxed"]
-SHAPES = [(33, torch.float32, "tied"), (5003, torch.float16, "narrow"), (50_257, torch.bfloat16, "real")]
+SHAPES = [(33, torch.float32, "tied"), (5003, torch.float16, "narrow"), (SPLIT_VOCAB, torch.bfloat16, "real")]
 
 
 def chain_drafter(rng, model, target_ids, depth):
@@ -90,9 +90,7 @@ def check_worker(device, vocab, dtype, rule, size, mapped=False, with_probs=Fals
     params = [random_params(rng, vocab, ids=ids, max_tokens=20) for _ in range(size)]
     sides = []
     for name in ("cpu", device):
-        sampler = build_sampler(
-            vocab, name, target_ids, max_draft_len=3, acceptance=rule, max_num_sequences=size + 1
-        )
+        sampler = build_sampler(vocab, name, target_ids, max_draft_len=3, acceptance=rule, max_num_sequences=size + 1)
         requests = [Request(ids[:4], each) for each in params]
         for request in requests:
             sampler.add_request(request)
@@ -106,20 +104,15 @@ def check_worker(device, vocab, dtype, rule, size, mapped=False, with_probs=Fals
         drafts = torch.empty(size + 1, 0, dtype=torch.int32)
         for depth in range(3):
             expected, found = (
-                worker.sample_draft_tokens(draft[:, depth].to(slots.device), slots, drafts.to(slots.device))[
-                    0
-                ].cpu()
+                worker.sample_draft_tokens(draft[:, depth].to(slots.device), slots, drafts.to(slots.device))[0].cpu()
                 for worker, slots in sides
             )
             wrong = (expected != found).nonzero()[:, 0].tolist()
             assert not wrong, f"step {step}, draft {depth}: " + "\n".join(
-                f"row {row}: {found[row]}, not {expected[row]}; {settings_of(params[row % size])}"
-                for row in wrong[:4]
+                f"row {row}: {found[row]}, not {expected[row]}; {settings_of(params[row % size])}" for row in wrong[:4]
             )
             drafts = torch.cat([drafts, expected[:, None]], 1)
-        given = (
-            {"draft_probs": draft.float().softmax(-1).to(dtype)} if with_probs else {"draft_logits": draft}
-        )
+        given = {"draft_probs": draft.float().softmax(-1).to(dtype)} if with_probs else {"draft_logits": draft}
         outs = [worker.sampler.make_outputs(size + 1, num_drafts=3) for worker, _ in sides]
         for (worker, slots), out in zip(sides, outs, strict=True):
             moved = {name: value.to(slots.device) for name, value in given.items()}
@@ -127,15 +120,13 @@ def check_worker(device, vocab, dtype, rule, size, mapped=False, with_probs=Fals
                 target.to(slots.device), slots, drafts.to(slots.device), out=out, **moved
             )
         wrong = (outs[0].accepted_tokens != outs[1].accepted_tokens.cpu()).any(1).nonzero()[:3, 0].tolist()
-        notes = [
-            f"row {row}: drafts {drafts[row].tolist()}; {settings_of(params[row % size])}" for row in wrong
-        ]
+        notes = [f"row {row}: drafts {drafts[row].tolist()}; {settings_of(params[row % size])}" for row in wrong]
         assert_same_outputs(*outs, "\n".join([f"step {step}", *notes]))
 
 
 @pytest.mark.parametrize(
     ("vocab", "dtype", "size"),
-    [(50_257, torch.bfloat16, 2), (20_011, torch.float32, 12), (1000, torch.float16, 90)],
+    [(SPLIT_VOCAB, torch.bfloat16, 2), (20_011, torch.float32, 12), (1000, torch.float16, 90)],
     ids=str,
 )
 @pytest.mark.parametrize("rule", RULES)

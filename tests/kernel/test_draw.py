@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.cases import DTYPES, PATTERNS, make_logits
-from tests.kernel.twins import Twins, slots_of
+from tests.kernel.twins import SPLIT_VOCAB, Twins, slots_of
 from tests.support import add, make_sampler, step
 from trt_sampler import StepInputs
 
@@ -96,9 +96,7 @@ def test_the_longest_lists(kernel_device, pattern):
     twins.step(make_logits(pattern, 10, 20_011, torch.bfloat16))
 
 
-@pytest.mark.parametrize(
-    ("vocab", "top_p", "count"), [(1000, 0.3, 300), (2**17, 0.5, 2**16), (8000, 0.75, 6000)]
-)
+@pytest.mark.parametrize(("vocab", "top_p", "count"), [(1000, 0.3, 300), (2**17, 0.5, 2**16), (8000, 0.75, 6000)])
 def test_top_p_cuts_a_flat_row_exactly(device, vocab, top_p, count):
     sampler = make_sampler(vocab, device)
     request = add(sampler, top_p=top_p, return_kept_ids=True)
@@ -121,17 +119,13 @@ def test_real_logits(kernel_device):
 
 def test_every_batch_size(kernel_device):
     """The slots are put back before each size, so that one run of the reference serves all."""
-    vocab, size = 8209, 1024
-    logits = torch.cat([make_logits(name, 32, vocab, torch.bfloat16) for name in ("real", "tied")]).repeat(
-        16, 1
-    )
+    vocab, size = SPLIT_VOCAB, 1024
+    logits = torch.cat([make_logits(name, 32, vocab, torch.bfloat16) for name in ("real", "tied")]).repeat(16, 1)
     mix = filters(vocab)
 
     def admit(device):
         sampler = make_sampler(vocab, device, max_num_sequences=size)
-        return sampler, slots_of(
-            sampler, [add(sampler, seed=row, **mix[row % len(mix)]) for row in range(size)]
-        )
+        return sampler, slots_of(sampler, [add(sampler, seed=row, **mix[row % len(mix)]) for row in range(size)])
 
     def tokens(sampler, slots, logits):
         out = sampler.make_outputs(len(slots), scores=False)

@@ -30,9 +30,7 @@ def ints(values, device):
 def raw_step(sampler, logits, slots, **inputs):
     drafts = inputs["draft_ids"].shape[1] if "draft_ids" in inputs else 0
     out = sampler.make_outputs(len(slots), num_drafts=drafts)
-    sampler.step(
-        StepInputs(logits=logits.to(sampler.device), slots=ints(slots, sampler.device), **inputs), out
-    )
+    sampler.step(StepInputs(logits=logits.to(sampler.device), slots=ints(slots, sampler.device), **inputs), out)
     return out
 
 
@@ -212,9 +210,7 @@ def test_a_slot_given_many_times_harms_no_other(device, drafts):
 def test_part_of_a_beam_request_is_refused_and_changes_nothing(device, beams):
     sampler = make_sampler(VOCAB, device, max_beam_width=3)
     request, other = add(sampler, use_beam_search=True, n=3), add(sampler)
-    out = raw_step(
-        sampler, peaks([4] * (len(beams) + 1)), [*(request.slots[at] for at in beams), *other.slots]
-    )
+    out = raw_step(sampler, peaks([4] * (len(beams) + 1)), [*(request.slots[at] for at in beams), *other.slots])
     assert out.errors.tolist() == [RowError.MISPLACED] * len(beams) + [0]
     assert out.counts.tolist() == [0] * len(beams) + [1]
 

@@ -48,9 +48,7 @@ def test_random_mixes(kernel_device, vocab, dtype, pattern, masked):
             rng.choices(ids, k=rng.randint(1, 9)),
             logits_processors=[halve_after_odd_tokens] if rng.random() < 0.15 else None,
         )
-    twins.run(
-        pool_model(pool), 6, masks=(lambda rows, step: make_bitmask(rows, vocab, step)) if masked else None
-    )
+    twins.run(pool_model(pool), 6, masks=(lambda rows, step: make_bitmask(rows, vocab, step)) if masked else None)
 
 
 @pytest.mark.parametrize("pattern", ["real", "tied"])

@@ -11,7 +11,7 @@ from tests.kernel.test_drafts import chain_drafter, check_worker, tree_drafter
 from tests.kernel.test_draw import PROCESSED
 from tests.kernel.test_settings import halve_after_odd_tokens, likely_rows
 from tests.kernel.test_shards import check_shards
-from tests.kernel.twins import ONE_BATCH, Twins, pool_model
+from tests.kernel.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
 from tests.support import make_sampler
 from trt_sampler import Request, SamplingParams
 
@@ -54,6 +54,14 @@ def test_edits(kernel_device):
     twins.run(pool_model(pool), 2, masks=lambda rows, step: make_bitmask(rows, VOCAB) if step else None)
 
 
+@pytest.mark.parametrize("vocab", [SPLIT_VOCAB, 2**20], ids=["split_rows", "tables_in_global_memory"])
+def test_long_rows_and_histories(kernel_device, vocab):
+    twins = Twins(vocab, kernel_device, ONE_BATCH, max_seq_len=8192)
+    twins.add({"temperature": 1.0})
+    twins.add(DRAWS[2] | {"repetition_penalty": 1.3, "logprobs": 2}, range(0, 60_000, 12))
+    twins.step(make_logits("real", 2, vocab, torch.bfloat16))
+
+
 @pytest.mark.parametrize("rule", ["strict", "rejection", "block", "relaxed"])
 def test_drafts(kernel_device, rule):
     rng, (pool, ids) = random.Random(1), likely_rows("real", VOCAB, torch.bfloat16, seed=0)
@@ -71,9 +79,7 @@ def test_worker(kernel_device, rule):
 
 def test_beams(kernel_device):
     twins = Twins(VOCAB, kernel_device, ONE_BATCH, max_beam_width=4)
-    twins.add(
-        BEAMS | {"n": 4, "end_id": 37, "repetition_penalty": 2.0, "beam_width_array": [2, 4], "logprobs": 1}
-    )
+    twins.add(BEAMS | {"n": 4, "end_id": 37, "repetition_penalty": 2.0, "beam_width_array": [2, 4], "logprobs": 1})
     twins.run(pool_model(exact_rows("real", VOCAB)), 3)
 
 
@@ -84,6 +90,4 @@ def test_shards(kernel_device):
 def test_score_prompt(kernel_device):
     logits, request = make_logits("real", 2, VOCAB), Request([1, 2, 3], SamplingParams(prompt_logprobs=2))
     make_sampler(VOCAB, kernel_device).score_prompt(request, logits.to(kernel_device))
-    assert request.prompt_logprobs[1:] == pytest.approx(
-        logits.log_softmax(1)[[0, 1], [2, 3]].tolist(), abs=1e-4
-    )
+    assert request.prompt_logprobs[1:] == pytest.approx(logits.log_softmax(1)[[0, 1], [2, 3]].tolist(), abs=1e-4)

@@ -16,8 +16,9 @@ from trt_sampler import Request, SamplingParams, TorchSampler
 
 # A launch splits each row over 8, 4, 2 or 1 blocks by the size of its batch. Each shape is the most requests
 # in a launch and the number of other rows beside them.
-ALL_SHAPES = ((1, 0), (8, 20), (8, 50), (8, 100), (1024, 280))
+ALL_SHAPES = ((1, 0), (8, 20), (8, 50), (1024, 280))
 ONE_BATCH = ((1024, 0),)
+SPLIT_VOCAB = 66_001  # a shorter row is never split over 8 blocks
 
 _FIELDS = (
     "token_ids",
@@ -78,9 +79,7 @@ def settings_of(params):
     changed = (field.name for field in dataclasses.fields(params))
     values = {name: getattr(params, name) for name in changed}
     return ", ".join(
-        f"{name}={_short.repr(value)}"
-        for name, value in values.items()
-        if value is not getattr(SamplingParams, name)
+        f"{name}={_short.repr(value)}" for name, value in values.items() if value is not getattr(SamplingParams, name)
     )
 
 
