@@ -128,11 +128,11 @@ class SlotTable:
         if progress.hypotheses:
             rows[0, header.hypotheses_at :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
 
-        if len(slots) == 1:
+        if len(slots) == 1 and progress.parents is None:
             self.records[slots[0] : slots[0] + 1, : rows.shape[1]].copy_(host, non_blocking=True)
             return
         index = upload(slots, self._device).long()
         self.records[:, : rows.shape[1]].index_copy_(0, index, host.to(self._device, non_blocking=True))
-        if progress.parents is not None and progress.parents.size:
+        if progress.parents is not None and self.beam_parents.shape[1]:
             steps = upload(progress.parents, self._device).to(torch.int16)
             self.beam_parents[:, : steps.shape[1]].index_copy_(0, index, steps)
