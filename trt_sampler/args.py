@@ -11,8 +11,9 @@ from trt_sampler.constants import MAX_VOCAB_SIZE
 BACKENDS = ("auto", "flashinfer")
 ACCEPTANCE_RULES = ("auto", "strict", "rejection", "block", "relaxed")
 
-# A row's sorted list in the kernel holds 2,048 tokens, which bounds every "best n" below. A beam needs
+# A row's sorted list in the kernel holds this many tokens, which bounds every "best n" below. A beam needs
 # its width plus one place for each token that could end it.
+MAX_SORTED = 2048
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB_SIZE),
     "max_num_sequences": (1, 1 << 20),
@@ -24,9 +25,9 @@ _RANGES = {
     "max_stop_words": (0, 1024),
     "max_bad_words": (0, 1 << 16),
     "max_word_tokens": (0, 1 << 20),
-    "max_logprobs": (0, 2048),
-    "max_logprob_token_ids": (0, 2048),
-    "max_kept_ids": (0, 2048),
+    "max_logprobs": (0, MAX_SORTED),
+    "max_logprob_token_ids": (0, MAX_SORTED),
+    "max_kept_ids": (0, MAX_SORTED),
     "relaxed_topk": (1, MAX_VOCAB_SIZE),
 }
 
@@ -61,7 +62,7 @@ class Args:
             object.__setattr__(self, name, checks.integer(name, getattr(self, name), low, high))
         if self.seed is not None:
             object.__setattr__(self, "seed", checks.seed("seed", self.seed))
-        checks.real("relaxed_delta", self.relaxed_delta, low=0)
+        object.__setattr__(self, "relaxed_delta", checks.real("relaxed_delta", self.relaxed_delta, low=0))
         checks.choice("backend", self.backend, BACKENDS)
         checks.choice("on_build_failure", self.on_build_failure, ("raise", "warn"))
         checks.choice("acceptance", self.acceptance, ACCEPTANCE_RULES)

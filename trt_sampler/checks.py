@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,13 @@ def seed(name: str, value: Any) -> int:
 def real(name: str, value: Any, low: float = -FLOAT32_MAX, high: float = FLOAT32_MAX) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise wrong_type(name, value, "a number")
-    number: Any = value
+    try:
+        number = float(value)  # compared as they are, numpy's narrow floats would round the bounds
+    except OverflowError:
+        number = math.nan
     if not low <= number <= high:  # NaN fails both comparisons
         raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value}")
-    return float(value)
+    return number
 
 
 def bias(name: str, value: Any) -> float:
@@ -62,7 +65,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
 def items(name: str, value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor | np.ndarray):
         value = value.tolist()
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise wrong_type(name, value, "a list")
     return list(value)
 
@@ -102,8 +105,7 @@ def tensor(
         raise ValueError(f"{name} must be on device {device}, got {value.device}")
     actual = value.shape
     if actual != shape and (
-        len(actual) != len(shape)
-        or any(due not in (None, size) for due, size in zip(shape, actual, strict=True))
+        len(actual) != len(shape) or any(due not in (None, size) for due, size in zip(shape, actual, strict=True))
     ):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{expected}], got {list(actual)}")

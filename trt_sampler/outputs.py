@@ -72,15 +72,10 @@ class PromptScores:
     def decode(self, prompt: tuple[int, ...]) -> list[TokenScores]:
         for first, out in self._pending:
             assert out.scores is not None
-            for at, (row, error) in enumerate(
-                zip(out.scores.cpu().numpy(), out.errors.tolist(), strict=True), first
-            ):
+            for at, (row, error) in enumerate(zip(out.scores.cpu().numpy(), out.errors.tolist(), strict=True), first):
                 self._rows[at] = b"" if error else row.tobytes()
         self._pending.clear()
-        return [
-            TokenScores.decode(self._rows.get(at, b""), token, self._num_top)
-            for at, token in enumerate(prompt)
-        ]
+        return [TokenScores.decode(self._rows.get(at, b""), token, self._num_top) for at, token in enumerate(prompt)]
 
 
 class SequenceOutput:

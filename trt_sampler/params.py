@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -38,7 +38,7 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
-    logit_bias: Mapping[int, float] | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     embedding_bias: torch.Tensor | None = None
 
     allowed_token_ids: Sequence[int] | None = None
@@ -76,9 +76,7 @@ class SamplingParams:
         if self.best_of is not None and self.best_of < self.n:
             raise ValueError(f"best_of must be at least n={self.n}, got {self.best_of}")
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise ValueError(
-                f"min_tokens must be at most max_tokens={self.max_tokens}, got {self.min_tokens}"
-            )
+            raise ValueError(f"min_tokens must be at most max_tokens={self.max_tokens}, got {self.min_tokens}")
         if self.use_beam_search:
             self._check_beams()
         else:
@@ -150,9 +148,7 @@ class SamplingParams:
         }
         for name, values in neutral.items():
             if getattr(self, name) not in values:
-                raise ValueError(
-                    f"beam search draws nothing, so it cannot take {name}={getattr(self, name)!r}"
-                )
+                raise ValueError(f"beam search draws nothing, so it cannot take {name}={getattr(self, name)!r}")
 
 
 def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -190,9 +186,7 @@ def _schedule(name: str, value: Any) -> tuple[int, ...]:
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.wrong_type(name, value, "a dict from token id to bias")
-    return {
-        checks.integer(f"{name} id", id_): checks.bias(f"{name}[{id_}]", bias) for id_, bias in value.items()
-    }
+    return {checks.integer(f"{name} id", id_): checks.bias(f"{name}[{id_}]", bias) for id_, bias in value.items()}
 
 
 def _embedding_bias(name: str, value: Any) -> torch.Tensor:

@@ -37,9 +37,7 @@ class Plan:
 
         needs = {request._score_needs for request in requests} - {None}
         self.wants_scores = bool(needs)
-        self.num_top, self.num_named, self.wants_kept = (
-            max((n[i] for n in needs if n), default=0) for i in range(3)
-        )
+        self.num_top, self.num_named, self.wants_kept = (max((n[i] for n in needs if n), default=0) for i in range(3))
         if needs:
             self.row_lists = [sample._rows for sample in samples]
             self.scored = np.array([sample._scored for sample in samples], bool)

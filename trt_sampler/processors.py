@@ -51,7 +51,5 @@ def _process(request: Request, prefix: list[int], raw: Tensor) -> Tensor:
         row = processor(prefix.copy(), row)
         if not isinstance(row, Tensor) or row.shape != raw.shape:
             found = list(row.shape) if isinstance(row, Tensor) else type(row).__name__
-            raise TypeError(
-                f"it must return the row, a tensor of shape {list(raw.shape)}, but returned {found}"
-            )
+            raise TypeError(f"it must return the row, a tensor of shape {list(raw.shape)}, but returned {found}")
     return row.detach()

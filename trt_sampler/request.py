@@ -59,9 +59,7 @@ class Request:
             raise checks.wrong_type("logits_processors", logits_processors, "a list of callables")
         earlier = () if output_ids is None else checks.integers("output_ids", output_ids)
         if earlier and (params.num_slots > 1 or params.use_beam_search):
-            raise ValueError(
-                "output_ids is for one sample: resume others by adding the preempted request again"
-            )
+            raise ValueError("output_ids is for one sample: resume others by adding the preempted request again")
         if params.num_slots > MAX_VOCAB_SIZE:
             raise ValueError(f"n and best_of must be at most {MAX_VOCAB_SIZE}, got {params.num_slots}")
 

@@ -45,9 +45,7 @@ class Router:
         """
         size = len(batch.slots)
         if batch.host_slots is None or len(batch.host_slots) != size:
-            raise ValueError(
-                f'backend="flashinfer" routes on the host: give StepInputs.host_slots, {size} of them'
-            )
+            raise ValueError(f'backend="flashinfer" routes on the host: give StepInputs.host_slots, {size} of them')
         top_k = [self._top_k[slot] for slot in batch.host_slots if slot in self._top_k]
         if not top_k or not len(batch.logits):
             return None
@@ -58,10 +56,10 @@ class Router:
 
         (flags,) = self._table.read(batch.slots, "flags")
         plain = (flags & int(Flag.PLAIN) != 0) & (batch.slots >= 0) & (batch.slots < len(self._table.records))
-        entries = plain.argsort(descending=True, stable=True)[: len(top_k)]
+        entries = plain.int().argsort(descending=True, stable=True)[: len(top_k)]
         rows = entries * batch.num_nodes if batch.logits_rows is None else batch.logits_rows[entries]
+        usable = plain[entries] & (rows >= 0) & (rows < len(logits))
         rows = rows.clamp(0, len(logits) - 1)
-        usable = plain[entries]
         if batch.bitmask is not None:
             usable &= (batch.bitmask[rows] == -1).all(1)
         if batch.processed_rows is not None:

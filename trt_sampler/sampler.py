@@ -84,8 +84,7 @@ class TorchSampler:
         if request.finished or request.slots:
             raise ValueError(f"the request has already {'finished' if request.finished else 'been added'}")
         params, progress = request.params, request._progress()
-        checks.in_vocabulary("output_ids", max(progress.outputs[0], default=0), self.vocab_size)
-        record = self._table.encode(params, request._prompt, min(map(len, progress.outputs)))
+        record = self._table.encode(params, request._prompt, progress)
         if self._router is not None and not request._processors and is_plain(record.header, params):
             record.header.flags |= Flag.PLAIN
         seed = (

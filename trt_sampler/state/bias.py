@@ -14,9 +14,7 @@ def capacity(args: Args) -> int:
 
 def encode(record: Record, params: SamplingParams, args: Args) -> None:
     if params.embedding_bias is not None and len(params.embedding_bias) != args.vocab_size:
-        raise ValueError(
-            f"embedding_bias must have shape [{args.vocab_size}], got {list(params.embedding_bias.shape)}"
-        )
+        raise ValueError(f"embedding_bias must have shape [{args.vocab_size}], got {list(params.embedding_bias.shape)}")
     if not params.logit_bias:
         return
     checks.within_limit("logit_bias", len(params.logit_bias), "max_logit_bias", args.max_logit_bias)

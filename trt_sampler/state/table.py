@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class SlotTable:
     def num_free(self) -> int:
         return len(self._free)
 
-    def encode(self, params: SamplingParams, prompt: np.ndarray, output_length: int) -> Record:
+    def encode(self, params: SamplingParams, prompt: np.ndarray, progress: Progress) -> Record:
         """Checks the settings against the limits. Changes nothing."""
         args, record = self._args, Record()
         header = record.header
@@ -59,11 +60,8 @@ class SlotTable:
         header.prompt_length = len(prompt)
         header.max_length = min(len(prompt) + (params.max_tokens or args.max_seq_len), args.max_seq_len)
         header.min_length = min(len(prompt) + (params.min_tokens or 0), header.max_length)
-        if len(prompt) + output_length >= header.max_length:
-            room = header.max_length - len(prompt)
-            raise ValueError(
-                f"output_ids has {output_length} tokens, and max_tokens and max_seq_len allow only {room}"
-            )
+        if any(progress.outputs):
+            _check_outputs(progress, header.max_length - len(prompt), args.vocab_size)
         for feature in _FEATURES:
             feature.encode(record, params, args)
         header.tokens_at = record.append(prompt)
@@ -86,9 +84,7 @@ class SlotTable:
         if params.embedding_bias is not None:
             embedding_bias = params.embedding_bias.detach()
             if embedding_bias.device != self._device or embedding_bias.dtype != torch.float32:
-                embedding_bias = embedding_bias.to(
-                    self._device, torch.float32, non_blocking=self.records.is_cuda
-                )
+                embedding_bias = embedding_bias.to(self._device, torch.float32, non_blocking=self.records.is_cuda)
             embedding_bias = embedding_bias.contiguous()
             header.embedding_bias = embedding_bias.data_ptr()
 
@@ -107,7 +103,7 @@ class SlotTable:
         self._free += slots[::-1]
 
     def read(self, slots: torch.Tensor, *fields: str) -> list[torch.Tensor]:
-        """These header fields of these slots, gathered on the device. A slot out of range reads some other's."""
+        """Header fields of these slots, gathered on the device. A slot out of range reads another's."""
         headers = self.records[:, :HEADER_WORDS].index_select(0, slots.clamp(0, len(self.records) - 1))
         views = {ctypes.c_int32: headers, ctypes.c_float: headers.view(torch.float32)}
         kinds: dict[str, Any] = {field[0]: field[1] for field in Header._fields_}
@@ -136,3 +132,11 @@ class SlotTable:
         if progress.parents is not None and self.beam_parents.shape[1]:
             steps = upload(progress.parents, self._device).to(torch.int16)
             self.beam_parents[:, : steps.shape[1]].index_copy_(0, index, steps)
+
+
+def _check_outputs(progress: Progress, room: int, vocab_size: int) -> None:
+    """They may come from a sampler with other limits. One that goes on needs room for another token."""
+    for output, finished in zip_longest(progress.outputs, progress.finishes):
+        checks.in_vocabulary("output_ids", max(output, default=0), vocab_size)
+        if len(output) + (not finished) > room:
+            raise ValueError(f"output_ids has {len(output)} tokens, and max_tokens and max_seq_len allow only {room}")
