@@ -22,9 +22,7 @@ def p_value(counts, probs):
     if len(order) == 1:
         return 1.0
     observed, expected = counts[order], probs[order] / probs.sum() * counts.sum()
-    pooled = max(
-        np.count_nonzero(expected < LEAST_EXPECTED), 1 + np.searchsorted(expected.cumsum(), LEAST_EXPECTED)
-    )
+    pooled = max(np.count_nonzero(expected < LEAST_EXPECTED), 1 + np.searchsorted(expected.cumsum(), LEAST_EXPECTED))
     starts = [0, *range(pooled, len(expected))]
     assert len(starts) > 1, "too few draws to tell any two outcomes apart"
     return float(stats.chisquare(np.add.reduceat(observed, starts), np.add.reduceat(expected, starts)).pvalue)
