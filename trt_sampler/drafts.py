@@ -17,14 +17,10 @@ from trt_sampler.transfer import upload
 class DraftVocabulary:
     """A drafter's own vocabulary: `target_ids[column]` and its inverse, `columns[target id]` or -1."""
 
-    def __init__(
-        self, draft_to_target: Sequence[int] | Tensor, vocab_size: int, device: torch.device
-    ) -> None:
+    def __init__(self, draft_to_target: Sequence[int] | Tensor, vocab_size: int, device: torch.device) -> None:
         ids = checks.integers("draft_to_target", draft_to_target, 0, vocab_size - 1)
         if not ids or len(set(ids)) < len(ids):
-            raise ValueError(
-                f"draft_to_target must list distinct target ids, got {len(set(ids))} among {len(ids)}"
-            )
+            raise ValueError(f"draft_to_target must list distinct target ids, got {len(set(ids))} among {len(ids)}")
         columns = np.full(vocab_size, -1)
         columns[list(ids)] = np.arange(len(ids))
         self.size = len(ids)
@@ -81,9 +77,7 @@ def attach_drafts(
         batch.draft_columns = None if vocabulary is None else vocabulary.columns
 
 
-def _check(
-    name: str, request: Request, args: Args, vocabulary: DraftVocabulary | None, device: torch.device
-) -> None:
+def _check(name: str, request: Request, args: Args, vocabulary: DraftVocabulary | None, device: torch.device) -> None:
     drafts, params = request.draft_ids, request.params
     if params.use_beam_search or params.num_slots > 1:
         cause = "beam search" if params.use_beam_search else f"n={params.n}, best_of={params.best_of}"
@@ -94,9 +88,7 @@ def _check(
     if request.draft_parents is not None:
         parents = checks.integers(f"{name}.draft_parents", request.draft_parents, low=-1)
         if len(parents) != len(drafts) or any(parent >= index for index, parent in enumerate(parents)):
-            raise ValueError(
-                f"{name}.draft_parents must give each draft an earlier one or -1, got {list(parents)}"
-            )
+            raise ValueError(f"{name}.draft_parents must give each draft an earlier one or -1, got {list(parents)}")
     if request.draft_probs is not None:
         probs, field = request.draft_probs, f"{name}.draft_probs"
         checks.tensor(

@@ -15,8 +15,7 @@ MODEL = toy_model(VOCAB)
 BEAMS = {"use_beam_search": True, "max_tokens": 7}
 KINDS = {
     "one": BEAMS | {"n": 1},
-    "penalised": BEAMS
-    | {"n": 3, "end_id": 4, "length_penalty": 1.0, "repetition_penalty": 1.5, "logprobs": 1},
+    "penalised": BEAMS | {"n": 3, "end_id": 4, "length_penalty": 1.0, "repetition_penalty": 1.5, "logprobs": 1},
     "scheduled": BEAMS | {"n": 2, "beam_width_array": [2, 6, 3], "stop_token_ids": [[1, 2], [8]]},
     "early": BEAMS | {"n": 2, "end_id": [0, 1, 2, 3], "early_stopping": True},
 }

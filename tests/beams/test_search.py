@@ -82,9 +82,7 @@ def test_the_length_penalty_does_not_count_the_prompt(device, prompt_length):
         probs = torch.tensor([[math.exp(row.get(token, -math.inf)) for token in range(3)] for row in rows])
         return torch.cat([probs, 1 - probs.sum(1, keepdim=True)], 1).log()
 
-    outputs = search(
-        device, 4, model, [3] * prompt_length, n=2, end_id=0, length_penalty=1.0, bad_token_ids=[3]
-    )
+    outputs = search(device, 4, model, [3] * prompt_length, n=2, end_id=0, length_penalty=1.0, bad_token_ids=[3])
     assert_beams(outputs, [([2, 2, 2, 0], -0.75), ([1, 0], -1.0)])
     assert [output.cumulative_logprob for output in outputs] == pytest.approx([-3, -2], abs=1e-5)
     assert {output.finish_reason for output in outputs} == {FinishReason.END_ID}
@@ -92,9 +90,7 @@ def test_the_length_penalty_does_not_count_the_prompt(device, prompt_length):
 
 def test_logprobs_follow_each_beams_own_path(device):
     model = toy_model(9)
-    outputs = search(
-        device, 9, model, n=3, best_of=5, max_tokens=5, end_id=4, logprobs=2, logprob_token_ids=[7]
-    )
+    outputs = search(device, 9, model, n=3, best_of=5, max_tokens=5, end_id=4, logprobs=2, logprob_token_ids=[7])
     assert len(outputs) == 3
     for output in outputs:
         tokens = output.token_ids
@@ -108,9 +104,7 @@ def test_logprobs_follow_each_beams_own_path(device):
 def test_a_bias_is_added_to_the_logprobs_without_renormalising(device):
     settings = {"logit_bias": {1: 0.5}, "embedding_bias": torch.tensor([0, 0, -1.0, 0.25])}
     outputs = search(device, 4, lambda prefixes: torch.zeros(len(prefixes), 4), n=4, max_tokens=1, **settings)
-    assert_beams(
-        outputs, [([token], bias - math.log(4)) for token, bias in [(1, 0.5), (3, 0.25), (0, 0), (2, -1)]]
-    )
+    assert_beams(outputs, [([token], bias - math.log(4)) for token, bias in [(1, 0.5), (3, 0.25), (0, 0), (2, -1)]])
 
 
 @pytest.fixture(scope="module")
@@ -148,9 +142,7 @@ def assert_equals_transformers(device, gpt, width, shared, ours, theirs):
         **theirs,
     )
     lengths = (result.beam_indices >= 0).sum(1).tolist()
-    sequences = [
-        row[len(prompt) :][:length] for row, length in zip(result.sequences.tolist(), lengths, strict=True)
-    ]
+    sequences = [row[len(prompt) :][:length] for row, length in zip(result.sequences.tolist(), lengths, strict=True)]
 
     @torch.no_grad()
     def model(prefixes):

@@ -21,9 +21,7 @@ def speculate(device, rule, target, draft, count, *, depth, length, with_probs=F
     `target` and `draft` are logits [vocab, vocab], by last token. The prompt is [0].
     """
     size = min(count, 8192)
-    sampler = make_sampler(
-        len(target), device, max_num_sequences=size, max_draft_len=depth, acceptance=rule, **_SMALL
-    )
+    sampler = make_sampler(len(target), device, max_num_sequences=size, max_draft_len=depth, acceptance=rule, **_SMALL)
     worker, target, draft = SpecWorkerBase(sampler), target.to(device), draft.to(device)
     tokens, firsts = [], []
     for seed in range(count // size):

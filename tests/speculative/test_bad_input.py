@@ -32,9 +32,7 @@ def test_a_draft_that_its_distribution_cannot_give_leaves_the_targets_draw(devic
     assert {tokens[0] for tokens in found} == {0, 1, 2}
 
 
-@pytest.mark.parametrize(
-    "probs", [[1.0, 1.0, 1.0], [math.nan, 1.0, -5.0], [math.inf, 1.0, math.inf]], ids=str
-)
+@pytest.mark.parametrize("probs", [[1.0, 1.0, 1.0], [math.nan, 1.0, -5.0], [math.inf, 1.0, math.inf]], ids=str)
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_an_empty_or_senseless_residual_still_gives_a_kept_token(device, rule, probs):
     sampler = make_sampler(3, device, max_draft_len=1, acceptance=rule)

@@ -14,12 +14,8 @@ from trt_sampler import StepInputs
 from trt_sampler.layout import Purpose
 from trt_sampler.ops.reference import verify
 
-TARGET = torch.tensor(
-    [[0.2, 1.1, 0.7, -0.4], [0.9, 0.8, -0.6, 0.3], [-0.2, 0.5, 1.4, 0.6], [1.0, 0.1, 0.4, 0.75]]
-)
-DRAFT = torch.tensor(
-    [[1.0, 1.4, -0.9, 0.0], [-0.5, 0.9, 0.2, 1.0], [0.3, 1.5, 0.4, -0.6], [0.0, 0.2, 1.3, 0.9]]
-)
+TARGET = torch.tensor([[0.2, 1.1, 0.7, -0.4], [0.9, 0.8, -0.6, 0.3], [-0.2, 0.5, 1.4, 0.6], [1.0, 0.1, 0.4, 0.75]])
+DRAFT = torch.tensor([[1.0, 1.4, -0.9, 0.0], [-0.5, 0.9, 0.2, 1.0], [0.3, 1.5, 0.4, -0.6], [0.0, 0.2, 1.3, 0.9]])
 SETTINGS = {"temperature": 0.9, "top_k": 3, "top_p": 0.8, "repetition_penalty": 1.3, "frequency_penalty": 0.2}
 
 

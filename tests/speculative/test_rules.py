@@ -92,11 +92,7 @@ def test_a_map_places_the_drafters_probabilities(device, rule):
         (3, 4, 9.0, {"temperature": 0.1}, True),
     ],
 )
-def test_relaxed_acceptance_takes_the_best_n_within_a_margin(
-    device, draft, top_n, margin, settings, accepted
-):
-    sampler = make_sampler(
-        4, device, max_draft_len=1, acceptance="relaxed", relaxed_topk=top_n, relaxed_delta=margin
-    )
+def test_relaxed_acceptance_takes_the_best_n_within_a_margin(device, draft, top_n, margin, settings, accepted):
+    sampler = make_sampler(4, device, max_draft_len=1, acceptance="relaxed", relaxed_topk=top_n, relaxed_delta=margin)
     found = emitted(sampler, [[2, 1.5, 1.5, -1], [0, 0, 0, 99]], [draft], seeds=4, **settings)
     assert found == {(draft, 3) if accepted else (0,)}

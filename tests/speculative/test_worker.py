@@ -76,9 +76,7 @@ def test_a_tree_reports_its_nodes(device):
 def test_a_smaller_vocabulary_drafts_the_targets_ids(device, with_probs, rule):
     worker = SpecWorkerBase(build_sampler(6, device, [4, 2, 5], max_draft_len=1, acceptance=rule))
     slots = slots_of(worker.sampler, [add(worker.sampler, temperature=1.0) for _ in range(3)])
-    tokens, probs = worker.sample_draft_tokens(
-        torch.eye(3, device=device) * 99, slots, return_probs=with_probs
-    )
+    tokens, probs = worker.sample_draft_tokens(torch.eye(3, device=device) * 99, slots, return_probs=with_probs)
     assert tokens.tolist() == [4, 2, 5]
     assert probs.round().tolist() == torch.eye(3).tolist() if with_probs else probs is None
 
@@ -90,9 +88,11 @@ def test_a_bad_drafter_row_or_padding_drafts_token_0(device, with_probs, rule):
     slots = [add(worker.sampler, top_k=3).slots[0] for _ in range(2)]
     logits = peaks(1, 2, 3).to(device) * 9
     logits[0] = math.nan
-    assert worker.sample_draft_tokens(logits, ints([*slots, -1], device), return_probs=with_probs)[
-        0
-    ].tolist() == [0, 2, 0]
+    assert worker.sample_draft_tokens(logits, ints([*slots, -1], device), return_probs=with_probs)[0].tolist() == [
+        0,
+        2,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -134,9 +134,7 @@ def stepper(device, rule, with_probs):
         DRAFT.to(device),
     )
     out.new_tokens.zero_()
-    return lambda: one_step(
-        worker, slots, out.new_tokens, target, draft, 3, with_probs, out
-    ), out.accepted_tokens
+    return lambda: one_step(worker, slots, out.new_tokens, target, draft, 3, with_probs, out), out.accepted_tokens
 
 
 @pytest.mark.gpu

@@ -28,9 +28,7 @@ class SpecWorkerBase:
     Raises ImportError without FlashInfer 0.6.4 or later. Draft ids are always the target's ids.
     """
 
-    def __init__(
-        self, sampler: TorchSampler | Args, *, draft_to_target: Sequence[int] | Tensor | None = None
-    ) -> None:
+    def __init__(self, sampler: TorchSampler | Args, *, draft_to_target: Sequence[int] | Tensor | None = None) -> None:
         sampling_utils.require_flashinfer()
         if not isinstance(sampler, TorchSampler):
             sampler = TorchSampler(sampler, draft_to_target=draft_to_target)
@@ -68,9 +66,7 @@ class SpecWorkerBase:
         sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
         checks.tensor("slots", slots, (None,), sampler.device)
         width = None if vocabulary is None else vocabulary.size
-        checks.tensor(
-            "logits", logits, (len(slots), width), sampler.device, checks.FLOAT_DTYPES, contiguous=False
-        )
+        checks.tensor("logits", logits, (len(slots), width), sampler.device, checks.FLOAT_DTYPES, contiguous=False)
         if vocabulary is None and logits.shape[1] < sampler.vocab_size:
             raise ValueError(
                 f"logits has {logits.shape[1]} columns, fewer than vocab_size={sampler.vocab_size}: "
@@ -119,8 +115,7 @@ class SpecWorkerBase:
         if isinstance(logits, Tensor) and logits.dim() == 3:
             if isinstance(slots, Tensor) and logits.shape[:1] != slots.shape:
                 raise ValueError(
-                    f"logits must be [B, D + 1, width] for slots of shape {list(slots.shape)}, "
-                    f"got {list(logits.shape)}"
+                    f"logits must be [B, D + 1, width] for slots of shape {list(slots.shape)}, got {list(logits.shape)}"
                 )
             logits = logits.flatten(0, 1)
         if isinstance(draft_logits, Tensor) and vocabulary is None:
@@ -161,6 +156,4 @@ def _as_ids(ids: Tensor | None) -> Tensor | None:
     """Ids as the kernel takes them. Contiguous int32 ones cost no launch."""
     if not isinstance(ids, Tensor):
         return ids
-    return (
-        ids.clamp(-1, checks.INT32_MAX).int().contiguous() if ids.dtype == torch.int64 else ids.contiguous()
-    )
+    return ids.clamp(-1, checks.INT32_MAX).int().contiguous() if ids.dtype == torch.int64 else ids.contiguous()

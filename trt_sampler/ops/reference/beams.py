@@ -67,11 +67,7 @@ def advance_beams(nodes: list[Node], slots: list[int], first: int, parents: Tens
     finish = _finish_reason(running, scores, step + 1, header)
 
     for index, node in enumerate(nodes):
-        beam = (
-            running[index]
-            if index < len(running)
-            else Candidate(0, BEAM_SEARCH_PAD_TOKEN, 0, -math.inf, 0, 0)
-        )
+        beam = running[index] if index < len(running) else Candidate(0, BEAM_SEARCH_PAD_TOKEN, 0, -math.inf, 0, 0)
         _continue(node.slot, [*nodes[max(beam.parent, 0)].history, beam.token], beam.cumulative, finish)
         if parents.shape[1]:
             parents[slots[index], step] = beam.parent
