@@ -11,7 +11,7 @@ class Record:
     def __init__(self) -> None:
         self.header = Header()
         self.size = HEADER_WORDS
-        self._parts: list[np.ndarray] = [np.frombuffer(self.header, np.int32)]
+        self._parts: list[np.ndarray] = [np.frombuffer(memoryview(self.header), np.int32)]
 
     def append(self, values: Any) -> int:
         """Adds int32 words, and returns the offset of the first."""
