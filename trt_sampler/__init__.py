@@ -7,6 +7,7 @@ from trt_sampler.request import Request
 from trt_sampler.sample_state import SampleState
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.state import NoFreeSlots
+from trt_sampler.stateless import sample_logits
 from trt_sampler.step import StepInputs, StepOutputs
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "StepInputs",
     "StepOutputs",
     "TorchSampler",
+    "sample_logits",
 ]
