@@ -1,0 +1,153 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from trt_sampler import SamplingParams
+from trt_sampler.integrations.params import from_generation_config, from_openai, from_vllm
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+SHARED = {
+    "n": 2,
+    "temperature": 0.7,
+    "top_k": 40,
+    "top_p": 0.9,
+    "min_p": 0.1,
+    "seed": 3,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.2,
+    "frequency_penalty": 0.3,
+    "allowed_token_ids": [1, 2, 4],
+    "stop_token_ids": [4],
+    "ignore_eos": True,
+    "min_tokens": 2,
+    "max_tokens": 9,
+}
+
+
+@pytest.fixture(params=["mapping", "object"])
+def as_source(request):
+    return dict if request.param == "mapping" else SimpleNamespace
+
+
+@pytest.fixture(params=["mapping", "GenerationConfig"])
+def as_config(request):
+    return dict if request.param == "mapping" else pytest.importorskip("transformers").GenerationConfig
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (CHAT, {}),
+        ({"prompt": "Hi"}, {"max_tokens": 16}),
+        ({**CHAT, "temperature": None, "stop": None, "max_tokens": None, "novel": None}, {}),
+        ({**CHAT, "stop": [], "response_format": {"type": "text"}, "tool_choice": "auto"}, {}),
+        ({**CHAT, "temperature": 0}, {"temperature": 0}),
+        ({**CHAT, "max_tokens": 5, "max_completion_tokens": 7}, {"max_tokens": 7}),
+        ({**CHAT, "logit_bias": {"50256": -100}}, {"logit_bias": {50256: -100}}),
+        ({**CHAT, "logprobs": False}, {}),
+        ({**CHAT, "logprobs": True}, {"logprobs": 0}),
+        ({**CHAT, "logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        (
+            {"prompt": "", "logprobs": 1, "echo": True, "best_of": 3},
+            {"logprobs": 1, "prompt_logprobs": 1, "best_of": 3, "max_tokens": 16},
+        ),
+        (SHARED, SHARED),
+    ],
+)
+def test_openai(as_source, body, expected):
+    params = from_openai(as_source(**json.loads(json.dumps(body))), end_id=2)
+    assert params == SamplingParams(**{"temperature": 1, "end_id": 2, **expected})
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"n": 1}, {}),
+        ({"max_tokens": None}, {"max_tokens": None}),
+        ({"temperature": 0}, {"temperature": 0}),
+        ({"temperature": 1e-6}, {"temperature": 0.01}),
+        ({"seed": -1, "stop": [], "bad_words": [], "detokenize": False, "_all_stop_token_ids": set()}, {}),
+        ({"logprobs": True, "prompt_logprobs": 0}, {"logprobs": 1, "prompt_logprobs": 0}),
+        ({"n": 1, "_eos_token_id": 2}, {"end_id": 2}),
+        ({"bad_words": ["no"], "_bad_words_token_ids": [[5], [6, 7]]}, {"bad_token_ids": [[5], [6, 7]]}),
+        (
+            {"beam_width": 4, "max_tokens": 8, "temperature": 0.0},
+            {"use_beam_search": True, "n": 4, "length_penalty": 1, "max_tokens": 8, "temperature": 0},
+        ),
+        (SHARED, SHARED),
+    ],
+)
+def test_vllm(as_source, fields, expected):
+    assert from_vllm(as_source(**fields)) == SamplingParams(**{"temperature": 1, "max_tokens": 16, **expected})
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, {}),
+        ({"temperature": 0.5, "typical_p": 0.5, "length_penalty": 2.0}, {}),
+        ({"do_sample": True}, {"temperature": 1, "top_k": 50}),
+        (
+            {"do_sample": True, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "num_return_sequences": 2},
+            {"temperature": 1, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "n": 2},
+        ),
+        ({"num_beams": 4}, {"use_beam_search": True, "best_of": 4, "length_penalty": 1}),
+        ({"max_length": 30, "min_length": 12}, {"max_tokens": 20, "min_tokens": 2}),
+        ({"max_length": 30, "max_new_tokens": 5, "min_new_tokens": 9}, {"max_tokens": 5, "min_tokens": 5}),
+        (
+            {"eos_token_id": 2, "bad_words_ids": [[2], [2, 3]], "suppress_tokens": [4]},
+            {"end_id": [2], "bad_token_ids": [[2, 3], 4]},
+        ),
+        ({"sequence_bias": [[[5], 1.5]]}, {"logit_bias": {5: 1.5}}),
+        ({"eos_token_id": -1, "a_models_own_entry": 1}, {}),
+    ],
+)
+def test_generation_config(as_config, fields, expected):
+    params = from_generation_config(as_config(**fields), prompt_length=10)
+    assert params == SamplingParams(**{"max_tokens": 20, **expected})
+
+
+def test_unset_fields_mean_transformers_defaults():
+    defaults = pytest.importorskip("transformers").GenerationConfig._get_default_generation_params()
+    searches = [{}, {"do_sample": True}, {"num_beams": 2}]
+
+    def effective(fields):
+        params = from_generation_config(fields)
+        return params.temperature, params.top_k, params.top_p or 1, params.length_penalty, params.max_tokens
+
+    assert [effective({**defaults, **search}) for search in searches] == list(map(effective, searches))
+
+
+@pytest.mark.parametrize(
+    ("convert", "source", "message"),
+    [
+        (from_openai, {"stop": ["\n"]}, "support stop="),
+        (from_openai, {"response_format": {"type": "json_object"}}, "response_format"),
+        (from_openai, {"tool_choice": "required"}, "tool_choice"),
+        (from_openai, {"temprature": 1}, "unknown settings: temprature"),
+        (from_openai, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        (from_openai, {"logit_bias": {"the": 1}}, "logit_bias id"),
+        (from_openai, {"temperature": "hot"}, "temperature"),
+        (from_openai, '{"temperature": 1}', "must be a mapping"),
+        (from_vllm, {"bad_words": ["no"], "stop": "x"}, "stop='x', bad_words"),
+        (from_vllm, {"logprobs": -1}, "logprobs"),
+        (from_vllm, {"prompt_logprob_token_ids": np.ones((2, 2))}, "prompt_logprob_token_ids"),
+        (from_vllm, SimpleNamespace(n=1, thinking_token_budget=0), "thinking_token_budget"),
+        (from_generation_config, {"do_sample": True, "typical_p": 0.5}, "typical_p"),
+        (from_generation_config, {"num_beams": 2, "do_sample": True}, "do_sample=True with num_beams"),
+        (from_generation_config, {"forced_eos_token_id": 0}, "forced_eos_token_id"),
+        (from_generation_config, {"sequence_bias": {(1, 2): 1.0}}, "sequence_bias"),
+        (from_generation_config, {"max_length": 0}, "max_length"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(convert, source, message):
+    with pytest.raises(ValueError, match=message):
+        convert(source)
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm, from_generation_config])
+def test_the_caller_can_take_over_a_field(convert):
+    source = {"stop": ["x"], "stop_strings": ["x"], "repetition_penalty": 2.0}
+    assert convert(source, ignore=list(source)) == convert({})
