@@ -1,0 +1,285 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support import add, decode, make_sampler
+
+hf = pytest.importorskip("transformers")
+
+from trt_sampler.integrations.transformers import generate, pool  # noqa: E402
+
+VOCAB, PAD, END = 40, 1, 7
+PROMPTS = [[5, 9, 3, 9, 12], [PAD, PAD, 20, 4, 4], [PAD, PAD, PAD, PAD, 33]]
+TOKENS = {"pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
+
+
+@pytest.fixture
+def model(device):
+    torch.manual_seed(0)
+    config = hf.GPT2Config(
+        vocab_size=VOCAB, n_positions=64, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3, **TOKENS
+    )
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
+
+
+@pytest.fixture
+def translator(device):
+    torch.manual_seed(0)
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    config = hf.BartConfig(vocab_size=VOCAB, d_model=16, init_std=0.5, forced_eos_token_id=END, **sizes, **TOKENS)
+    return hf.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").to(device).eval()
+
+
+def run(model, prompts=PROMPTS, *, ours=True, **settings):
+    ids = torch.tensor(prompts, device=model.device)
+    settings = {"max_new_tokens": 12, "custom_generate": generate if ours else None, **settings}
+    return model.generate(ids, attention_mask=(ids != PAD).long(), **settings)
+
+
+class Favour(hf.LogitsProcessor):
+    """Depends on the row, on the prefix, and on coming after the repetition penalty."""
+
+    def __call__(self, input_ids, scores):
+        rows = torch.arange(len(scores), device=scores.device)
+        return scores.index_put((rows, (input_ids[:, -2] + rows // 3) % VOCAB), scores.new_tensor(3.0), True)
+
+
+class StopAtMultiple(hf.StoppingCriteria):
+    def __call__(self, input_ids, scores, **kwargs):
+        return input_ids[:, -1] % 5 == 0
+
+
+class Recorder(hf.generation.BaseStreamer):
+    def __init__(self):
+        self.calls = []
+
+    def put(self, value):
+        self.calls.append(value.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+KERNEL_SETTINGS = [
+    {},
+    {"eos_token_id": [END, 11, 25, 500]},
+    {"eos_token_id": list(range(8, 30)), "min_new_tokens": 4},
+    {"eos_token_id": list(range(8, 30)), "min_length": 8},
+    {"max_new_tokens": None, "max_length": 9},
+    {"repetition_penalty": 1.8, "suppress_tokens": [PAD, 500]},
+    {"no_repeat_ngram_size": 2, "suppress_tokens": [PAD]},
+    {"bad_words_ids": [[END], *[[token, token] for token in range(2, VOCAB)]]},
+    {"sequence_bias": [[[6], 4.0], [[8], -1.0]]},
+    {"use_cache": False},
+]
+TORCH_SETTINGS = [
+    {"logits_processor": [Favour()], "repetition_penalty": 1.8},
+    {"logits_processor": [hf.RepetitionPenaltyLogitsProcessor(3.0)], "repetition_penalty": 1.1},
+    {"sequence_bias": [[[12, 6], 9.0]]},
+    {"forced_eos_token_id": END, "begin_suppress_tokens": list(range(20))},
+    {"prefix_allowed_tokens_fn": lambda prompt, ids: [10 + prompt, 20 + len(ids) % 3, 30, 31]},
+    {"renormalize_logits": True, "suppress_tokens": list(range(20))},
+]
+
+
+def names(value):
+    return "-".join(value) if isinstance(value, dict) else None
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"])
+@pytest.mark.parametrize("settings", KERNEL_SETTINGS + TORCH_SETTINGS, ids=names)
+def test_the_tokens_are_transformers_own(model, settings, search):
+    assert run(model, **settings, **search).tolist() == run(model, ours=False, **settings, **search).tolist()
+
+
+@pytest.mark.parametrize("settings", KERNEL_SETTINGS, ids=names)
+def test_the_kernel_does_the_work_of_the_built_processors(model, settings, mocker):
+    spy = mocker.spy(hf.LogitsProcessorList, "__call__")
+    run(model, do_sample=True, top_p=0.9, temperature=0.7, min_p=0.01, **settings)
+    assert spy.call_count == 0
+
+
+@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize("length_penalty", [0.0, 2.0])
+def test_beams_end_where_transformers_ends_them(model, length_penalty, early_stopping):
+    settings = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": [END, 11, 25, 30]}
+    settings.update(length_penalty=length_penalty, early_stopping=early_stopping)
+    assert run(model, **settings).tolist() == run(model, ours=False, **settings).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stopping_criteria": [StopAtMultiple()]},
+        {"stopping_criteria": [StopAtMultiple()], "eos_token_id": None},
+        {"stopping_criteria": [hf.MaxLengthCriteria(20), hf.EosTokenCriteria([11, 25])]},
+        {"max_time": 1e-9},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"guidance_scale": 2.0},
+    ],
+    ids=names,
+)
+def test_a_streamer_sees_what_transformers_would_send(model, settings):
+    ours, theirs = Recorder(), Recorder()
+    result = run(model, streamer=ours, **settings)
+    assert result.tolist() == run(model, ours=False, streamer=theirs, **settings).tolist()
+    assert ours.calls == theirs.calls
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"])
+@pytest.mark.parametrize("kind", ["model", "translator"])
+def test_the_returned_dict_is_transformers_own(request, device, kind, search):
+    model = request.getfixturevalue(kind)
+    settings = {f"output_{name}": True for name in ("scores", "logits", "attentions", "hidden_states")}
+    settings.update(search, return_dict_in_generate=True, repetition_penalty=1.3, min_new_tokens=4, max_new_tokens=4)
+    settings["suppress_tokens"] = [PAD]
+    ours, theirs = run(model, **settings), run(model, ours=False, **settings)
+    assert (type(ours), ours.keys()) == (type(theirs), theirs.keys())
+    *tensors, cache = theirs.keys()
+    torch.testing.assert_close(
+        [ours[name] for name in tensors], [theirs[name] for name in tensors], atol=1e-4, rtol=1e-4
+    )
+    assert ours[cache].get_seq_length() == theirs[cache].get_seq_length()
+
+
+def test_a_drawn_token_has_a_finite_score_even_among_ties(model):
+    flat = [lambda input_ids, scores: torch.zeros_like(scores)]
+    settings = {"do_sample": True, "top_p": 0.25, "temperature": 0.5, "eos_token_id": None, "seed": 0}
+    output = run(model, logits_processor=flat, output_scores=True, return_dict_in_generate=True, **settings)
+    assert output.sequences[:, 5:].max() < 10
+    assert model.compute_transition_scores(output.sequences, output.scores).isfinite().all()
+
+
+def test_embeddings_can_stand_for_the_prompt(model):
+    embeddings = model.get_input_embeddings()(torch.tensor(PROMPTS[:1], device=model.device))
+    settings = {"inputs_embeds": embeddings, "max_new_tokens": 8}
+    assert model.generate(**settings, custom_generate=generate).tolist() == model.generate(**settings).tolist()
+
+
+def test_a_returned_cache_continues_the_text(model):
+    first = run(model, PROMPTS[:1], max_new_tokens=4, eos_token_id=None, return_dict_in_generate=True)
+    name = list(first.keys())[-1]
+    rest = model.generate(
+        first.sequences, max_new_tokens=4, eos_token_id=None, custom_generate=generate, **{name: first[name]}
+    )
+    assert rest.tolist() == run(model, PROMPTS[:1], ours=False, max_new_tokens=8, eos_token_id=None).tolist()
+
+
+def test_a_seed_gives_each_padded_prompt_the_samplers_tokens(model, device):
+    model.generation_config.update(do_sample=True, temperature=1.5, top_k=12, top_p=0.9, repetition_penalty=1.2)
+    rows = run(model, seed=5, num_return_sequences=2)[:, 5:].tolist()
+
+    sampler = make_sampler(VOCAB, device)
+    params = {"temperature": 1.5, "top_k": 12, "top_p": 0.9, "repetition_penalty": 1.2, "end_id": END}
+    requests = [
+        add(sampler, [t for t in prompt if t != PAD], seed=5, n=2, max_tokens=12, **params) for prompt in PROMPTS
+    ]
+
+    @torch.no_grad()
+    def forward(prefixes):
+        return torch.cat([model(torch.tensor([prefix], device=device)).logits[:, -1] for prefix in prefixes])
+
+    expected = [output.token_ids for request in decode(sampler, requests, forward) for output in request.outputs]
+    assert rows == [tokens + [PAD] * (len(rows[0]) - len(tokens)) for tokens in expected]
+
+
+def test_torchs_seed_repeats_a_run_and_equal_prompts_differ(model):
+    def sample():
+        return run(model, PROMPTS[:1] * 2, do_sample=True, temperature=3.0, eos_token_id=None).tolist()
+
+    hf.set_seed(3)
+    first, second = sample(), sample()
+    hf.set_seed(3)
+    assert sample() == first != second
+    assert first[0] != first[1]
+
+
+def test_a_prompt_with_too_few_hypotheses_is_padded(model):
+    settings = {"num_beams": 3, "num_return_sequences": 2, "output_scores": True, "return_dict_in_generate": True}
+    output = run(model, PROMPTS[:1], prefix_allowed_tokens_fn=lambda _, ids: [9 if len(ids) == 5 else END], **settings)
+    assert output.sequences[:, 5:].tolist() == [[9, END], [PAD, PAD]]
+    assert output.sequences_scores.isfinite().tolist() == [True, False]
+
+
+def test_a_time_limit_returns_the_best_running_beams(model):
+    assert run(model, num_beams=2, max_time=1e-9).tolist() == run(model, max_new_tokens=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"do_sample": True, "typical_p": 0.5}, "typical_p=0.5"),
+        ({"do_sample": True, "eta_cutoff": 0.1}, "eta_cutoff"),
+        ({"do_sample": True, "num_beams": 2}, "do_sample=True with num_beams"),
+        ({"penalty_alpha": 0.6}, "penalty_alpha"),
+        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
+        ({"watermarking_config": hf.WatermarkingConfig()}, "watermarking_config"),
+        ({"num_beams": 2, "stopping_criteria": [StopAtMultiple()]}, "StopAtMultiple"),
+        ({"num_beams": 2, "streamer": Recorder()}, "streamer"),
+        ({"assistant_model": torch.nn.Identity()}, "assistant_model"),
+        ({"synced_gpus": True}, "synced_gpus"),
+        ({"seed": "one"}, "seed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_supported_is_named_before_the_model_runs(model, mocker, settings, name):
+    spy = mocker.spy(model.transformer, "forward")
+    with pytest.raises(ValueError, match=name):
+        run(model, **settings)
+    assert spy.call_count == 0
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_bad_row_is_named_and_the_sampler_serves_the_next_call(model, mocker, beams):
+    expected = run(model, num_beams=beams).tolist()
+    build = mocker.spy(pool, "TorchSampler")
+    with pytest.raises(RuntimeError, match="0 of the batch failed: nothing is left"):
+        run(model, num_beams=beams, suppress_tokens=list(range(VOCAB)))
+    assert run(model, num_beams=beams).tolist() == expected
+    assert build.call_count == 0
+
+
+def test_a_sampler_is_rebuilt_only_to_grow(model, mocker):
+    mocker.patch.dict(pool._idle, clear=True)
+    build = mocker.spy(pool, "TorchSampler")
+    for copies in (1, 2, 3, 1, 5):
+        run(model, PROMPTS * copies, max_new_tokens=copies)
+    assert [call.args[0].max_num_sequences for call in build.call_args_list] == [8, 16]
+
+
+def test_threads_can_generate_at_once(model):
+    def sample(seed):
+        return run(model, do_sample=True, seed=seed).tolist()
+
+    expected = list(map(sample, range(4)))
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(sample, range(4))) == expected
+
+
+def test_stop_strings_are_not_dropped_silently(model):
+    with pytest.raises(ValueError, match="stop strings"):
+        run(model, stop_strings=["."], tokenizer=object())
+
+
+def test_a_direct_call_is_refused():
+    with pytest.raises(RuntimeError, match="custom_generate=generate"):
+        generate(None, torch.zeros(1, 1), [], [], None)
+
+
+@pytest.mark.model
+def test_a_pretrained_model_gives_transformers_text(device):
+    name = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
+    stop = hf.StopStringCriteria(tokenizer, ["."])
+    settings = {"max_new_tokens": 16, "repetition_penalty": 1.3, "stopping_criteria": [stop]}
+    ours = model.generate(**inputs, **settings, custom_generate=generate)
+    assert ours.tolist() == model.generate(**inputs, **settings).tolist()

@@ -1,0 +1,127 @@
+"""The two decoding loops. The model keeps all its rows to the end, and the sampler skips the finished ones."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_sampler.integrations.transformers.decoder import Decoder
+from trt_sampler.integrations.transformers.settings import Settings
+from trt_sampler.layout import RowError, StatusRow
+from trt_sampler.request import Request
+from trt_sampler.sampler import TorchSampler
+from trt_sampler.step import StepInputs
+from trt_sampler.transfer import upload
+
+
+def sample(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings, streamer: Any) -> Any:
+    """Greedy decoding and sampling: one launch and one wait for the device a token."""
+    slots = upload([slot for request in requests for slot in request.slots], sampler.device)
+    out = sampler.make_outputs(len(slots), scores=False)
+    assert out.status is not None
+    running = np.ones(len(slots), bool)
+    while True:
+        logits = decoder.logits
+        if settings.processors:
+            logits = settings.processors(decoder.ids, decoder.float_logits())
+        sampler.step(StepInputs(logits=logits.to(sampler.device), slots=slots), out)
+        tokens = out.new_tokens.to(decoder.ids)
+        if settings.wants_scores:
+            decoder.record("scores", _warped(decoder, logits, tokens, settings))
+        if settings.pad_id is not None and not running.all():
+            tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), settings.pad_id)
+        decoder.append(tokens)
+
+        status = out.status.cpu().numpy()
+        for row in np.flatnonzero(status[StatusRow.ERROR] * running)[:1]:
+            raise RuntimeError(f"row {row} of the batch failed: {RowError(status[StatusRow.ERROR, row]).message}")
+        running &= status[StatusRow.FINISH] == 0
+        if settings.criteria:
+            running &= ~settings.criteria(decoder.ids, decoder.recorded.get("scores")).cpu().numpy()
+        if streamer is not None:
+            streamer.put(tokens.cpu())
+        if not running.any():
+            break
+        decoder.advance()
+    if streamer is not None:
+        streamer.end()
+    return decoder.result(decoder.ids)
+
+
+def search_beams(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings) -> Any:
+    width, prompts = settings.params.num_slots, decoder.ids
+    groups = np.arange(len(prompts)).reshape(-1, width)  # each request's rows
+    fill = settings.pad_id or 0
+    steps: list[tuple[np.ndarray, np.ndarray]] = []
+    while True:
+        live = [at for at, request in enumerate(requests) if not request.finished]
+        own = groups[live]
+        rows = own.ravel() if steps else own[:, 0]
+        if settings.processors or settings.wants_scores:
+            scores = settings.processors(decoder.ids, decoder.float_logits().log_softmax(-1))
+            if settings.wants_scores:
+                decoder.record("scores", scores)
+            if settings.processors:
+                settings.processed_rows.extend(scores[row] for row in rows.tolist())
+        logits = decoder.logits
+        if len(rows) < len(logits):
+            logits = logits.index_select(0, upload(rows, sampler.device))
+        state = sampler.sample_async([requests[at] for at in live], logits)
+        sampler.update_requests(state)
+        for at in live:
+            if requests[at].error is not None:
+                raise RuntimeError(f"prompt {at} of the batch failed: {requests[at].error}")
+
+        # A dead beam shadows its request's best one, so that processors see only prefixes that they allowed.
+        beams = torch.stack([state.parents, state.new_tokens]).cpu().numpy().reshape(2, -1, width)
+        own_parents, own_tokens = np.where(beams[0] < 0, beams[:, :, :1], beams)
+        parents, tokens = groups.flatten(), np.full(groups.size, fill)
+        parents[own], tokens[own] = own[:, :1] + own_parents.clip(min=0), own_tokens
+        steps.append((parents, tokens))
+        decoder.reorder(upload(parents, prompts.device, torch.int64))
+        decoder.append(upload(tokens, prompts.device))
+        timed_out = settings.criteria and settings.criteria(decoder.ids, None).all()
+        if timed_out or all(request.finished for request in requests):
+            return _beam_result(decoder, prompts, requests, steps, settings)
+        decoder.advance()
+
+
+def _warped(decoder: Decoder, logits: Tensor, tokens: Tensor, settings: Settings) -> Tensor:
+    """transformers' `scores`. Its top-p breaks ties in another order, so it is kept from removing the drawn token."""
+    scores, drawn = logits if settings.processors else decoder.float_logits(), tokens[:, None]
+    for warper in settings.warpers:
+        before, scores = scores.gather(1, drawn), warper(decoder.ids, scores)
+        after = scores.gather(1, drawn)
+        scores = scores.scatter(1, drawn, after.where(after > -math.inf, before))
+    return scores
+
+
+def _beam_result(
+    decoder: Decoder,
+    prompts: Tensor,
+    requests: list[Request],
+    steps: list[tuple[np.ndarray, np.ndarray]],
+    settings: Settings,
+) -> Any:
+    """A prompt with too few hypotheses gets rows of padding for the rest, with a score of -inf."""
+    width, count = settings.params.num_slots, settings.params.n
+    shape = (len(requests) * count, len(steps))
+    tokens, indices = np.full(shape, settings.pad_id or 0), np.full(shape, -1, np.int32)
+    scores = np.full(shape[0], -math.inf, np.float32)
+    for at, request in enumerate(requests):
+        for place, output in enumerate(request.outputs, at * count):
+            path = output.token_ids
+            tokens[place, : len(path)], scores[place] = path, output.score
+            row = at * width
+            for step, (token, (parents, chosen)) in enumerate(zip(path, steps, strict=False)):
+                indices[place, step] = row
+                row = int(((parents == row) & (chosen == token)).argmax())
+    length = int((indices >= 0).sum(1).max())
+    generated = torch.from_numpy(tokens[:, :length]).to(prompts)
+    return decoder.result(
+        torch.cat([prompts[::width].repeat_interleave(count, 0), generated], 1),
+        sequences_scores=torch.from_numpy(scores).to(prompts.device) if settings.wants_scores else None,
+        beam_indices=torch.from_numpy(indices[:, :length]).to(prompts.device),
+    )

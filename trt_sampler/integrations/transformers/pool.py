@@ -1,0 +1,55 @@
+"""Samplers that outlive a call. Each serves one call at a time, so threads can generate at once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from trt_sampler.args import Args
+from trt_sampler.params import as_ids
+from trt_sampler.request import Request
+from trt_sampler.sampler import TorchSampler
+
+_LONGEST = 1 << 24
+_idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(list)
+
+
+@contextmanager
+def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> Iterator[TorchSampler]:
+    """A sampler that holds these requests, whose settings are alike. It is rebuilt only to grow."""
+    idle = _idle[device, vocab_size]
+    try:
+        sampler = idle.pop()
+    except IndexError:
+        sampler = None
+    args = sampler.args if sampler else Args(vocab_size=vocab_size, max_num_sequences=8, device=device)
+    short = {name: need for name, need in _needs(requests).items() if need > getattr(args, name)}
+    if short or sampler is None:
+        rounded = {name: 1 << (need - 1).bit_length() for name, need in short.items()}
+        sampler = TorchSampler(replace(args, **rounded))  # type: ignore[arg-type]
+    try:
+        for request in requests:
+            sampler.add_request(request)
+        yield sampler
+    finally:
+        for request in requests:
+            sampler.cancel(request)
+        if not sampler._in_flight:  # an interrupt can leave a step there
+            idle.append(sampler)
+
+
+def _needs(requests: list[Request]) -> dict[str, int]:
+    params = requests[0].params
+    words = params.bad_token_ids or ()
+    longest = max(len(request.prompt_ids) for request in requests) + (params.max_tokens or 0)
+    return {
+        "max_num_sequences": len(requests) * params.num_slots,
+        "max_seq_len": min(longest, _LONGEST),
+        "max_beam_width": params.num_slots if params.use_beam_search else 1,
+        "max_logit_bias": len(params.logit_bias or ()),
+        "max_stop_words": len(params.end_ids),
+        "max_bad_words": len(words),
+        "max_word_tokens": sum(len(as_ids(word)) for word in words),
+    }
