@@ -16,7 +16,7 @@ UNICODE = "naïve  café, 日本語 🙂\n\tend"
 
 
 def texts(pieces, stops, last=False):
-    stream, seen = TextStream(pieces, stops), []
+    stream, seen = TextStream(pieces, stops, ()), []
     for count in range(1, len(pieces) + 1):
         stream.advance(range(count), last=last and count == len(pieces))
         seen.append(stream.text)
@@ -39,6 +39,12 @@ def texts(pieces, stops, last=False):
 )
 def test_a_stream_shows_only_settled_text(pieces, stops, last, expected, num_tokens):
     assert texts(pieces, stops, last) == (expected, num_tokens)
+
+
+def test_an_end_id_adds_no_text():
+    stream = TextStream([b"{}", b"<end>"], (), [1])
+    stream.advance([0, 1], last=True)
+    assert (stream.text, stream.num_tokens) == ("{}", 2)
 
 
 class Pieces:

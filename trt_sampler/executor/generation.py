@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from trt_sampler.executor.constraints import Constraint, as_strings, string_bans
@@ -53,8 +54,8 @@ class Generation:
         self.request = request
         self.prompt_length = len(request.prompt_ids)
         self.constraints = [*constraints, *string_bans(vocabulary, stop, bad, params.min_tokens).values()]
-        self._pieces = vocabulary.pieces
-        self._streams = [] if self.ranked else [TextStream(self._pieces, stops) for _ in range(params.n)]
+        self._new_stream = partial(TextStream, vocabulary.pieces, stops, params.end_ids)
+        self._streams = [] if self.ranked else [self._new_stream() for _ in range(params.n)]
         self._refusal: str | None = None
 
     @property
@@ -77,7 +78,7 @@ class Generation:
     @property
     def completions(self) -> list[Completion]:
         outputs = self.request.outputs
-        streams = self._streams or [TextStream(self._pieces) for _ in outputs]
+        streams = self._streams or [self._new_stream() for _ in outputs]
         _advance(streams, outputs)
         return [_completion(output, stream) for output, stream in zip(outputs, streams, strict=True)]
 

@@ -5,20 +5,24 @@ from collections.abc import Iterator, Sequence
 
 
 class TextStream:
-    """`text` only ever grows. It holds back the start of a stop string, and a character that lacks bytes."""
+    """`text` only ever grows. It holds back the start of a stop string, and a character that lacks bytes.
 
-    def __init__(self, pieces: Sequence[bytes], stops: Sequence[bytes] = ()) -> None:
+    An end id adds nothing to it, even one that the tokenizer does not mark as special.
+    """
+
+    def __init__(self, pieces: Sequence[bytes], stops: Sequence[bytes], end_ids: Sequence[int]) -> None:
         self.text = ""
         self.num_tokens = 0  # up to the one that completed a stop string
         self.stopped = False
-        self._pieces, self._stops = pieces, stops
+        self._pieces, self._stops, self._end_ids = pieces, stops, end_ids
         self._held = b""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def advance(self, token_ids: Sequence[int], *, last: bool) -> None:
         """Takes the whole output so far. Goes token by token, so that drafts cannot change the result."""
         while not self.stopped and self.num_tokens < len(token_ids):
-            self._held += self._pieces[token_ids[self.num_tokens]]
+            token = token_ids[self.num_tokens]
+            self._held += b"" if token in self._end_ids else self._pieces[token]
             self.num_tokens += 1
             found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
             if found:
