@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
     parser.add_argument("--drafts", type=int, default=3)
     parser.add_argument("--temperature", type=float, default=1.0)
-    parser.add_argument("--sequences", type=int, default=48)
+    parser.add_argument("--sequences", type=int, default=96)
     parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
 
