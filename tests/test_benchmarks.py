@@ -172,9 +172,7 @@ def test_report_is_the_same_from_the_saved_results(logits_file, tmp_path):
 
 
 def test_a_spent_budget_keeps_what_was_measured(logits_file, tmp_path):
-    dry_run(
-        benchmark, tmp_path, f"--logits {logits_file} --vocabs {VOCAB} --batches 1 --budget 0 --only-ours"
-    )
+    dry_run(benchmark, tmp_path, f"--logits {logits_file} --vocabs {VOCAB} --batches 1 --budget 0 --only-ours")
     setup, found = results.load(tmp_path / "results.json")
     assert list(found) == [Cell("top-k-50", VOCAB, 1)]
     assert setup["stopped"].startswith("out of time")
@@ -183,9 +181,7 @@ def test_a_spent_budget_keeps_what_was_measured(logits_file, tmp_path):
 def test_host_measures_every_mix(tmp_path):
     assert dry_run(host, tmp_path, f"--vocab {VOCAB} --batches 2 --steps 2 --profile") == 0
     steps = load_targets(tmp_path / "host.json")[0]
-    assert [(label, limit) for label, _, limit in steps.figures] == [
-        (f"{mix} b2", 60.8) for mix in host.MIXES
-    ]
+    assert [(label, limit) for label, _, limit in steps.figures] == [(f"{mix} b2", 60.8) for mix in host.MIXES]
 
 
 def test_decode_loop_runs_with_each_sampler(tmp_path):
@@ -239,9 +235,7 @@ def test_exactness_catches_correlated_neighbours(axis):
 def test_exactness_catches_rare_tokens_that_are_a_tenth_too_rare():
     row = exactness.Row(1e-7)
     tally = exactness.Tally(row, "cpu")
-    tally.add(
-        torch.multinomial(row.probs, 20**3, True, generator=torch.Generator().manual_seed(0)).view(20, 20, 20)
-    )
+    tally.add(torch.multinomial(row.probs, 20**3, True, generator=torch.Generator().manual_seed(0)).view(20, 20, 20))
     tally.tokens = (row.probs * 1e9).round().long()
     assert tally.p_values()["rare tokens alone, together"] > 0.9
     tally.tokens[row.rare["alone"]] = 90

@@ -101,12 +101,8 @@ class BeamLog:
         step, length = self.steps[-1], len(self.steps)
         floats = step.beams.view(np.float32)[:, [BeamColumn.CUMULATIVE, BeamColumn.LOGPROB]].tolist()
         return [
-            _Tip(
-                total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason
-            )
-            for (total, logprob), parent, token in zip(
-                floats, step.parents.tolist(), step.tokens.tolist(), strict=True
-            )
+            _Tip(total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason)
+            for (total, logprob), parent, token in zip(floats, step.parents.tolist(), step.tokens.tolist(), strict=True)
             if parent != BEAM_SEARCH_PAD_TOKEN
         ]
 

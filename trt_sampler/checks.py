@@ -4,10 +4,12 @@ import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
@@ -20,6 +22,12 @@ class WrongType(TypeError, ValueError):
 
 def wrong_type(name: str, value: object, expected: str) -> WrongType:
     return WrongType(f"{name} must be {expected}, got {reprlib.repr(value)}")
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise wrong_type(name, value, f"a {kind.__name__}")
+    return value
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:

@@ -36,9 +36,7 @@ class OutputBuffer:
 
     def allocate(self, device: torch.device) -> tuple[Tensor, StepOutputs]:
         buffer = torch.empty(self.words, dtype=torch.int32, device=device)
-        views = {
-            name: buffer.as_strided(shape, strides, start) for name, shape, strides, start, _ in self._parts
-        }
+        views = {name: buffer.as_strided(shape, strides, start) for name, shape, strides, start, _ in self._parts}
         return buffer, StepOutputs(num_top=self._num_top, **views)
 
     def split(self, host: np.ndarray) -> dict[str, np.ndarray]:

@@ -15,8 +15,7 @@ from trt_sampler.transfer import upload
 
 def prompt_job(request: Request, logits: Tensor, start: int, vocab_size: int, device: torch.device) -> Job:
     """The launch that scores prompt tokens `start + 1` onwards, each under the row before it."""
-    if not isinstance(request, Request):
-        raise checks.wrong_type("request", request, "a Request")
+    checks.instance("request", request, Request)
     params, prompt = request.params, request._prompt
     if params.prompt_logprobs is None:
         raise ValueError("the request did not ask for them: set SamplingParams.prompt_logprobs, got None")

@@ -1,7 +1,7 @@
 """A request: its prompt and settings, and what it has generated so far."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +35,7 @@ class Request:
     output_ids:        tokens already generated elsewhere, to go on from. For one sample only.
 
     Set `draft_ids`, and with it `draft_probs` or `draft_parents`, before a step to have drafts verified. The
-    step consumes them, and `accepted_drafts` then lists the indices of those that it accepted.
+    step consumes them.
     """
 
     def __init__(
@@ -46,9 +46,7 @@ class Request:
         logits_processors: Sequence[LogitsProcessor] | None = None,
         output_ids: Sequence[int] | None = None,
     ) -> None:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise checks.wrong_type("params", params, "a SamplingParams")
+        params = SamplingParams() if params is None else checks.instance("params", params, SamplingParams)
         self._prompt_ids = checks.integers("prompt_ids", prompt_ids)
         self._prompt = np.array(self._prompt_ids, np.int32)
         self._params = params
@@ -67,9 +65,9 @@ class Request:
         self.slots: tuple[int, ...] = ()
         self.finished = False
         self.error: str | None = None
-        self.draft_probs: Tensor | None = None
-        self.draft_parents: Sequence[int] | None = None
-        self.accepted_drafts: list[int] = []
+        self._draft_probs: Tensor | None = None
+        self._draft_parents: Sequence[int] | None = None
+        self._accepted: tuple[list[int], int] = ([], 0)  # drafts, and how many tokens there were after that step
         self._prompt_scores = PromptScores(params.prompt_logprobs or 0)
         self._drafts: Sequence[int] | Tensor | None = None
         self._owner: Owner | None = None
@@ -114,8 +112,31 @@ class Request:
                 raise checks.wrong_type("draft_ids", ids, "a list of ids or a one-dimensional integer tensor")
         elif ids is not None:
             ids = list(checks.integers("draft_ids", ids, -(2**63), 2**63 - 1))
-        self._drafts = ids if ids is not None and len(ids) else None
-        self.accepted_drafts = []
+        self._drafts = _unless_empty(ids)
+
+    @property
+    def draft_probs(self) -> Tensor | None:
+        """[len(draft_ids), vocab_size]: the distribution that each draft was drawn from."""
+        return self._draft_probs
+
+    @draft_probs.setter
+    def draft_probs(self, probs: Tensor | None) -> None:
+        self._draft_probs = _unless_empty(probs)
+
+    @property
+    def draft_parents(self) -> Sequence[int] | None:
+        """For a tree: the index of the earlier draft that each one follows, or -1."""
+        return self._draft_parents
+
+    @draft_parents.setter
+    def draft_parents(self, parents: Sequence[int] | None) -> None:
+        self._draft_parents = _unless_empty(parents)
+
+    @property
+    def accepted_drafts(self) -> list[int]:
+        """The indices of the drafts that the last updated step accepted."""
+        drafts, num_tokens = self._accepted
+        return drafts.copy() if drafts and self._samples[0].num_tokens == num_tokens else []
 
     @property
     def num_rows(self) -> int:
@@ -215,4 +236,9 @@ class Request:
         self._live, self._ended_by, self.finished = [], reason, True
 
     def _consume_drafts(self) -> None:
-        self._drafts = self.draft_probs = self.draft_parents = None
+        self._drafts = self._draft_probs = self._draft_parents = None
+
+
+def _unless_empty(value: Any) -> Any:
+    """No step consumes what goes with an empty draft, so it must not be kept for a later one."""
+    return None if isinstance(value, Sized) and getattr(value, "ndim", 1) and not len(value) else value

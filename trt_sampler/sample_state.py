@@ -36,7 +36,7 @@ class Mailbox:
             self._front = self._memory[: buffer.shape[0]]
         self._front.copy_(buffer, non_blocking=True)
         if self._arrived is not None:
-            self._arrived.record(torch.accelerator.current_stream(self._device))
+            self._arrived.record(torch.cuda.current_stream(self._device))
 
     def collect(self) -> np.ndarray:
         if self._arrived is not None:
@@ -142,7 +142,8 @@ class SampleState:
             tokens += new[:count]
         for request, entry in zip(plan.requests, plan.first_entries, strict=True):
             if request._live and request._live[0]._tokens is plan.token_lists[entry]:
-                request.accepted_drafts = [node - 1 for node in nodes[entry][1 : counts[entry]]]
+                drafts = [node - 1 for node in nodes[entry][1 : counts[entry]]]
+                request._accepted = drafts, len(plan.token_lists[entry])
         if plan.wants_scores:
             places = [
                 (entry, entry * len(nodes[entry]) + node)
@@ -192,9 +193,7 @@ def _append_each(lists: Iterable[list[Any]], values: np.ndarray, wanted: np.ndar
 
 
 def _emitted(results: dict[str, np.ndarray], entry: int) -> list[int]:
-    tokens = (
-        results["accepted_tokens"][entry] if "accepted_tokens" in results else results["new_tokens"][entry:]
-    )
+    tokens = results["accepted_tokens"][entry] if "accepted_tokens" in results else results["new_tokens"][entry:]
     return tokens[: results["status"][StatusRow.COUNT, entry]].tolist()
 
 

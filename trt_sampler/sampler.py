@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler import checks, sampling_utils
+from trt_sampler.args import MAX_SORTED
 from trt_sampler.args import Args as SamplerArgs
 from trt_sampler.beam_log import BeamStep
 from trt_sampler.drafts import DraftVocabulary, attach_drafts
@@ -23,7 +24,7 @@ from trt_sampler.routing import Router, is_plain
 from trt_sampler.sample_state import Mailbox, SampleState
 from trt_sampler.state import SlotTable
 from trt_sampler.step import Job, StepInputs, StepOutputs
-from trt_sampler.step_checks import check_inputs, check_logits, check_outputs
+from trt_sampler.step_checks import check_bitmask, check_inputs, check_logits, check_outputs
 from trt_sampler.transfer import upload
 
 
@@ -79,17 +80,14 @@ class TorchSampler:
 
         Raises NoFreeSlots or another ValueError, and then changes nothing. Never waits for the device.
         """
-        if not isinstance(request, Request):
-            raise checks.wrong_type("request", request, "a Request")
+        checks.instance("request", request, Request)
         if request.finished or request.slots:
             raise ValueError(f"the request has already {'finished' if request.finished else 'been added'}")
         params, progress = request.params, request._progress()
         record = self._table.encode(params, request._prompt, progress)
         if self._router is not None and not request._processors and is_plain(record.header, params):
             record.header.flags |= Flag.PLAIN
-        seed = (
-            self._derive_seed(self._admitted) if request.seed is None else checks.seed("seed", request.seed)
-        )
+        seed = self._derive_seed(self._admitted) if request.seed is None else checks.seed("seed", request.seed)
         slots = self._table.admit(record, params, seed, progress)
         self._admitted += not request._ever_added
         request.seed = seed
@@ -101,14 +99,14 @@ class TorchSampler:
 
     def cancel(self, request: Request) -> None:
         """Ends a request, which keeps what `update_requests` has given it, and frees its slots."""
-        if request.slots:
+        if checks.instance("request", request, Request).slots:
             self._release(request)
         if not request.finished:
             request._end(FinishReason.CANCELLED)
 
     def preempt(self, request: Request) -> None:
         """Frees a request's slots without ending it. Its tokens in flight are drawn again after `add_request`."""
-        if request.slots:
+        if checks.instance("request", request, Request).slots:
             self._release(request)
             request._leave()
 
@@ -123,13 +121,13 @@ class TorchSampler:
         Raises ValueError on a wrong shape, dtype, device or draft, and then changes nothing.
         """
         if not self._mailboxes:
-            raise RuntimeError(
-                f"max_steps_in_flight={len(self._in_flight)} steps are in flight: call update_requests"
-            )
+            raise RuntimeError(f"max_steps_in_flight={len(self._in_flight)} steps are in flight: call update_requests")
         plan = self._plan_for(requests)
         logits = check_logits(logits, plan.num_rows, self._min_logits_width, self.device)
         if isinstance(bitmask, Tensor):
             bitmask = bitmask.to(self.device, non_blocking=self.device.type == "cuda").contiguous()
+        if bitmask is not None:
+            check_bitmask(bitmask, plan.num_rows, self.vocab_size, self.device)
         batch = StepInputs(
             logits=logits,
             slots=plan.slots,
@@ -165,9 +163,7 @@ class TorchSampler:
     def update_requests(self, state: SampleState) -> None:
         """Waits for this step alone, appends its results, and frees the slots of requests that finished."""
         if not self._in_flight or state is not self._in_flight[0]:
-            raise ValueError(
-                "state is not this sampler's oldest step in flight: pass each state once, in order"
-            )
+            raise ValueError("state is not this sampler's oldest step in flight: pass each state once, in order")
         changed, ended = state._deliver(self._holders)
         self._mailboxes.append(self._in_flight.popleft()._mailbox)
         if changed:
@@ -201,9 +197,7 @@ class TorchSampler:
         """
         batch = check_inputs(batch, self.args, self.device, shard=True)
         self._check_candidates(batch, candidates, ())
-        self._kernels.run(
-            Job(Mode.NOMINATE, batch, StepOutputs(new_tokens=batch.slots), candidates=candidates)
-        )
+        self._kernels.run(Job(Mode.NOMINATE, batch, StepOutputs(new_tokens=batch.slots), candidates=candidates))
 
     def commit(self, batch: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
         """The other half: picks among the shards' `candidates`, [shards, B * G, 1 + K, 2], and commits.
@@ -232,7 +226,7 @@ class TorchSampler:
         Entry [b, t] is the row, of the step that took token t as its input, whose KV cache holds position t of
         beam b: 0 throughout the prompt. A dead beam's entries are `BEAM_SEARCH_PAD_TOKEN`.
         """
-        if request._beams is None or request._owner is not self:
+        if checks.instance("request", request, Request)._owner is not self or request._beams is None:
             raise ValueError("get_cache_indirection needs a running beam request of this sampler")
         length = len(request._prompt) + request._beams.launched
         out = torch.empty(request.num_rows, length, dtype=torch.int32, device=self.device)
@@ -247,9 +241,7 @@ class TorchSampler:
         checks.tensor("slots", slots, (None,), self.device)
         checks.tensor("out", out, (None, None), self.device)
         if len(out) > len(slots):
-            raise ValueError(
-                f"out must have at most a row for each of the {len(slots)} slots, got {len(out)}"
-            )
+            raise ValueError(f"out must have at most a row for each of the {len(slots)} slots, got {len(out)}")
         self._kernels.trace_beams(slots, out)
 
     def _pending_tokens(self, sequence: SequenceOutput) -> list[int]:
@@ -267,8 +259,6 @@ class TorchSampler:
 
     def _run_planned(self, batch: StepInputs, out: StepOutputs) -> None:
         """`step` for tensors that `sample_async` built, and so need no second check."""
-        if batch.bitmask is not None:
-            batch = check_inputs(batch, self.args, self.device)
         self._launch(batch, out)
 
     def _launch(self, batch: StepInputs, out: StepOutputs) -> None:
@@ -305,12 +295,10 @@ class TorchSampler:
         return output_buffer(size, 1 + num_drafts, scores, *widths, True)
 
     def _check_candidates(self, batch: StepInputs, candidates: Tensor, shards: tuple[None, ...]) -> None:
-        checks.tensor(
-            "candidates", candidates, (*shards, len(batch.slots) * batch.num_nodes, None, 2), self.device
-        )
+        checks.tensor("candidates", candidates, (*shards, len(batch.slots) * batch.num_nodes, None, 2), self.device)
         each = candidates.shape[-2] - 1
         total = each * (len(candidates) if shards else 1)
-        if each < 2 or not 0 < total <= 2048:
+        if each < 2 or not 0 < total <= MAX_SORTED:
             raise ValueError(
-                f"candidates must hold 2 or more a shard and 2048 at most in all, got {list(candidates.shape)}"
+                f"candidates must hold 2 or more a shard and {MAX_SORTED} at most, got {list(candidates.shape)}"
             )

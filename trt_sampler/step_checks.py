@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler import checks
-from trt_sampler.args import Args
+from trt_sampler.args import MAX_SORTED, Args
 from trt_sampler.layout import BeamColumn, StatusRow, bitmask_words
 from trt_sampler.step import StepInputs, StepOutputs
 
@@ -18,9 +18,7 @@ def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch
     if rows is not None and height != rows:
         raise ValueError(f"logits must have {rows} rows for this step, got shape {[height, width]}")
     if width < min_width:
-        raise ValueError(
-            f"logits must have vocab_size={min_width} columns or more, got shape {[height, width]}"
-        )
+        raise ValueError(f"logits must have vocab_size={min_width} columns or more, got shape {[height, width]}")
     return logits if logits.stride(1) == 1 else logits.contiguous()
 
 
@@ -44,11 +42,9 @@ def check_inputs(
         raise ValueError(f"vocab_offset={batch.vocab_offset} marks a shard, which only nominate() takes")
     logits = check_logits(batch.logits, rows, 0 if shard else args.vocab_size, device)
     if batch.bitmask is not None:
-        _check_bitmask(batch.bitmask, len(logits), args.vocab_size, device)
+        check_bitmask(batch.bitmask, len(logits), args.vocab_size, device)
     if batch.processed_logits is not None or batch.processed_rows is not None:
-        checks.tensor(
-            "processed_logits", batch.processed_logits, (None, args.vocab_size), device, (torch.float32,)
-        )
+        checks.tensor("processed_logits", batch.processed_logits, (None, args.vocab_size), device, (torch.float32,))
         checks.tensor("processed_rows", batch.processed_rows, (len(logits),), device)
     if batch.draft_parents is not None:
         checks.tensor("draft_parents", batch.draft_parents, (size, batch.num_nodes - 1), device)
@@ -70,19 +66,17 @@ def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device)
         if value is not None:
             checks.tensor(name, value, shape, device)
     if out.scores is not None:
-        checks.integer("num_top", out.num_top, 0, 2048)
+        checks.integer("num_top", out.num_top, 0, MAX_SORTED)
         if out.scores.shape[1] < out.named_at:
             raise ValueError(f"scores must have {out.named_at} columns or more, got {out.scores.shape[1]}")
-    if out.kept_ids is not None and (out.scores is None or out.kept_ids.shape[1] > 2048):
-        raise ValueError(f"kept_ids needs scores, and at most 2048 columns; got {out.kept_ids.shape[1]}")
+    if out.kept_ids is not None and (out.scores is None or out.kept_ids.shape[1] > MAX_SORTED):
+        raise ValueError(f"kept_ids needs scores, and at most {MAX_SORTED} columns; got {out.kept_ids.shape[1]}")
 
 
-def _check_bitmask(bitmask: Tensor, rows: int, vocab_size: int, device: torch.device) -> None:
+def check_bitmask(bitmask: Tensor, rows: int, vocab_size: int, device: torch.device) -> None:
     checks.tensor("bitmask", bitmask, (rows, None), device)
     if bitmask.shape[1] < bitmask_words(vocab_size):
-        raise ValueError(
-            f"bitmask must have {bitmask_words(vocab_size)} columns or more, got {bitmask.shape[1]}"
-        )
+        raise ValueError(f"bitmask must have {bitmask_words(vocab_size)} columns or more, got {bitmask.shape[1]}")
 
 
 def _check_draft_distributions(batch: StepInputs, vocab_size: int, device: torch.device) -> StepInputs:

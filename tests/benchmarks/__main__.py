@@ -43,9 +43,7 @@ def main(argv):
         parser.add_argument(f"--{axis}", nargs="+", choices=choices, type=str if choices else int)
     parser.add_argument("--full", action="store_true", help="every combination of rows, dtype and mode")
     parser.add_argument("--only-ours", action="store_true", help="time no peer")
-    parser.add_argument(
-        "--peers-from", type=Path, help="for tuning: take the peers' times from this results.json"
-    )
+    parser.add_argument("--peers-from", type=Path, help="for tuning: take the peers' times from this results.json")
     parser.add_argument("--compile-jobs", type=int, default=min(len(os.sched_getaffinity(0)), 15))
     options = parse(parser, argv)
 
@@ -59,9 +57,7 @@ def main(argv):
         from tests.benchmarks.plot import plot
 
         plot(options.out / "results.png", setup, found)
-    return int(
-        not found or any(result.ours is None for result in found.values()) or "Error" in setup["stopped"]
-    )
+    return int(not found or any(result.ours is None for result in found.values()) or "Error" in setup["stopped"])
 
 
 def _run(options, argv):
@@ -84,9 +80,7 @@ def _run(options, argv):
         setup.update(cells=len(found), seconds=time.monotonic() - start, absent=peers.absent_peers())
         results.save(options.out / "results.json", setup, found)
 
-    bench = Bench(
-        options.logits, options.device, only_ours=options.only_ours, full=options.full, earlier=earlier
-    )
+    bench = Bench(options.logits, options.device, only_ours=options.only_ours, full=options.full, earlier=earlier)
     try:
         for cell, result in bench.measure(cells):
             found[cell] = result
@@ -105,9 +99,7 @@ def _run(options, argv):
 
 def _versions():
     wanted = {"flashinfer-python", "vllm", "triton"}
-    return {
-        name: found.version for name in sorted(wanted) for found in [*metadata.distributions(name=name)][:1]
-    }
+    return {name: found.version for name in sorted(wanted) for found in [*metadata.distributions(name=name)][:1]}
 
 
 if __name__ == "__main__":

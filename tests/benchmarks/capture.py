@@ -19,9 +19,7 @@ def main(argv):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--tokens", type=int, default=16, help=f"rows from each of the {len(PROMPTS)} answers"
-    )
+    parser.add_argument("--tokens", type=int, default=16, help=f"rows from each of the {len(PROMPTS)} answers")
     options = parser.parse_args(argv)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)

@@ -52,9 +52,7 @@ class Checker:
             )
             inputs = self._rows.inputs(workload, kind, self._entries, dtype)
             self._reference.reset()
-            step, out = self._reference.prepare(
-                Inputs(*(t if t is None else t.cpu() for t in vars(inputs).values()))
-            )
+            step, out = self._reference.prepare(Inputs(*(t if t is None else t.cpu() for t in vars(inputs).values())))
             step()
             self._expected[kind, dtype] = out
         return self._expected[kind, dtype]
@@ -81,9 +79,7 @@ class Checker:
             raise AssertionError("two beams took the same candidate")
         best = totals.topk(width).values
         _require_close("chosen candidates", totals.gather(1, chosen), best)
-        _require_close(
-            "beam scores", out.beams.view(torch.float32)[:, BeamColumn.CUMULATIVE].view(-1, width), best
-        )
+        _require_close("beam scores", out.beams.view(torch.float32)[:, BeamColumn.CUMULATIVE].view(-1, width), best)
 
 
 def _require_equal(what, found, expected):

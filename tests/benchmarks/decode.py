@@ -89,9 +89,7 @@ def tokens_per_second(model, subject, rows, batch, timer):
     for name, sample in (samplers | peers.routes(subject.workload, inputs, rows.histories)).items():
         try:
             reset()
-            microseconds = timer.microseconds(
-                lambda sample=sample: loop(sample), "graph", reset, STEPS_IN_GRAPH
-            )
+            microseconds = timer.microseconds(lambda sample=sample: loop(sample), "graph", reset, STEPS_IN_GRAPH)
             if sample is ours:
                 require_running(out)
         except Exception as error:
@@ -127,9 +125,7 @@ def main(argv):
                 break
             rates = tokens_per_second(model, subject, rows, batch, timer)
             failed |= "trt_sampler" not in rates
-            lines.append(
-                [subject.workload.title, batch, *(f"{rates[c]:,.0f}" if c in rates else "" for c in COLUMNS)]
-            )
+            lines.append([subject.workload.title, batch, *(f"{rates[c]:,.0f}" if c in rates else "" for c in COLUMNS)])
             text = f"{title}\n\n{table(['workload', 'batch', *COLUMNS], lines)}\n"
             (options.out / "decode.md").write_text(text)
     print(text)

@@ -106,9 +106,7 @@ def main(argv):
     parser = make_parser(__doc__)
     parser.add_argument("--draws", type=float, default=1e9)
     parser.add_argument("--rare", type=float, default=1e-7, help="the rare tokens' probability")
-    parser.add_argument(
-        "--shape", nargs=3, type=int, default=[128, 1024, 32], metavar=AXES, help="of a round"
-    )
+    parser.add_argument("--shape", nargs=3, type=int, default=[128, 1024, 32], metavar=AXES, help="of a round")
     options = parse(parser, argv)
     start, row, draws = time.monotonic(), Row(options.rare), 0
     tally = Tally(row, options.device)
@@ -124,9 +122,7 @@ def main(argv):
         "seconds": round(time.monotonic() - start, 1),
     }
     for name, ids in row.rare.items():
-        record[f"rare tokens {name}"] = (
-            f"{counts[ids].sum()} drawn, {row.probs[ids].sum() * draws:.0f} expected"
-        )
+        record[f"rare tokens {name}"] = f"{counts[ids].sum()} drawn, {row.probs[ids].sum() * draws:.0f} expected"
     (options.out / "exactness.json").write_text(json.dumps({**record, "p": found}, indent=1))
     print("\n".join(f"{name}: {value}" for name, value in record.items()))
     for name, chance in found.items():

@@ -47,9 +47,7 @@ def select(*, workloads=None, vocabs=None, batches=None, rows=None, dtypes=None,
     ):
         workload = WORKLOADS[name]
         cell = Cell(name, vocab, -(-batch // workload.width) * workload.width, kind, dtype, mode)
-        if (kind == "hot" and not workload.draws) or (
-            cell.batch == 1 and (kind in ONE_HARD_ROW or name == "mixed")
-        ):
+        if (kind == "hot" and not workload.draws) or (cell.batch == 1 and (kind in ONE_HARD_ROW or name == "mixed")):
             continue
         departures = {part for part in cell.variant if part not in MAIN_VARIANT}
         thin = (

@@ -108,9 +108,7 @@ class Host:
 
     def memory(self):
         sampler, size = self._sampler_and_size(self._options.vocab, 1024, 8192)
-        targets = [
-            Target("state of 1,024 slots of 8,192 tokens, <= 150 MB", False, [("MB", size / MEGABYTE, 150)])
-        ]
+        targets = [Target("state of 1,024 slots of 8,192 tokens, <= 150 MB", False, [("MB", size / MEGABYTE, 150)])]
         if self._on_gpu:
             requests = [_added(sampler, SamplingParams(**PENALTIES)) for _ in range(256)]
             logits = self._rows.logits("real", len(requests))
@@ -146,12 +144,8 @@ class Host:
                 (f"{axis}, time", large_time / small_time, 10),
                 (f"{axis}, memory", large_size / small_size, 10),
             ]
-        print(
-            f"from a tenth up to {large}:", "; ".join(f"{label} {value:.1f}x" for label, value, _ in figures)
-        )
-        return [
-            Target("ten times the batch, vocabulary or history, <= 10x the time and memory", False, figures)
-        ]
+        print(f"from a tenth up to {large}:", "; ".join(f"{label} {value:.1f}x" for label, value, _ in figures))
+        return [Target("ten times the batch, vocabulary or history, <= 10x the time and memory", False, figures)]
 
     def _cost(self, batch, vocab, history):
         sampler, size = self._sampler_and_size(vocab, batch, history + 128)

@@ -7,15 +7,9 @@ import torch
 
 
 def make_parser(description):
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a dry run: keep it small"
-    )
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/benchmarks"), help="the folder for the results"
-    )
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a dry run: keep it small")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for the results")
     parser.add_argument("--budget", type=float, default=float("inf"), help="stop after this many seconds")
     return parser
 

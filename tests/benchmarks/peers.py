@@ -175,9 +175,7 @@ def _drawing_routes(b):
         return {"torch": lambda: b.x.argmax(-1), "vllm": lambda: vllm.greedy_argmax(b.x)}
     found = {"vllm": lambda: b.gumbel(b.masked())}
     if uses("top_k"):
-        found["flashinfer"] = lambda: fi.top_k_top_p_sampling_from_logits(
-            b.scaled(), b.k_or_greedy, b.p, **b.rng
-        )
+        found["flashinfer"] = lambda: fi.top_k_top_p_sampling_from_logits(b.scaled(), b.k_or_greedy, b.p, **b.rng)
         if b.k_max < b.x.shape[1]:
             found["flashinfer top_k_max"] = lambda: fi.top_k_top_p_sampling_from_logits(
                 b.scaled(), b.k, b.p, top_k_max=b.k_max, **b.rng

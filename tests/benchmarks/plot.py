@@ -38,15 +38,11 @@ def plot(path, setup, results):
     for index, (workload, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(height, COLUMNS, index, title=WORKLOADS[workload].title)
         for name, line in lines.items():
-            (legend[name],) = axes.loglog(
-                *zip(*sorted(line.items()), strict=True), markersize=4, **STYLES[name]
-            )
+            (legend[name],) = axes.loglog(*zip(*sorted(line.items()), strict=True), markersize=4, **STYLES[name])
         batches = sorted({batch for line in lines.values() for batch in line})
         axes.set_xticks(batches, map(str, batches), fontsize=8)
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
     figure.suptitle(f"Microseconds a step by batch size, {vocab:,} bf16 logits a row. {setup['hardware']}")
-    figure.legend(
-        legend.values(), legend.keys(), loc="outside lower center", ncols=len(STYLES), frameon=False
-    )
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(STYLES), frameon=False)
     figure.savefig(path, dpi=90)

@@ -17,14 +17,10 @@ def markdown(setup, results, targets):
     for vocab in sorted({cell.vocab for cell in main}):
         cells = {cell: result for cell, result in main.items() if cell.vocab == vocab}
         parts.append(f"### Vocabulary {vocab:,}: real bf16 rows, in a graph")
-        parts.append(
-            "Microseconds: **this sampler** / the fastest peer, with the speed-up. A beam is one row."
-        )
+        parts.append("Microseconds: **this sampler** / the fastest peer, with the speed-up. A beam is one row.")
         for beams in (False, True):
             if some := {c: r for c, r in cells.items() if (WORKLOADS[c.workload].width > 1) == beams}:
-                floors = {
-                    c.batch: _number(r.floor) for c, r in some.items() if WORKLOADS[c.workload].nodes == 1
-                }
+                floors = {c.batch: _number(r.floor) for c, r in some.items() if WORKLOADS[c.workload].nodes == 1}
                 parts.append(_by_batch(some, _against_peer, {"one read of the logits": floors}))
     if others := _other_variants(results):
         parts.append("### Hard rows, fp32 and eager calls")
@@ -33,9 +29,7 @@ def markdown(setup, results, targets):
             "`hot` is temperature 2. For one hard row: the most that it multiplies the easy batch's time by."
         )
         columns = list(dict.fromkeys(column for row in others.values() for column in row))
-        parts.append(
-            table(["workload", *columns], [[n, *(r.get(c, "") for c in columns)] for n, r in others.items()])
-        )
+        parts.append(table(["workload", *columns], [[n, *(r.get(c, "") for c in columns)] for n, r in others.items()]))
     for mode in ("graph", "eager"):
         cells = _variant(results, ("real", "bf16", mode))
         if cells := {c: r for c, r in cells.items() if r.flashinfer_backend and c.vocab == MAIN_VOCAB}:
@@ -86,8 +80,7 @@ def _problems(setup, results):
             first.setdefault(key, f"{cell}: {message}")
             counts[key] += 1
     failures = [
-        f"{k[0]} failed in {counts[k]} cells, as in {first[k]}"
-        for k in sorted(first, key=lambda k: k[0] != "ours")
+        f"{k[0]} failed in {counts[k]} cells, as in {first[k]}" for k in sorted(first, key=lambda k: k[0] != "ours")
     ]
     stopped = [f"stopped early: {setup['stopped']}"] if setup["stopped"] else []
     return [*stopped, *failures, *(f"{name} is absent: {why}" for name, why in setup["absent"].items())]
@@ -98,11 +91,7 @@ def _variant(results, variant):
 
 
 def _other_variants(results):
-    easy = {
-        (c.workload, c.vocab, c.batch, c.dtype, c.mode): r.ours
-        for c, r in results.items()
-        if c.rows == "real"
-    }
+    easy = {(c.workload, c.vocab, c.batch, c.dtype, c.mode): r.ours for c, r in results.items() if c.rows == "real"}
     figures = defaultdict(list)
     for cell, result in results.items():
         figure = result.speedup
@@ -115,9 +104,7 @@ def _other_variants(results):
     for (workload, variant), values in figures.items():
         column = " ".join(part for part in variant if part not in MAIN_VARIANT)
         rows[WORKLOADS[workload].title][column] = (
-            f"{max(values):.1f}x"
-            if variant[0] in ONE_HARD_ROW
-            else f"{geometric_mean(values):.1f} ({min(values):.1f})"
+            f"{max(values):.1f}x" if variant[0] in ONE_HARD_ROW else f"{geometric_mean(values):.1f} ({min(values):.1f})"
         )
     return rows
 
@@ -134,9 +121,7 @@ def _by_batch(cells, show, first_rows=None):
     for cell, result in cells.items():
         rows[WORKLOADS[cell.workload].title][cell.batch] = show(result)
     batches = sorted({cell.batch for cell in cells})
-    return table(
-        ["batch", *batches], [[name, *(row.get(b, "") for b in batches)] for name, row in rows.items()]
-    )
+    return table(["batch", *batches], [[name, *(row.get(b, "") for b in batches)] for name, row in rows.items()])
 
 
 def table(header, rows):

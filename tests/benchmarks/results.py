@@ -45,9 +45,7 @@ def hardware(device):
 
 
 def save(path, setup, results):
-    cells = ",\n".join(
-        json.dumps({"cell": asdict(cell), **asdict(result)}) for cell, result in results.items()
-    )
+    cells = ",\n".join(json.dumps({"cell": asdict(cell), **asdict(result)}) for cell, result in results.items())
     partial = path.with_suffix(".partial")
     partial.write_text(f'{{"setup": {json.dumps(setup)},\n"cells": [\n{cells}\n]}}\n')
     partial.replace(path)

@@ -124,9 +124,7 @@ class Soak:
                 break
             twin.draft_ids = drafts
             # A sample that finished in a step still in flight kept its row for one step more.
-            places = (
-                [samples.index(s) for s in twin.live_samples] if len(samples) > 1 else range(twin.num_rows)
-            )
+            places = [samples.index(s) for s in twin.live_samples] if len(samples) > 1 else range(twin.num_rows)
             step(self._reference, [twin], self._host_pool[[row + place for place in places]])
         self._reference.cancel(twin)
         return twin
@@ -135,8 +133,7 @@ class Soak:
 def _make_pool(vocab, rng):
     patterns = ("real", "real", "real", "clustered", "tied", "peaked")
     parts = [
-        make_logits(name, POOL_ROWS // len(patterns), vocab, torch.bfloat16, at)
-        for at, name in enumerate(patterns)
+        make_logits(name, POOL_ROWS // len(patterns), vocab, torch.bfloat16, at) for at, name in enumerate(patterns)
     ]
     pool = torch.cat(parts)[rng.sample(range(POOL_ROWS), POOL_ROWS)]
     for at, row in enumerate(pool[POISON_EVERY // 2 :: POISON_EVERY]):
@@ -155,9 +152,7 @@ def growth(readings):
     """The bytes gained from the middle reading to the last, for each kind of memory past its allowance."""
     middle, last = readings[(len(readings) - 1) // 2], readings[-1]
     return {
-        kind: last[kind] - middle[kind]
-        for kind, most in ALLOWED_GROWTH.items()
-        if last[kind] - middle[kind] > most
+        kind: last[kind] - middle[kind] for kind, most in ALLOWED_GROWTH.items() if last[kind] - middle[kind] > most
     }
 
 

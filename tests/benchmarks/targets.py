@@ -110,12 +110,8 @@ def speed_targets(results):
             speedup,
             lambda cell: 3 if cell.batch <= 32 else 8,
         ),
-        each(
-            "top-k 50 with top-p at batch 1, <= 6 us", False, grid(["top-k-50"], [1]), lambda c: at(c).ours, 6
-        ),
-        each(
-            "penalties with logprobs, speed-up >= 12", True, grid(["penalties"], SPARSE_BATCHES), speedup, 12
-        ),
+        each("top-k 50 with top-p at batch 1, <= 6 us", False, grid(["top-k-50"], [1]), lambda c: at(c).ours, 6),
+        each("penalties with logprobs, speed-up >= 12", True, grid(["penalties"], SPARSE_BATCHES), speedup, 12),
         each(
             "penalties with logprobs, <= 1.5x the batch without",
             False,

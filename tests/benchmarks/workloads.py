@@ -48,9 +48,7 @@ class Workload:
     @property
     def plain(self):
         """Whether backend="flashinfer" draws these rows itself."""
-        return (
-            self.draws and not self.acceptance and all(kind.keys() <= TOP_K_50.keys() for kind in self.kinds)
-        )
+        return self.draws and not self.acceptance and all(kind.keys() <= TOP_K_50.keys() for kind in self.kinds)
 
     def uses(self, setting):
         return any(setting in kind for kind in self.kinds)

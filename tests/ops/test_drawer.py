@@ -30,8 +30,7 @@ def test_successive_draws_are_independent_and_exact(device, top_k, top_p, top_k_
     drawer = FlashInferDrawer(device, 5, rows, seed=0)
     logits = torch.tensor([1.0, 4, 0, 3, 2], device=device).log().expand(rows, 5)
     first, second = (
-        drawer.draw(logits, *parameters(rows, device, 0.5, top_k, top_p), top_k_max=top_k_max)
-        for _ in range(2)
+        drawer.draw(logits, *parameters(rows, device, 0.5, top_k, top_p), top_k_max=top_k_max) for _ in range(2)
     )
     weights = torch.tensor(expected)
     assert first.dtype == torch.int32
@@ -62,9 +61,7 @@ def test_logits_of_another_shape_are_refused(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("top_k_max", [None, 2])
 def test_cake_is_taken_where_it_can_be_and_shows_by_keeping_exactly_k(top_k_max):
-    has_cake = (
-        Version(flashinfer_version()) >= Version("0.7.1") and torch.cuda.get_device_capability()[0] >= 9
-    )
+    has_cake = Version(flashinfer_version()) >= Version("0.7.1") and torch.cuda.get_device_capability()[0] >= 9
     logits = torch.full((100, 128_256), -5.0, device="cuda")
     logits[:, [3, 70_000, 128_255]] = 1
     drawer = FlashInferDrawer("cuda", 128_256, 100, seed=0)

@@ -43,9 +43,7 @@ def test_probs_of_known_rows(compute_probs, device, as_tensors, logits, temperat
     assert_rows(probs, [expected])
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(0.7, 50, 0.9), (1.3, 1000, 0.5), (1.0, 5, 0.99)]
-)
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.7, 50, 0.9), (1.3, 1000, 0.5), (1.0, 5, 0.99)])
 def test_probs_match_transformers(temperature, top_k, top_p):
     warpers = pytest.importorskip("transformers.generation.logits_process")
     logits = expected = seeded_logits(8, 5000, "cpu")

@@ -50,9 +50,7 @@ def test_draws_follow_the_filtered_distribution(case):
     assert torch.equal(tokens, case.op(case.rows(DRAWS), *case.per_row(DRAWS), **randomness(case.device)))
 
 
-@pytest.mark.parametrize(
-    "other", [{"offset": 1}, {"seed": 2}, {"seed": 1 + (1 << 32)}, {"seed": -1}], ids=str
-)
+@pytest.mark.parametrize("other", [{"offset": 1}, {"seed": 2}, {"seed": 1 + (1 << 32)}, {"seed": -1}], ids=str)
 def test_neighbouring_seeds_and_offsets_are_independent(case, other):
     first = case(case.rows(DRAWS), **randomness(case.device))
     second = case(case.rows(DRAWS), **randomness(case.device, **other))
@@ -128,9 +126,7 @@ def test_zero_switches_top_k_off_and_leaves_top_p_the_best(device):
 def test_ties_are_kept_at_a_serving_vocabulary(device, top_k, top_p):
     logits = torch.full((1, 65_536), -30.0, dtype=torch.bfloat16, device=device)
     logits[0, [9, 40_000, 65_535]] = 1
-    tokens = ops.top_k_top_p_sampling_from_logits_op(
-        logits.expand(40, -1), top_k, top_p, **randomness(device)
-    )
+    tokens = ops.top_k_top_p_sampling_from_logits_op(logits.expand(40, -1), top_k, top_p, **randomness(device))
     assert tokens.unique().tolist() == [9, 40_000, 65_535]
 
 

@@ -95,7 +95,7 @@ LOGPROB_FIELDS = {"logprobs", "ranks", "top_logprobs", "cumulative_logprob"}
         ({"return_kept_ids": True}, {"kept_sets"}),
         ({"best_of": 2}, {"cumulative_logprob"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value)),
 )
 def test_only_what_was_asked_for_is_given(device, params, given):
     sampler = make_sampler(4, device)

@@ -134,3 +134,25 @@ def test_a_bias_follows_its_requests_rows(device):
     plain.draft_ids, biased.draft_ids = [0, 0], [3]
     step(sampler, [plain, biased], [[2, 1, 0, -1]] * 5)
     assert (plain.outputs[0].token_ids, biased.outputs[0].token_ids) == ([0, 0, 0], [3, 3])
+
+
+def test_equal_siblings_give_the_longer_of_their_paths(device):
+    sampler = make_sampler(6, device, max_draft_len=3)
+    request = add(sampler)
+    request.draft_ids, request.draft_parents = [1, 1, 2], [-1, -1, 1]
+    step(sampler, [request], torch.eye(6)[[1, 2, 2, 5]])
+    assert (request.outputs[0].token_ids, request.accepted_drafts) == ([1, 2, 5], [1, 2])
+
+
+def test_a_step_without_drafts_leaves_none_accepted_and_nothing_for_the_next(device):
+    sampler = make_sampler(6, device, max_draft_len=3)
+    request = add(sampler)
+    request.draft_ids = [1]
+    step(sampler, [request], torch.eye(6)[[1, 2]])
+    assert request.accepted_drafts == [0]
+    request.draft_ids, request.draft_probs, request.draft_parents = [], torch.empty(0, 6, device=device), []
+    step(sampler, [request], torch.eye(6)[[3]])
+    assert request.accepted_drafts == []
+    request.draft_ids = [4]
+    step(sampler, [request], torch.eye(6)[[4, 5]])
+    assert request.outputs[0].token_ids == [1, 2, 3, 4, 5]

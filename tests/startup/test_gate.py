@@ -16,9 +16,7 @@ ROOT = Path(trt_sampler.__file__).parents[1]
 
 
 def make_args(**settings):
-    return TorchSampler.Args(
-        vocab_size=8, max_num_sequences=1, max_seq_len=16, **{"device": "cpu"} | settings
-    )
+    return TorchSampler.Args(vocab_size=8, max_num_sequences=1, max_seq_len=16, **{"device": "cpu"} | settings)
 
 
 @pytest.fixture
@@ -111,9 +109,7 @@ def test_an_op_without_flashinfer_raises_the_same_error(monkeypatch, device, nam
 def run_python(script, path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))}
     # -S leaves site-packages off the path, so that PYTHONPATH is all there is.
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", script], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-S", "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

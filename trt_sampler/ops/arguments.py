@@ -92,8 +92,7 @@ def _checked_counter(name: str, value: Tensor | None, device: torch.device) -> T
         device,
     ):
         raise ValueError(
-            f"seed and offset must both be int64 tensors of shape [1] on {device}, "
-            f"got {name}={_describe(value)}"
+            f"seed and offset must both be int64 tensors of shape [1] on {device}, got {name}={_describe(value)}"
         )
     return value
 

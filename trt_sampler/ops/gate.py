@@ -19,8 +19,7 @@ _PREBUILT = "install flashinfer-jit-cache and flashinfer-cubin, in the version o
 # symptom must be more than the name of a tool.
 _FIXES = {
     ("cannot find -lcuda",): (
-        "The linker finds no libcuda: add the directory of libcuda.so, or $CUDA_HOME/lib64/stubs, "
-        "to LIBRARY_PATH"
+        "The linker finds no libcuda: add the directory of libcuda.so, or $CUDA_HOME/lib64/stubs, to LIBRARY_PATH"
     ),
     ("curand.h: no such file", "curand_kernel.h: no such file"): (
         "cuRAND's headers are missing: install the CUDA toolkit's libcurand-dev package"

@@ -30,9 +30,7 @@ class Extension:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._library = library = ctypes.PyDLL(
-                str(path)
-            )  # calls are too short to be worth releasing the GIL
+            self._library = library = ctypes.PyDLL(str(path))  # calls are too short to be worth releasing the GIL
         except OSError as error:
             raise RuntimeError(f"the CUDA extension did not load: {error}. {_REBUILD}") from error
         self.path = path
@@ -74,11 +72,7 @@ class NativeKernels:
             max_nodes=1 + args.max_draft_len,
             # A penalty or an n-gram can touch each token of the history, and a bias or a word one more.
             max_edits=min(
-                args.max_seq_len
-                + args.max_draft_len
-                + args.max_logit_bias
-                + args.max_stop_words
-                + args.max_bad_words,
+                args.max_seq_len + args.max_draft_len + args.max_logit_bias + args.max_stop_words + args.max_bad_words,
                 args.vocab_size,
             )
             if len(records)
@@ -152,9 +146,7 @@ class NativeKernels:
     def _prove(self) -> None:
         slots = torch.full((1,), -1, dtype=torch.int32, device=self._device)
         logits = torch.zeros(1, self._base.vocab_size, dtype=torch.float32, device=self._device)
-        self.run(
-            Job(Mode.SAMPLE, StepInputs(logits=logits, slots=slots), StepOutputs(new_tokens=slots.clone()))
-        )
+        self.run(Job(Mode.SAMPLE, StepInputs(logits=logits, slots=slots), StepOutputs(new_tokens=slots.clone())))
         self.trace_beams(slots, slots.clone()[None])
 
 
@@ -198,9 +190,7 @@ def _bind_drafts(launch: Any, batch: StepInputs) -> Tensor | None:
     elif given is not None and any(rows is not None for rows in given):
         launch.draft_dtype = _DTYPES[torch.float32]
         launch.draft_width = launch.draft_stride = next(rows.shape[1] for rows in given if rows is not None)
-        pairs = [
-            value for rows in given for value in ((0, 0) if rows is None else (rows.data_ptr(), len(rows)))
-        ]
+        pairs = [value for rows in given for value in ((0, 0) if rows is None else (rows.data_ptr(), len(rows)))]
         addresses = upload(pairs, batch.draft_ids.device, torch.int64)
         launch.draft_addresses = addresses.data_ptr()
         return addresses
@@ -224,9 +214,7 @@ def _bind_settings(launch: Any, settings: RowSettings) -> None:
 
 
 def _structure(fields: list[list[str]]) -> type[ctypes.Structure]:
-    return type(
-        "Launch", (ctypes.Structure,), {"_fields_": [(name, _C_TYPES[kind]) for name, kind, _ in fields]}
-    )
+    return type("Launch", (ctypes.Structure,), {"_fields_": [(name, _C_TYPES[kind]) for name, kind, _ in fields]})
 
 
 def _check_agreement(described: dict[str, list[list[str]]], launch: Any) -> None:

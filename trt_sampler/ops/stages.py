@@ -101,9 +101,7 @@ def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | 
     return logits.masked_fill(dropped, -torch.inf)
 
 
-def _compute_probs(
-    bodies: ModuleType, logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP
-) -> Tensor:
+def _compute_probs(bodies: ModuleType, logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
     t = temperature_per_row(temperatures, logits)
     k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
     probs = distribution.from_logits(bodies, logits, t, k, distribution.is_greedy(t, k, p)).probs

@@ -8,9 +8,7 @@ from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_rows, tem
 from trt_sampler.ops.stages import compute_probs_in_torch
 
 
-def greedy_search_sampling_batch(
-    logits: Tensor, *, return_probs: bool = True
-) -> tuple[Tensor, Tensor | None]:
+def greedy_search_sampling_batch(logits: Tensor, *, return_probs: bool = True) -> tuple[Tensor, Tensor | None]:
     """Each row's lowest best id, as int64 [rows], and the one-hot fp32 [rows, vocab] that says so.
 
     logits: [rows, vocab] in bf16, fp16 or fp32, read only. A bad row (NaN, +inf or all -inf) gives token 0.

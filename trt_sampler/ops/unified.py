@@ -114,15 +114,11 @@ def sampling_batch_spec_dec_one_model(
     t = temperature_per_row(temperatures, logits)
     k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
     greedy = distribution.is_greedy(t, k, p)
-    return _draw_from_logits(
-        logits, t, k, p, greedy, *seed_and_offset(logits.device, generator, seed, offset)
-    )
+    return _draw_from_logits(logits, t, k, p, greedy, *seed_and_offset(logits.device, generator, seed, offset))
 
 
 @torch.library.custom_op("trt_sampler::draw_from_probs", mutates_args=())
-def _draw_from_probs(
-    probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor
-) -> Tensor:
+def _draw_from_probs(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor) -> Tensor:
     bodies = distribution.bodies_for(probs)
     return bodies.draw(distribution.from_weights(probs), top_k, top_p, seed, offset)
 

@@ -43,9 +43,7 @@ class Kept:
     logprobs: Tensor
 
     def dense_logprobs(self, vocab_size: int) -> Tensor:
-        return torch.full((vocab_size,), -math.inf, dtype=torch.float64).index_put_(
-            (self.ids,), self.logprobs
-        )
+        return torch.full((vocab_size,), -math.inf, dtype=torch.float64).index_put_((self.ids,), self.logprobs)
 
 
 def best_first(row: Tensor, count: int) -> Tensor:

@@ -69,12 +69,12 @@ class ReferenceKernels:
         drafts = [] if batch.draft_ids is None else batch.draft_ids[entry].tolist()
         parents = range(-1, len(drafts) - 1) if batch.draft_parents is None else batch.draft_parents[entry].tolist()
         paths: dict[int, list[int]] = {0: []}
-        children: dict[int, dict[int, int]] = {0: {}}
+        children: dict[int, dict[int, list[int]]] = {0: {}}
         room = slot.header.max_length - slot.header.length
         for index, (draft, parent) in enumerate(zip(drafts, parents, strict=True), 1):
             if parent + 1 in paths and 0 <= draft < self._vocab_size and len(paths[parent + 1]) + 1 < room:
                 paths[index], children[index] = [*paths[parent + 1], draft], {}
-                children[parent + 1].setdefault(draft, index)
+                children[parent + 1].setdefault(draft, []).append(index)
         nodes = {index: self._node(batch, entry, slot, index, path, batch.num_nodes) for index, path in paths.items()}
         return verify.Tree(nodes, children)
 

@@ -21,9 +21,7 @@ class Node:
     place: its index into the outputs that go by node.
     """
 
-    def __init__(
-        self, batch: StepInputs, vocab_size: int, slot: Slot, path: list[int], row: int, place: int
-    ) -> None:
+    def __init__(self, batch: StepInputs, vocab_size: int, slot: Slot, path: list[int], row: int, place: int) -> None:
         self._batch, self._vocab_size, self._row = batch, vocab_size, row
         self.slot, self.place, self.depth = slot, place, len(path)
         self.history = slot.history() + path
@@ -54,9 +52,7 @@ class Node:
             if 0 <= index < len(batch.processed_logits):
                 shard = slice(batch.vocab_offset, batch.vocab_offset + batch.logits.shape[1])
                 row = self._within_shard(batch.processed_logits[index, shard])
-        return adjust(
-            row, self.slot, self.history, None if batch.bitmask is None else batch.bitmask[self._row]
-        )
+        return adjust(row, self.slot, self.history, None if batch.bitmask is None else batch.bitmask[self._row])
 
     def noise(self, purpose: Purpose = Purpose.TARGET) -> Noise:
         header = self.slot.header

@@ -55,6 +55,4 @@ class Noise:
         return uniform(self._hash(0)[0])
 
     def _hash(self, index: Any) -> tuple[Any, Any, Any, Any]:
-        return philox(
-            (index, self.position, self.sample, (self.purpose | self.depth << 8) & _WORD), self.seed
-        )
+        return philox((index, self.position, self.sample, (self.purpose | self.depth << 8) & _WORD), self.seed)

@@ -14,9 +14,7 @@ from trt_sampler.step import StepOutputs
 
 def write_node_scores(node: Node, token: int | None, out: StepOutputs) -> None:
     header = node.slot.header
-    if out.scores is not None and header.flags & (
-        Flag.LOGPROBS | Flag.RAW_LOGPROB | Flag.ENTROPY | Flag.KEPT_IDS
-    ):
+    if out.scores is not None and header.flags & (Flag.LOGPROBS | Flag.RAW_LOGPROB | Flag.ENTROPY | Flag.KEPT_IDS):
         named = node.slot.section(header.named_at, header.num_named).tolist()
         write_scores(
             out,
@@ -51,9 +49,7 @@ def write_scores(
         order, kept = processed()
         logprobs = kept.dense_logprobs(len(raw))
     else:
-        logprobs = _log_softmax(
-            raw, filters.temperature if flags & Flag.TEMPERED and not filters.greedy else 1.0
-        )
+        logprobs = _log_softmax(raw, filters.temperature if flags & Flag.TEMPERED and not filters.greedy else 1.0)
 
     ints[ScoreColumn.NAMED_AT] = out.named_at
     if token is not None:

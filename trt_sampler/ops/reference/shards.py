@@ -42,6 +42,4 @@ def _nominees(node: Node, room: int) -> Tensor:
         raise BadRow(RowError.NEEDS_GATHER)
     if filters.greedy or not unfiltered:
         return best_first(node.adjusted, 1 if filters.greedy else filters.top_k)
-    return torch.tensor(
-        [node.draw(), int(node.adjusted.argmax())]
-    ).unique()  # the best fixes the row's maximum
+    return torch.tensor([node.draw(), int(node.adjusted.argmax())]).unique()  # the best fixes the row's maximum

@@ -38,10 +38,7 @@ class Slot:
         """The tokens that would complete a word. Bad words see the prompt; the others only the output."""
         for kind, prefix, last in self.words():
             start = len(history) - len(prefix)
-            if (
-                start >= (0 if kind is WordKind.BAD else self.header.prompt_length)
-                and history[start:] == prefix
-            ):
+            if start >= (0 if kind is WordKind.BAD else self.header.prompt_length) and history[start:] == prefix:
                 yield kind, last
 
     def finish_reasons(self, history: list[int], tokens: list[int]) -> list[int]:

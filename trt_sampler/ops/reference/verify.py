@@ -15,10 +15,10 @@ from trt_sampler.ops.reference.node import Node
 
 @dataclass
 class Tree:
-    """An entry's reachable nodes by index. `children[i]` maps a draft id to the first node that follows it."""
+    """An entry's reachable nodes by index. `children[i]` maps a draft id to the nodes that follow it."""
 
     nodes: dict[int, Node]
-    children: dict[int, dict[int, int]]
+    children: dict[int, dict[int, list[int]]]
 
     def draft(self, index: int) -> int | None:
         """The one draft that follows this node, in a chain."""
@@ -30,12 +30,20 @@ DraftDistribution = Callable[[int], Tensor]  # of the draft that follows a node:
 
 
 def follow(tree: Tree, choose: Callable[[int], int]) -> Emissions:
-    """Goes on for as long as each node's token is a draft. With the plain draw, this is the strict rule."""
-    index: int | None = 0
-    while index is not None:
-        token = choose(index)
-        yield index, token
-        index = tree.children[index].get(token)
+    """The longest path on which each node's token is the next one's draft. With the plain draw, the strict rule."""
+
+    def longest_from(index: int) -> list[tuple[int, int | None]]:
+        node = tree.nodes[index]
+        try:
+            token = choose(index)
+        except BadRow:
+            return [(index, None)]
+        (finish,) = node.slot.finish_reasons(node.history, [token])
+        paths = map(longest_from, [] if finish else tree.children[index].get(token, []))
+        return [(index, token), *max(paths, key=lambda path: (len(path), -path[-1][0]), default=[])]
+
+    for index, token in longest_from(0):
+        yield index, choose(index) if token is None else token  # a bad row raises when its turn comes
 
 
 def relaxed_token(tree: Tree, index: int, top_n: int, margin: float) -> int:
