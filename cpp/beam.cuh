@@ -45,22 +45,22 @@ struct BeamGroup {
 };
 
 // Writes this row's candidates, and returns how many there are.
-DEVICE int offer_candidates(const Launch& launch, Tops tops, int width) {
-  float entropy;
-  const Softmax raw = streamed_raw_softmax(tops.raw, entropy);
+DEVICE int offer_candidates(const Launch& launch, int width) {
   const int wanted = width + row.header.num_endings;  // enough that `width` of them go on
-  const int sorted = list_best({kAdjusted, tops.adjusted}, wanted, kAnyFinite);
+  const int sorted = sort_best(Strips::of(kAdjusted), wanted, kAnyFinite);
+  const Softmax raw = row.raw;
   u32 count = 0;
+#pragma unroll 1
   for (int index = threadIdx.x; index < min(sorted, wanted); index += kThreads) {
     const int token = id_of(scratch.list[index]);
     const float value = value_of(scratch.list[index]);
-    const float cumulative = (row.shifted || row.processed ? value : raw.logprob(value)) + row.header.cumulative;
-    const float logprob = raw.logprob(row.adjusted ? value_at(kRaw, token) : value);
+    const float cumulative = (row.plan.shifted || row.processed ? value : raw.logprob(value)) + row.header.cumulative;
+    const float logprob = raw.logprob(row.plan.adjusted ? value_at(kRaw, token) : value);
     beam_candidates_of(launch, row.slot)[index] = {cumulative, logprob, token, finish_reason(token)};
     if (isfinite(BeamGroup::priority(cumulative, row.header.sample))) count = index + 1;
   }
   count = block_reduce<Max>(count);
-  if (row.score_flags) write_scores(launch, tops, {0, 0, 0, sorted}, nullptr, 0);
+  if (row.score_flags) write_row_scores(launch, sorted);
   return count;
 }
 
@@ -68,6 +68,7 @@ DEVICE int offer_candidates(const Launch& launch, Tops tops, int width) {
 DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) {
   auto& [taken, offered, open] = scratch.beams;
   const int beams = row.header.num_beams;
+#pragma unroll 1
   for (int beam = threadIdx.x; beam < beams; beam += kThreads) taken[beam] = 0;
   int count = 0;
   Key floor = 0;
@@ -75,6 +76,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
     __syncthreads();  // the counters were read in the round before
     if (threadIdx.x == 0) scratch.num_picked = 0, scratch.num_listed = count;
     __syncthreads();
+#pragma unroll 1
     for (int beam = threadIdx.x; beam < beams; beam += kThreads)
       if (taken[beam] < offered[beam] &&
           (!floor || BeamGroup::key_of(group.candidate(beam, taken[beam]), beam, taken[beam]) > floor))
@@ -83,6 +85,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
     const int num_open = scratch.num_picked;
     if (!num_open) return count;
     const int depth = min((kListCapacity - count) / num_open, width + row.header.num_endings);
+#pragma unroll 1
     for (int item = threadIdx.x; item < num_open * depth; item += kThreads) {
       const int beam = open[item / depth], index = taken[beam] + item % depth;
       if (index >= offered[beam]) continue;
@@ -92,6 +95,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
         scratch.list[atomicAdd(&scratch.num_listed, 1)] = key;
     }
     __syncthreads();
+#pragma unroll 1
     for (int item = threadIdx.x; item < num_open; item += kThreads) taken[open[item]] += depth;
     const int listed = scratch.num_listed;
     sort_list(listed);
@@ -100,7 +104,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
   }
 }
 
-DEVICE float beam_score(float cumulative, int length) { return cumulative / powf(length, row.header.length_penalty); }
+DEVICE_CALL float beam_score(float cumulative, int length) { return cumulative / powf(length, row.header.length_penalty); }
 
 struct Hypotheses {
   int count;
@@ -126,6 +130,7 @@ DEVICE Hypotheses update_hypotheses(BeamGroup group, const float (&ended)[kBeams
   __syncthreads();
   const int listed = scratch.num_listed, count = min(listed, row.header.num_beams);
   sort_list(listed);
+#pragma unroll 1
   for (int index = threadIdx.x; index < count; index += kThreads) scores[index] = value_of(scratch.list[index]);
   if (threadIdx.x == 0) header.num_hypotheses = count;
   return {count, value_of(scratch.list[count - 1])};
@@ -152,6 +157,7 @@ DEVICE int inherit_tokens(BeamGroup group) {
   const int columns = kEach * kThreads / beams;
   const auto tokens_of = [&](int beam) { return record_of(group.launch, group.slot(beam)) + header.tokens_at; };
   u32 differing = 0;  // positions from the first difference to the end
+#pragma unroll 1
   for (int first = from; first < header.length; first += columns) {
     int tokens[kEach];
 #pragma unroll
@@ -198,6 +204,7 @@ DEVICE bool report_ended(BeamGroup group, int count, float (&scores)[kBeamsPerTh
 DEVICE_CALL void advance_beams(BeamGroup group, int width) {
   const Launch& launch = group.launch;
   const int beams = row.header.num_beams;
+#pragma unroll 1
   for (int beam = threadIdx.x; beam < beams; beam += kThreads)
     scratch.beams.offered[beam] = __ldcg(&verdicts_of(launch, group.slot(beam))->num_candidates);
   int running = merge_candidates(group, width, false);
@@ -241,22 +248,22 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
 }
 
 // Penalties and bias act on a beam's logprobs, which only a first pass gives. This block makes the second alone.
-DEVICE Tops restream_as_logprobs(const Launch& launch, Tops tops) {
-  float entropy;
-  const Softmax raw = streamed_raw_softmax(tops.raw, entropy);
-  __syncthreads();  // the chunk table has been read
-  if (threadIdx.x == 0) row.shift_top = raw.top, row.shift_log = raw.log_sum, row.adjusted = true;
+DEVICE_CALL void restream_as_logprobs(const Launch& launch) {
+  __syncthreads();  // the plan and the tops have been read
+  if (threadIdx.x == 0) row.shift_top = row.raw.top, row.shift_log = row.raw.log_sum, row.plan.adjusted = true;
   __syncthreads();
-  if (row.has_edits) build_edits(launch);
-  stream_any_dtype<true>({row.span.first_chunk() + warp(), kWarps, 0});
+  if (row.plan.has_edits) build_edits(launch);
+  stream_row(true);
   __syncthreads();
-  return Tops::of_row();
+  summarize_row(row.plan);
+  __syncthreads();
 }
 
-DEVICE_CALL void end_beam_row(const Launch& launch, Tops tops) {
+DEVICE_CALL void end_beam_row(const Launch& launch) {
   const int beams = row.header.num_beams;
   const BeamGroup group{launch, row.entry - row.header.sample};
   bool whole = group.first_entry >= 0 && group.first_entry + beams <= launch.num_entries;
+#pragma unroll 1
   for (int beam = threadIdx.x; whole && beam < beams; beam += kThreads)
     whole = is_beam_of_group(launch, launch.slots + group.first_entry, beam, beams);
   if (!__syncthreads_and(whole)) {  // some beam would never arrive
@@ -266,11 +273,11 @@ DEVICE_CALL void end_beam_row(const Launch& launch, Tops tops) {
 
   const int width = group.width();
   int count = 0, error = row.header.cumulative > -INFINITY ? row.error : 0;
-  if (row.streams) {
-    const bool has_logprobs = tops.raw >= kOrderedLowest;
-    if (row.shifted && has_logprobs && tops.raw < kOrderedInfinity) tops = restream_as_logprobs(launch, tops);
-    error = has_logprobs ? error_of(tops) : RowError::NOTHING_LEFT;
-    if (!error && !(count = offer_candidates(launch, tops, width))) error = RowError::NOTHING_LEFT;
+  if (row.plan.streams) {
+    const bool has_logprobs = row.tops[kRaw] >= kOrderedLowest;
+    if (row.plan.shifted && has_logprobs && row.tops[kRaw] < kOrderedInfinity) restream_as_logprobs(launch);
+    error = has_logprobs ? Tops{row.tops[kAdjusted], row.tops[kRaw]}.error() : RowError::NOTHING_LEFT;
+    if (!error && !(count = offer_candidates(launch, width))) error = RowError::NOTHING_LEFT;
   }
   if (threadIdx.x == 0) {
     verdicts_of(launch, row.slot)->num_candidates = count;

@@ -45,18 +45,20 @@ struct Binning {
 DEVICE void add_to_bin(int bin, Mass weight) {
   const u32 low = weight, before = atomicAdd(&scratch.bins[bin], low);
   const u32 high = (weight >> 32) + (before + low < low);
-  if (high) atomicAdd(&scratch.bins_high[bin], high);
+  if (high) atomicAdd(&scratch.bins[kThreads + bin], high);
 }
 
 // The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. Uses the list.
-DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass, Softmax softmax) {
+DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass) {
+  const Softmax softmax{unordered(strips.top), row.inverse_temperature};
   const Key top = make_key(strips.top, 0);
   // Weights vanish 30 temperatures below the top, and logits rarely spread over more than 64.
   const float spread = fminf(by_mass ? 30 / softmax.inverse_temperature : 64, value_of(top) - value_of(floor));
   Binning binning = Binning::by_value(floor, top, spread);
   int listed = kListCapacity + 1;
   while (binning.low < binning.high) {
-    scratch.bins[threadIdx.x] = scratch.bins_high[threadIdx.x] = 0;
+    __syncthreads();  // the bins may still be being read
+    scratch.bins[threadIdx.x] = scratch.bins[kThreads + threadIdx.x] = 0;
     Key greatest = 0, least_inverted = 0;
     Mass run = 0;  // neighbours often share a bin, and one add serves them all
     int run_bin = 0;
@@ -70,10 +72,11 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
     };
     if (listed <= kListCapacity) {
       __syncthreads();  // the bins are clear
+#pragma unroll 1
       for (int index = threadIdx.x; index < listed; index += kThreads) count(scratch.list[index]);
     } else {
       bool overflowed = false;
-      for_vectors_reaching(strips, binning.low, [&](const Floats& values, int first) {
+      for_vectors_reaching(strips, binning.low, [&](const Floats& values, u32 first) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           const Key key = make_key(values[i], first + i);
@@ -90,7 +93,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
     listed = scratch.num_listed;
 
     Mass total;
-    const Mass weight = static_cast<Mass>(scratch.bins_high[threadIdx.x]) << 32 | scratch.bins[threadIdx.x];
+    const Mass weight = static_cast<Mass>(scratch.bins[kThreads + threadIdx.x]) << 32 | scratch.bins[threadIdx.x];
     const Mass before = block_exclusive_sum(weight, total);
     if (total < target) return binning.low;
     const bool crosses = before < target && before + weight >= target;

@@ -16,119 +16,160 @@ constexpr u32 kCounted = 1, kCountMask = (1u << 28) - 1, kSeen = 1u << 28, kBias
 constexpr int kBatch = 4;  // independent loads in flight a thread
 
 DEVICE bool repeats_ngram(int position) {
+#pragma unroll 1
   for (int back = 1; back < row.header.ngram; ++back)
     if (token_at(position - back) != token_at(row.position - back)) return false;
   return true;
 }
 
-// Calls touch(id, tally) for each reason that a token of the span has to be edited.
+// The reasons other than the committed tokens' penalties, of which most rows have few.
 template <class Touch>
-DEVICE void for_each_reason(Touch touch_any) {
+DEVICE void for_each_rare_reason(Touch touch) {
   const Header& header = row.header;
-  const Span span = row.span;
   const int end = row.position;
-  const auto touch = [&](int id, u32 tally) {
-    if (span.holds(id)) touch_any(id, tally);
-  };
-  if (header.flags & Flag::PENALTIES) {
-    const int count_from = header.count_from;
-    for (int first = header.repetition_from + threadIdx.x; first < end; first += kBatch * kThreads) {
-      int ids[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) ids[i] = first + i * kThreads < end ? token_at(first + i * kThreads) : -1;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) touch(ids[i], first + i * kThreads >= count_from ? kCounted : kSeen);
-    }
-  }
+  if (header.flags & Flag::PENALTIES && threadIdx.x < row.depth) touch(row.path[threadIdx.x], kCounted);
+#pragma unroll 1
   for (int index = threadIdx.x; index < header.num_biases; index += kThreads)
     touch(__ldg(row.record + header.biases_at + 2 * index), kBiased);
-  if (header.ngram)
-    for (int position = header.ngram - 1 + threadIdx.x; position < end; position += kThreads)
-      if (repeats_ngram(position)) touch(token_at(position), kBanned);
-  if (header.flags & Flag::BAD_WORDS || end < header.min_length)
-    for (int index = threadIdx.x; index < header.num_words; index += kThreads) {
-      const Word word = Word::at(index);
-      const bool bans = word.kind == WordKind::BAD || (index < header.num_endings && end < header.min_length);
-      if (bans && word.is_due()) touch(word.last, kBanned);
-    }
+#pragma unroll 1
+  for (int position = header.ngram - 1 + threadIdx.x; header.ngram && position < end; position += kThreads)
+    if (repeats_ngram(position)) touch(token_at(position), kBanned);
+  if (!(header.flags & Flag::BAD_WORDS) && end >= header.min_length) return;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < header.num_words; index += kThreads) {
+    const Word word = word_at(index);
+    const bool bans = word.kind == WordKind::BAD || (index < header.num_endings && end < header.min_length);
+    if (bans && is_due(word)) touch(word.last, kBanned);
+  }
+}
+
+// Calls touch(id, tally) for each reason that a token has to be edited. The id may lie outside the span.
+template <class Touch>
+DEVICE void for_each_reason(Touch touch) {
+  const Header& header = row.header;
+  const int* tokens = row.record + header.tokens_at;
+  const int end = header.flags & Flag::PENALTIES ? header.length : 0, count_from = header.count_from;
+  const bool has_rare = row.depth | header.num_biases | header.ngram | (header.flags & Flag::BAD_WORDS) | (row.position < header.min_length);
+#pragma unroll 1
+  for (int first = header.repetition_from + threadIdx.x; first < end; first += kBatch * kThreads) {
+    int ids[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) touch(ids[i], first + i * kThreads >= count_from ? kCounted : kSeen);
+  }
+  if (UNLIKELY(has_rare)) for_each_rare_reason(touch);
 }
 
 // Each operation rounds by itself, as the reference's do.
-DEVICE float edited_value(int id, float value, u32 tally) {
-  const Header& header = row.header;
-  if (tally & (kSeen | kCountMask))
-    value = value > 0 ? __fdiv_rn(value, header.repetition_penalty) : __fmul_rn(value, header.repetition_penalty);
-  if (tally & kCountMask)
-    value = __fsub_rn(value, __fmul_rn(tally & kCountMask, header.frequency_penalty)) - header.presence_penalty;
-  if (!(value < INFINITY)) atomicMax(&row.error, RowError::ADJUSTED_NOT_FINITE);
-  return tally & kBanned || !is_allowed(id) ? -INFINITY : value;
-}
+struct Penalties {
+  float repetition = row.header.repetition_penalty, presence = row.header.presence_penalty;
+  float frequency = row.header.frequency_penalty;
+  bool masks = has_masks();
+
+  DEVICE float operator()(u32 id, float value, u32 tally) const {
+    if (tally & (kSeen | kCountMask)) value = value > 0 ? __fdiv_rn(value, repetition) : __fmul_rn(value, repetition);
+    if (tally & kCountMask) value = __fsub_rn(value, __fmul_rn(tally & kCountMask, frequency)) - presence;
+    if (!(value < INFINITY)) atomicMax(&row.error, RowError::ADJUSTED_NOT_FINITE);
+    return tally & kBanned || (masks && is_masked(id)) ? -INFINITY : value;
+  }
+};
 
 // Gives each group of four strips its run of indices, in no particular order. Returns how many edits there are.
-DEVICE int index_edits(int groups) {
-  for (int first = warp() * 32; first < groups; first += kThreads) {
-    const int group = first + lane();
-    const uint4 bits = group < groups ? reinterpret_cast<const uint4*>(row.tables.edited)[group] : uint4{};
-    const int count = __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w);
-    const int through = warp_inclusive_sum(count);
-    const int start = __shfl_sync(kAllLanes, lane() == 31 ? atomicAdd(&scratch.num_listed, through) : 0, 31);
-    if (group < groups) row.tables.first_edit[group] = start + through - count;
+DEVICE int index_edits(Tables tables) {
+  const auto count = [](uint4 bits) { return __popc(bits.x) + __popc(bits.y) + __popc(bits.z) + __popc(bits.w); };
+  const uint4* groups = reinterpret_cast<const uint4*>(tables.edited());
+  const u32 num_groups = tables.chunks * kStripsPerChunk / 4;
+#pragma unroll 1
+  for (u32 first = warp() * 64; first < num_groups; first += 2 * kThreads) {
+    const u32 group = first + 2 * lane();
+    const bool exists = group < num_groups;
+    const int even = exists ? count(groups[group]) : 0, odd = exists ? count(groups[group + 1]) : 0;
+    const int through = warp_inclusive_sum(static_cast<u32>(even + odd));
+    const u32 end = through + __shfl_sync(kAllLanes, lane() == 31 ? atomicAdd(&row.num_edits, through) : 0, 31);
+    if (exists) reinterpret_cast<uint2*>(tables.first_edit())[group / 2] = {end - odd - even, end - odd};
   }
   __syncthreads();
-  return scratch.num_listed;
+  return row.num_edits;
 }
 
-DEVICE_CALL void build_edits(const Launch& launch) {
-  const int groups = Tables::num_chunks(launch.vocab_size) * kChunk / 128;
-  u32* edited = row.tables.edited;
-  for (int group = threadIdx.x; group < groups; group += kThreads) reinterpret_cast<uint4*>(edited)[group] = {};
-  for (int i = threadIdx.x; i < kMaxSharedEdits / 4; i += kThreads) reinterpret_cast<uint4*>(scratch.tallies)[i] = {};
-  if (threadIdx.x == 0) scratch.num_listed = 0;
-  __syncthreads();
-  for_each_reason([&](int id, u32) { atomicOr(edited + id / kStrip, 1u << id % kStrip); });
-  __syncthreads();
-  const int count = index_edits(groups);
-
-  u32* tallies = scratch.tallies;
-  if (count > launch.shared_edits) {
-    if (threadIdx.x == 0) {
-      if (!row.lease) take_lease(launch);
-      row.edit_values = reinterpret_cast<float*>(row.lease + launch.tables_spill * Tables::bytes(launch.vocab_size));
-    }
-    __syncthreads();
-    tallies = reinterpret_cast<u32*>(row.edit_values) + launch.max_edits;
-    for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
-    __syncthreads();
-  }
-  float* values = row.edit_values;  // each holds its token's id until the value is known
-  for_each_reason([&](int id, u32 tally) {
-    const int index = edit_index(id);
-    const u32 before = tally == kCounted ? atomicAdd(tallies + index, tally) : atomicOr(tallies + index, tally);
-    if (!before) values[index] = __int_as_float(id);
+// `tallies` must be zero. Each of `values` holds its token's id until the value is known.
+template <bool kInLease>
+DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
+  const Reader raw(kRaw);
+  for_each_reason([=, span = raw.span](u32 id, u32 tally) {
+    if (!span.holds(id)) return;
+    const u32 index = edit_index(tables, id);
+    u32* mine = (kInLease ? tallies : scratch.tallies) + index;
+    if (!(tally == kCounted ? atomicAdd(mine, tally) : atomicOr(mine, tally))) values[index] = __uint_as_float(id);
   });
   __syncthreads();
 
+  const Penalties penalized;
+  const bool is_dense = row.plan.is_dense;
+  const auto unedited = [&](u32 id) { return is_dense ? dense_value(id) : load_float(raw.logits, raw.dtype, id); };
+#pragma unroll 1
   for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    u32 tally[kBatch];
-    int id[kBatch];
+    u32 tally[kBatch], id[kBatch];
     float value[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int index = first + i * kThreads;
-      tally[i] = index < count ? tallies[index] : kBiased;
-      if (!(tally[i] & kBiased)) id[i] = __float_as_int(values[index]), value[i] = dense_value(id[i]);
+      tally[i] = first + i * kThreads < count ? tallies[first + i * kThreads] : kBiased;
+      id[i] = tally[i] & kBiased ? raw.span.begin : __float_as_uint(values[first + i * kThreads]);
+    }
+    if (!is_dense && raw.dtype == kBfloat16) {  // with no branch between the loads, all are in flight at once
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) value[i] = load_float(raw.logits, kBfloat16, id[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) value[i] = unedited(id[i]);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      if (!(tally[i] & kBiased)) values[first + i * kThreads] = edited_value(id[i], value[i], tally[i]);
+      if (!(tally[i] & kBiased)) values[first + i * kThreads] = penalized(id[i], value[i], tally[i]);
   }
+#pragma unroll 1
   for (int entry = threadIdx.x; entry < row.header.num_biases; entry += kThreads) {
     const int* pair = row.record + row.header.biases_at + 2 * entry;
-    if (!row.span.holds(pair[0])) continue;
-    const int index = edit_index(pair[0]);
-    values[index] = edited_value(pair[0], dense_value(pair[0]) + __int_as_float(pair[1]), tallies[index]);
+    if (!raw.span.holds(pair[0])) continue;
+    const u32 index = edit_index(tables, pair[0]);
+    values[index] = penalized(pair[0], unedited(pair[0]) + __int_as_float(pair[1]), tallies[index]);
   }
   __syncthreads();
+}
+
+DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
+  if (threadIdx.x == 0) {
+    if (!row.lease) take_lease(launch);
+    row.edit_values = reinterpret_cast<float*>(row.lease + (kTablesSpill ? Tables::bytes(row.num_chunks) : 0));
+  }
+  __syncthreads();
+  u32* tallies = reinterpret_cast<u32*>(row.edit_values) + launch.max_edits;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
+  __syncthreads();
+  fill_edits<true>(Tables::of_row(), count, row.edit_values, tallies);
+}
+
+DEVICE_CALL void build_edits(const Launch& launch) {
+  const Tables tables = Tables::of_row();
+  const int shared_edits = launch.shared_edits;
+  float* values = reinterpret_cast<float*>(dynamic_memory) + (kTablesSpill ? 0 : Tables::bytes(tables.chunks) / 4);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads) reinterpret_cast<uint4*>(tables.edited())[i] = {};
+#pragma unroll
+  for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads) reinterpret_cast<uint4*>(scratch.tallies)[i + threadIdx.x] = {};
+  if (threadIdx.x == 0) row.edit_values = values;
+  __syncthreads();
+  for_each_reason([=, raw = Reader(kRaw)](u32 id, u32) {
+    if (!raw.span.holds(id)) return;
+    atomicOr(tables.edited() + id / kStrip, 1u << id % kStrip);
+    prefetch(raw.logits + id * bytes_of(raw.dtype));
+  });
+  __syncthreads();
+  const int count = index_edits(tables);
+  if (count > shared_edits) return fill_edits_in_lease(launch, count);
+  fill_edits<false>(tables, count, values, scratch.tallies);
 }
 
 }  // namespace trt_sampler

@@ -5,15 +5,6 @@
 
 namespace trt_sampler {
 
-struct Kept {
-  Key floor;
-  Mass mass;
-  int count;   // 0 if the set is not in the list
-  int sorted;  // how many of the row's best tokens the list holds
-
-  DEVICE bool holds(Key key) const { return key >= floor; }
-};
-
 // Rounding up makes `logit >= floor` the exact comparison.
 DEVICE Key min_p_floor(float top) {
   if (!(row.header.min_p > 0)) return kAnyFinite;
@@ -25,63 +16,76 @@ DEVICE Mass top_p_target(Mass total) {
   return max(1ull, __double2ull_ru(static_cast<double>(row.header.top_p) * __ull2double_rz(total)));
 }
 
-// Top-p over the first `count` of the sorted list. `total` is the mass to renormalise by, or 0 for their own.
-DEVICE Kept trim_list(int count, int sorted, Softmax softmax, Mass total) {
-  const int each = (count + kThreads - 1) / kThreads;
-  const int first = min(threadIdx.x * each, count), end = min(first + each, count);
-  Mass mine = 0, listed;
-  for (int index = first; index < end; ++index) mine += softmax.mass(value_of(scratch.list[index]));
-  Mass ahead = block_exclusive_sum(mine, listed);
+// Top-p over the first `count` of the sorted list, by the whole block or, for a short list, by one warp. `total` is
+// the mass to renormalise by, or 0 for their own. `row.kept` has the result after the next barrier.
+template <bool kOneWarp>
+DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
+  constexpr int kEach = kListCapacity / kThreads;
+  static_assert(kShortList == 32 * kEach);
+  const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
+  Mass through[kEach], mine = 0, ahead, listed;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) through[i] = mine += first + i < count ? softmax.mass(value_of(scratch.list[first + i])) : 0;
+  if constexpr (kOneWarp) {
+    ahead = warp_inclusive_sum(mine) - mine;
+    listed = __shfl_sync(kAllLanes, ahead + mine, 31);
+  } else {
+    ahead = block_exclusive_sum(mine, listed);
+  }
   const Mass target = row.header.top_p < 1 ? top_p_target(total ? total : listed) : ~0ull;
-  if (listed < target) return {count ? scratch.list[count - 1] : ~0ull, listed, count, sorted};
-
-  if (ahead < target && ahead + mine >= target) {  // true in one thread
-    int index = first;
-    while (ahead < target) ahead += softmax.mass(value_of(scratch.list[index++]));
-    scratch.best = ahead, scratch.num_picked = index;
+  if (listed < target ? first != 0 : ahead >= target || ahead + mine < target) return;  // all threads but one
+  if (listed >= target) {
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i)
+      if (ahead + through[i] >= target) count = first + i + 1, listed = ahead + through[i];
   }
+  row.kept = {count ? scratch.list[count - 1] : ~0ull, listed, static_cast<int>(count), sorted};
+}
+
+DEVICE_CALL void trim_any_list(u32 count, int sorted, Softmax softmax, Mass total) {
+  trim_list<false>(count, sorted, softmax, total);
   __syncthreads();
-  return {scratch.list[scratch.num_picked - 1], scratch.best, scratch.num_picked, sorted};
 }
 
-// The mass that top-p renormalises by, when no top-k comes before it.
-DEVICE Mass mass_after_min_p(Strips strips, Key floor, Softmax softmax) {
-  return row.header.min_p > 0 ? mass_reaching(strips, floor, softmax) : streamed_mass(softmax);
+DEVICE void set_kept(Key floor, Mass mass) {
+  __syncthreads();  // a guess may still be being read
+  if (threadIdx.x == 0) row.kept = {floor, mass};
+  __syncthreads();
 }
 
-// No top-k, or one past the list's capacity.
-DEVICE_CALL Kept find_wide_kept(Strips strips, Key floor, Softmax softmax) {
+// The mass that top-p renormalises by, when no top-k comes before it. A barrier must follow summarize_row().
+DEVICE Mass mass_after_min_p(Strips strips, Key floor) {
+  return row.header.min_p > 0 ? mass_reaching(strips, floor) : row.whole_mass;
+}
+
+// Sets `row.kept` where there is no top-k, or one past the list's capacity. Its mass is only for `needs_kept`.
+DEVICE_CALL void find_wide_kept() {
+  const Strips strips = Strips::of(kAdjusted);
   const int k = row.header.top_k;
-  if (k) floor = find_cutoff(strips, floor, k, false, softmax);
-  if (!(row.header.top_p < 1) && !row.needs_kept) return {floor};
-  const Mass total = k ? mass_reaching(strips, floor, softmax) : mass_after_min_p(strips, floor, softmax);
-  if (!(row.header.top_p < 1)) return {floor, total};
+  const bool has_top_p = row.header.top_p < 1;
+  Key floor = min_p_floor(unordered(strips.top));
+  if (k) floor = find_cutoff(strips, floor, k, false);
+  if (!has_top_p && !row.plan.needs_kept) return set_kept(floor, 0);
+  const Mass total = k ? mass_reaching(strips, floor) : mass_after_min_p(strips, floor);
+  if (!has_top_p) return set_kept(floor, total);
 
-  const Mass target = top_p_target(total);
-  for (const int guess : {96, 1280}) {  // most rows' nucleus is short; each guess suits one of the two sorts
-    const int count = list_best(strips, guess, floor);
-    const Kept kept = trim_list(count, count, softmax, total);
-    if (kept.mass >= target || count < guess) return kept;
+#pragma unroll 1
+  for (int guess = 80; guess <= 1280; guess *= 16) {  // most rows' nucleus is short; each guess suits one of the sorts
+    const int count = sort_best(Strips::of(kAdjusted), guess, floor);
+    trim_any_list(count, count, row.softmax(), total);
+    if (row.kept.mass >= top_p_target(total) || count < guess) return;
   }
-  floor = find_cutoff(strips, floor, target, true, softmax);
-  return {floor, row.needs_kept ? mass_reaching(strips, floor, softmax) : 0};
-}
-
-// A wide set's mass is worked out only for `row.needs_kept`.
-DEVICE Kept find_kept(Strips strips, Softmax softmax) {
-  const Key floor = min_p_floor(softmax.top);
-  const int k = row.header.top_k;
-  if (!k || k > kListCapacity) return find_wide_kept(strips, floor, softmax);
-  const int sorted = list_best(strips, k, floor);
-  return trim_list(min(sorted, k), sorted, softmax, 0);
+  floor = find_cutoff(Strips::of(kAdjusted), floor, top_p_target(total), true);
+  set_kept(floor, row.plan.needs_kept ? mass_reaching(Strips::of(kAdjusted), floor) : 0);
 }
 
 // The sum of term(value, id) over the kept tokens.
 template <class Term>
-DEVICE Mass sum_kept(Strips strips, const Kept& kept, Term term) {
-  if (!kept.count) return sum_reaching<Mass>(strips, kept.floor, term);
+DEVICE Mass sum_kept(Term term) {
+  if (!row.kept.count) return sum_reaching<Mass>(Strips::of(kAdjusted), row.kept.floor, term);
   Mass sum = 0;
-  for (int index = threadIdx.x; index < kept.count; index += kThreads)
+#pragma unroll 1
+  for (int index = threadIdx.x; index < row.kept.count; index += kThreads)
     sum += term(value_of(scratch.list[index]), id_of(scratch.list[index]));
   return block_reduce<Sum>(sum);
 }

@@ -12,6 +12,11 @@ namespace trt_sampler {
 
 DEVICE int bytes_of(int dtype) { return dtype == kFloat32 ? 4 : 2; }
 
+// Whether `count` logits from `first` on, which lies at `address`, can be read by aligned loads.
+DEVICE bool is_whole(const void* address, u32 first, u32 count, Span span) {
+  return !UNLIKELY((reinterpret_cast<uintptr_t>(address) % 16 != 0) | (first < span.begin) | (first + count > span.end));
+}
+
 // Eight logits as they lie in memory.
 template <class T>
 struct Vector {
@@ -34,18 +39,28 @@ struct Vector {
     return vector;
   }
 
-  static DEVICE Vector load(const T* logits, int first, Span span) {
-    const bool aligned = reinterpret_cast<uintptr_t>(logits) % 16 == 0;
-    if (aligned && first >= span.begin && first + kVector <= span.end) return load_aligned(logits + first);
-    Vector vector{};
+  static DEVICE Vector load(const T* logits, u32 first, Span span) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(logits + first);
+    if (is_whole(logits + first, first, kVector, span)) return load_aligned(logits + first);
+    Vector vector = Vector{}.without(0xff);
+    if (first > span.begin && first + kVector + 1 < span.end) {  // unaligned, and the words around it are the row's
+      const u32* words = reinterpret_cast<const u32*>(address & ~uintptr_t{3});
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const u32 bits =
-          span.holds(first + i) ? __ldg(reinterpret_cast<const Bits*>(logits) + first + i) : kMinusInfinity;
-      vector.words[kIsFloat ? i : i / 2] |= kIsFloat ? bits : bits << i % 2 * 16;
+      for (int i = 0; i < kWords; ++i)
+        vector.words[i] = kIsFloat ? __ldg(words + i) : __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), address % 4 * 8);
+    } else if (first < span.end) {  // cut by the span: shift the logits in one by one
+#pragma unroll 1
+      for (u32 id = first; id < first + kVector; ++id) {
+        const u32 bits = span.holds(id) ? __ldg(reinterpret_cast<const Bits*>(logits) + id) : kMinusInfinity;
+#pragma unroll
+        for (int i = 0; i < kWords; ++i)
+          vector.words[i] = __funnelshift_rc(vector.words[i], i + 1 < kWords ? vector.words[i + 1] : bits, 8 * sizeof(T));
+      }
     }
     return vector;
   }
+
+  DEVICE Pair pair(int i) const { return reinterpret_cast<const Pair&>(words[i]); }
 
   DEVICE float operator[](int i) const {
     if constexpr (kIsFloat) return __uint_as_float(words[i]);
@@ -53,17 +68,32 @@ struct Vector {
     return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
   }
 
-  // The greatest of the eight, or NaN.
-  DEVICE float top() const {
+  // The greatest of the eight, or NaN. 16-bit logits leave two, the greatest in even and in odd places.
+  DEVICE auto top() const {
     if constexpr (kIsFloat) {
       float top = (*this)[0];
 #pragma unroll
       for (int i = 1; i < kVector; ++i) top = max_or_nan(top, (*this)[i]);
       return top;
     } else {
-      const Pair* pairs = reinterpret_cast<const Pair*>(words);
-      const Pair both = __hmax2_nan(__hmax2_nan(pairs[0], pairs[1]), __hmax2_nan(pairs[2], pairs[3]));
-      return static_cast<float>(__hmax_nan(both.x, both.y));
+      return __hmax2_nan(__hmax2_nan(pair(0), pair(1)), __hmax2_nan(pair(2), pair(3)));
+    }
+  }
+
+  // A bit for each logit that is `least` or more.
+  DEVICE u32 at_least(float least) const {
+    u32 bits = 0;
+    if constexpr (kIsFloat) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) bits |= (*this)[i] >= least ? 1 << i : 0;
+      return bits;
+    } else {
+      Pair both;
+      if constexpr (kIsHalf) both.x = both.y = __float2half_ru(least);
+      if constexpr (!kIsHalf) both.x = both.y = __float2bfloat16_ru(least);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) bits |= __hge2_mask(pair(i), both) & 0x20001u << 2 * i;
+      return (bits | bits >> 16) & 0xff;
     }
   }
 
@@ -105,67 +135,77 @@ struct Vector {
 
 using Floats = Vector<float>;
 
-DEVICE Floats load_floats(const char* logits, int dtype, int first, Span span) {
-  if (dtype == kBfloat16)
-    return Vector<__nv_bfloat16>::load(reinterpret_cast<const __nv_bfloat16*>(logits), first, span).widened();
-  if (dtype == kFloat16) return Vector<__half>::load(reinterpret_cast<const __half*>(logits), first, span).widened();
-  return Floats::load(reinterpret_cast<const float*>(logits), first, span);
+// Returns use(the eight logits from `first` on), whatever their type.
+template <class Use>
+DEVICE auto with_vector(const char* logits, int dtype, u32 first, Span span, Use use) {
+  if (!UNLIKELY(dtype != kBfloat16)) return use(Vector<__nv_bfloat16>::load(reinterpret_cast<const __nv_bfloat16*>(logits), first, span));
+  if (dtype == kFloat16) return use(Vector<__half>::load(reinterpret_cast<const __half*>(logits), first, span));
+  return use(Floats::load(reinterpret_cast<const float*>(logits), first, span));
 }
 
-DEVICE float load_float(const char* logits, int dtype, int id) {
+DEVICE Floats load_floats(const char* logits, int dtype, u32 first, Span span) {
+  return with_vector(logits, dtype, first, span, [](const auto& vector) { return vector.widened(); });
+}
+
+DEVICE float load_float(const char* logits, int dtype, u32 id) {
   if (dtype == kFloat32) return __ldg(reinterpret_cast<const float*>(logits) + id);
   const u16 bits = __ldg(reinterpret_cast<const u16*>(logits) + id);
   return dtype == kBfloat16 ? __uint_as_float(bits << 16) : __half2float(__ushort_as_half(bits));
 }
 
 // The edits lie in id order within each four strips, so a token's index follows from the bits before its own.
-DEVICE int edit_index(int id) {
-  const uint4 bits = reinterpret_cast<const uint4*>(row.tables.edited)[id / 128];
-  const u64 low = static_cast<u64>(bits.y) << 32 | bits.x, high = static_cast<u64>(bits.w) << 32 | bits.z;
-  const bool in_high = id & 64;
-  const int before = __popcll((in_high ? high : low) & ((1ull << id % 64) - 1)) + (in_high ? __popcll(low) : 0);
-  return row.tables.first_edit[id / 128] + before;
+DEVICE u32 first_edit_of(Tables tables, u32 strip) {
+  const uint4 bits = reinterpret_cast<const uint4*>(tables.edited())[strip / 4];
+  const u32 in_pair = strip & 1 ? __popc(strip & 2 ? bits.z : bits.x) : 0;
+  return tables.first_edit()[strip / 4] + in_pair + (strip & 2 ? __popc(bits.x) + __popc(bits.y) : 0);
 }
+
+DEVICE u32 edit_index(Tables tables, u32 id) {
+  return first_edit_of(tables, id / kStrip) + __popc(tables.edited()[id / kStrip] & ~(~0u << id % kStrip));
+}
+
+
 
 DEVICE float as_logprob(float logit) { return logit - row.shift_top - row.shift_log; }
 
 // The adjustments that touch every token: a processor's row, a beam's shift and the embedding bias.
-DEVICE float dense_value(int id) {
+DEVICE float dense_value(u32 id) {
   float value = row.processed ? __ldg(row.processed + id) : load_float(row.logits, row.dtype, id);
-  if (row.shifted) value = as_logprob(value);
-  return row.embedding_bias ? value + __ldg(row.embedding_bias + id) : value;
+  if (row.plan.shifted) value = as_logprob(value);
+  return row.header.embedding_bias ? value + __ldg(row.header.embedding_bias + id) : value;
 }
 
-DEVICE Floats dense_values(Floats values, int first) {
+DEVICE Floats dense_values(Floats values, u32 first) {
   if (row.processed) values = Floats::load(row.processed, first, row.span);
-  if (row.shifted) {
+  if (row.plan.shifted) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values.set(i, as_logprob(values[i]));
   }
-  if (row.embedding_bias) {
-    const Floats bias = Floats::load(row.embedding_bias, first, row.span);
+  if (row.header.embedding_bias) {
+    const Floats bias = Floats::load(row.header.embedding_bias, first, row.span);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values.set(i, values[i] + bias[i]);
   }
   return values;
 }
 
-DEVICE bool has_dense_adjustments() { return row.processed || row.shifted || row.embedding_bias; }
+DEVICE bool has_masks() { return reinterpret_cast<uintptr_t>(row.bitmask) | reinterpret_cast<uintptr_t>(row.allowed); }
 
-// Bit i says whether the masks allow token 32 * strip + i.
-DEVICE u32 allowed_bits(int strip) {
-  if (strip >= row.span.end_strip()) return 0;
-  return (row.bitmask ? __ldg(row.bitmask + strip) : ~0u) & (row.allowed ? __ldg(row.allowed + strip) : ~0u);
+// Bit i says whether the masks ban token 32 * strip + i.
+DEVICE u32 masked_bits(u32 strip) {
+  if (!has_masks() || strip * kStrip >= row.span.end) return 0;
+  return ~((row.bitmask ? __ldg(row.bitmask + strip) : ~0u) & (row.allowed ? __ldg(row.allowed + strip) : ~0u));
 }
 
-DEVICE bool is_allowed(int id) { return allowed_bits(id / kStrip) >> id % kStrip & 1; }
+DEVICE bool is_masked(u32 id) { return masked_bits(id / kStrip) >> id % kStrip & 1; }
 
-DEVICE_CALL Floats adjusted_values(Floats values, int first) {
-  if (has_dense_adjustments()) values = dense_values(values, first);
-  if (row.bitmask || row.allowed) values = values.without(~allowed_bits(first / kStrip) >> first % kStrip);
-  const u32 edited = row.has_edits ? reinterpret_cast<const u8*>(row.tables.edited)[first / kVector] : 0;
+DEVICE_CALL Floats adjusted_values(u32 first) {
+  Floats values = load_floats(row.logits, row.dtype, first, row.span);
+  if (row.plan.is_dense) values = dense_values(values, first);
+  if (has_masks()) values = values.without(masked_bits(first / kStrip) >> first % kStrip);
+  const u32 edited = row.plan.has_edits ? reinterpret_cast<const u8*>(Tables::of_row().edited())[first / kVector] : 0;
   if (edited) {
-    const float* edit = row.edit_values + edit_index(first);
+    const float* edit = row.edit_values + edit_index(Tables::of_row(), first);
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
       if (edited >> i & 1) values.set(i, *edit++);
@@ -173,20 +213,51 @@ DEVICE_CALL Floats adjusted_values(Floats values, int first) {
   return values;
 }
 
-DEVICE Floats values_at(View view, int first) {
-  const Floats values = load_floats(row.logits, row.dtype, first, row.span);
-  return view == kAdjusted && row.adjusted ? adjusted_values(values, first) : values;
+DEVICE float adjusted_value(u32 id) {
+  const Tables tables = Tables::of_row();
+  if (row.plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1) return row.edit_values[edit_index(tables, id)];
+  if (is_masked(id)) return -INFINITY;
+  return UNLIKELY(row.plan.is_dense) ? dense_value(id) : load_float(row.logits, row.dtype, id);
 }
 
-DEVICE_CALL float adjusted_value_at(int id) {
-  if (!is_allowed(id)) return -INFINITY;
-  if (row.has_edits && row.tables.edited[id / kStrip] >> id % kStrip & 1) return row.edit_values[edit_index(id)];
-  return dense_value(id);
-}
+// One view of the row, with what reading it takes held in registers.
+struct Reader {
+  const char* logits = row.logits;
+  Span span = row.span;
+  int dtype = row.dtype;
+  bool adjusts;
 
-DEVICE float value_at(View view, int id) {
-  if (!row.span.holds(id)) return -INFINITY;
-  return view == kAdjusted && row.adjusted ? adjusted_value_at(id) : load_float(row.logits, row.dtype, id);
-}
+  DEVICE explicit Reader(View view) : adjusts((view == kAdjusted) & row.plan.adjusted) {}
+
+  DEVICE float operator[](u32 id) const {
+    return !span.holds(id) ? -INFINITY : UNLIKELY(adjusts) ? adjusted_value(id) : load_float(logits, dtype, id);
+  }
+  DEVICE Floats eight(u32 first) const { return adjusts ? adjusted_values(first) : load_floats(logits, dtype, first, span); }
+
+  DEVICE void prefetch_strip(u32 strip) const {
+    if (span.holds(strip * kStrip)) prefetch(logits + strip * kStrip * bytes_of(dtype));
+  }
+
+  // A bit for each token of these vectors, within one strip, that may be `least` or more. That must be finite.
+  template <int kVectors>
+  DEVICE u32 may_reach(u32 first, float least) const {
+    constexpr u32 kAll = ~0u >> (32 - kVectors * kVector);
+    if (UNLIKELY(adjusts && row.plan.is_dense)) return kAll;
+    u32 bits = 0;
+    if (kVectors > 1 && dtype == kBfloat16 && is_whole(logits + 2 * first, first, kVectors * kVector, span)) {
+      const auto* start = reinterpret_cast<const __nv_bfloat16*>(logits) + first;
+#pragma unroll  // with no branch between the loads, all are in flight at once
+      for (int v = 0; v < kVectors; ++v) bits |= Vector<__nv_bfloat16>::load_aligned(start + v * kVector).at_least(least) << v * kVector;
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < kVectors * kVector; i += kVector)
+        bits |= with_vector(logits, dtype, first + i, span, [&](const auto& vector) { return vector.at_least(least); }) << i;
+    }
+    if (!adjusts || !row.plan.has_edits) return bits;
+    return bits | (Tables::of_row().edited()[first / kStrip] >> first % kStrip & kAll);
+  }
+};
+
+DEVICE_CALL float value_at(View view, u32 id) { return Reader(view)[id]; }
 
 }  // namespace trt_sampler

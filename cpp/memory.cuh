@@ -5,8 +5,18 @@
 
 namespace trt_sampler {
 
+// The kernel is compiled once for each place that its tables can lie in.
+#ifndef TRT_SAMPLER_TABLES_SPILL
+#define TRT_SAMPLER_TABLES_SPILL false
+#endif
+constexpr bool kTablesSpill = TRT_SAMPLER_TABLES_SPILL;
+
 constexpr int kListCapacity = 2048;  // bounds every "best n"; args.py holds the limits to it
 constexpr int kMaxPicked = 2048;     // past this many strips, walking all of them is as quick
+constexpr int kShortList = 128;  // up to here four threads a key sort the list, and one warp trims it
+constexpr int kBins = 1024;
+constexpr int kStripsPerChunk = kChunk / kStrip;
+constexpr int kMaxListedBounds = 4 * kListCapacity;  // they borrow the list up to a vocabulary of 262,144
 constexpr int kMaxNodes = 128;
 constexpr int kMaxBeams = 1024;
 constexpr int kMaxSharedEdits = 2 * kListCapacity;  // their tallies borrow the list
@@ -31,107 +41,176 @@ struct BeamCandidate {
   int token : 24, finish : 8;
 };
 
-struct ChunkSummary {
-  u32 top, raw_top;                // ordered
-  float sum, raw_sum, raw_moment;  // of weights relative to that top
+// Sums are of weights relative to the chunk's own top.
+struct alignas(16) ChunkSummary {
+  u32 top, raw_top;  // ordered
+  float sum, raw_sum;
 };
 
 // Which logits a table or a walk is about.
 enum View : int { kAdjusted, kRaw };
 
-// Tables by strip. They lie in shared memory, or in the block's lease where the vocabulary is too large.
-struct Tables {
-  u32* edited;      // a bit for each token that a bias, penalty or ban touches
-  u32* first_edit;  // for each four strips, the index of their first edit
-  ChunkSummary* chunks;
-  u16* best[2];  // by View: the high half of the strip's ordered maximum
-  u8* lifts;
-
-  static __host__ __device__ int num_chunks(int vocab_size) { return (vocab_size + kChunk - 1) / kChunk; }
-  static __host__ __device__ int bytes(int vocab_size) {
-    return (num_chunks(vocab_size) * (32 * (4 + 1 + 2 + 2 + 1) + sizeof(ChunkSummary)) + 15) / 16 * 16;
-  }
-  static DEVICE Tables at(char* memory, int vocab_size) {
-    const int strips = 32 * num_chunks(vocab_size);
-    return {reinterpret_cast<u32*>(memory),
-            reinterpret_cast<u32*>(memory + 4 * strips),
-            reinterpret_cast<ChunkSummary*>(memory + 10 * strips),
-            {reinterpret_cast<u16*>(memory + 5 * strips), reinterpret_cast<u16*>(memory + 7 * strips)},
-            reinterpret_cast<u8*>(memory + 9 * strips)};
-  }
+// The ids that a row holds: all of the vocabulary, or a shard. Tables cover its chunks in full.
+struct Span {
+  u32 begin, end;
+  DEVICE bool holds(u32 id) const { return id >= begin && id < end; }
+  DEVICE u32 first_chunk() const { return begin / kChunk; }
+  DEVICE u32 end_chunk() const { return (end + kChunk - 1) / kChunk; }
+  DEVICE u32 first_strip() const { return first_chunk() * kStripsPerChunk; }
+  DEVICE u32 end_strip() const { return end_chunk() * kStripsPerChunk; }
 };
 
-// The ids that a row holds: all of the vocabulary, or a shard.
-struct Span {
-  int begin, end;
-  DEVICE bool holds(int id) const { return id >= begin && id < end; }
-  DEVICE int first_strip() const { return begin / kStrip; }
-  DEVICE int end_strip() const { return (end + kStrip - 1) / kStrip; }
-  DEVICE int first_chunk() const { return begin / kChunk; }
-  DEVICE int end_chunk() const { return (end + kChunk - 1) / kChunk; }
+// What a block has to do with its row.
+struct Plan {
+  u32 active : 1;      // not padding, a finished sequence, or a node behind a draft that is no token
+  u32 streams : 1;     // the logits are needed
+  u32 adjusted : 1;    // they are not taken as they are
+  u32 has_edits : 1;   // see edits.cuh
+  u32 is_dense : 1;    // an adjustment touches every token
+  u32 shifted : 1;     // a beam's logits turn into logprobs first
+  u32 sums_raw : 1, sums_moment : 1, sums_kept : 1, bounds : 1;  // what the stream works out on the way
+  u32 greedy : 1;
+  u32 needs_kept : 1;  // the kept set's floor and mass, which a draw alone can often do without
+  u32 draws : 1;       // the ending starts with the plain draw
+  u32 is_plain : 1;    // and commits that token at once
+  u32 is_beam : 1;
+};
+
+// The kept set: the tokens with a key of `floor` or more.
+struct Kept {
+  Key floor;
+  Mass mass;
+  int count;   // 0 if the set is not in the list
+  int sorted;  // how many of the row's best tokens the list holds
+
+  DEVICE bool holds(Key key) const { return key >= floor; }
+};
+
+// How logits turn into weights (the best token's is 1) and logprobs.
+struct Softmax {
+  float top, inverse_temperature, log_sum;
+
+  DEVICE float scaled(float value) const { return __fmul_rn(value - top, inverse_temperature); }
+  DEVICE float bits(float value) const { return (value - top) * (inverse_temperature * kLog2e); }
+  DEVICE float weight(float value) const { return fast_exp2(bits(value)); }
+  DEVICE Mass mass(float value) const { return to_mass(weight(value)); }
+  DEVICE float logprob(float value) const { return scaled(value) - log_sum; }
+};
+
+struct Word {
+  int last, kind, prefix_at, prefix_length;
 };
 
 // What the block knows about its row. One thread writes a field, and a barrier comes before any other reads it.
-struct Row {
-  Header header;  // a copy
-  int* record;
-  int slot, entry, node, place;
-  bool active;   // false for padding, a finished sequence, or a node behind a draft that is no token
-  bool streams;  // whether the logits are needed at all
-  int error;
+// Keeping this out of registers is what lets the rare paths be calls that spill nothing.
+struct alignas(16) Row {
+  // A copy of the record's first 256 bytes, which one load a lane brings.
+  Header header;
+  Word first_words[(256 - sizeof(Header)) / sizeof(Word)];
 
-  const char* logits;  // where id 0 would be
-  int dtype;
+  alignas(16) const char* logits;  // where id 0 would be
   Span span;
-  Tables tables;
+  int dtype, num_chunks;
+  int* record;
+  int slot, entry, node, place, logits_row;
   char* lease;
+  int lease_index, error;
 
   // Adjustments.
-  bool adjusted, has_edits, shifted;
-  const float *processed, *embedding_bias;
+  const float* processed;
   const u32 *bitmask, *allowed;
-  float shift_top, shift_log;  // what turns a beam's logits into logprobs
   float* edit_values;
+  float shift_top, shift_log;  // what turns a beam's logits into logprobs
+  int num_edits;
 
   // The draw.
-  bool greedy, needs_kept, sums_kept, sums_raw;
+  alignas(16) Plan plan;
+  int position;  // of its token
   float inverse_temperature, raw_inverse_temperature;
-  int score_flags;
-  int given_token;
-  Noise noise;
-  int lifts_purpose;  // of the noise that the lifts were made from, or -1
+  int score_flags, purpose;
+  bool is_given;
+  int token;
+  Kept kept;
 
   // Drafts.
-  int depth, position;  // drafts before this node; index of its token
-  int rule, num_active, next_draft;
+  int depth;  // how many lead to this node
+  int rule, num_active;
+  bool has_draft;  // whether a rule other than the strict one verifies `next_draft`
+  int next_draft;
   const char* draft_row;
-  int drafts[kMaxNodes], path[kMaxNodes];        // the token that leads to each node; those that lead here
+
+  // From here on nothing is cleared.
+  alignas(16) int drafts[kMaxNodes];             // by node: the token that leads to it
+  int path[kMaxNodes];                           // the drafts that lead here
   int8_t parents[kMaxNodes], depths[kMaxNodes];  // by node; the depth is -1 where it is not active
+
+  // What the ending has found.
+  u32 tops[2];  // by View, ordered
+  Mass whole_mass;
+  Softmax raw;
+  float raw_entropy;
+  Verdict verdict;
+
+  DEVICE Noise noise() const { return {header.seed, u32(position), u32(header.sample), u32(purpose)}; }
+  DEVICE Softmax softmax() const { return {unordered(tops[kAdjusted]), inverse_temperature}; }
 };
 
 struct Scratch {
   union alignas(16) {
     Key list[kListCapacity];
     u32 tallies[kMaxSharedEdits];
+    u16 bounds[kMaxListedBounds];
     Verdict verdicts[kMaxNodes];
   };
-  u32 bins[kThreads];
-  union {
-    struct {
-      u16 picked[kMaxPicked];
-      u32 bins_high[kThreads];
-    };
+  u32 bins[kBins], coarse_bins[32];
+  union alignas(16) {
+    u16 picked[kMaxPicked];
+    Key scores[kShortList];
     struct {
       u16 taken[kMaxBeams], offered[kMaxBeams], chosen[kMaxBeams];
     } beams;
   };
   int num_listed, num_picked;
-  Key best;
 };
 
 [[maybe_unused]] static __shared__ Row row;
 [[maybe_unused]] static __shared__ Scratch scratch;
+// A call could reach the kernel's parameter only through L2, so calls get this copy.
+[[maybe_unused]] static __shared__ Launch shared_launch;
 extern __shared__ uint4 dynamic_memory[];  // the tables, unless they spill, and then the edits' values
+
+// The row's tables. They lie in shared memory, or in the block's lease where the vocabulary is too large for that.
+struct Tables {
+  char* memory;
+  int chunks;
+
+  static __host__ __device__ int chunks_of(int vocab_size) { return (vocab_size + kChunk - 1) / kChunk; }
+  static __host__ __device__ int bytes(int chunks) {
+    return (chunks * (kBoundsAt + (chunks * kStripsPerChunk > kMaxListedBounds ? 64 : 0) + 4) + 15) / 16 * 16;
+  }
+  static DEVICE Tables of_row() {
+    return {kTablesSpill ? row.lease : reinterpret_cast<char*>(dynamic_memory), row.num_chunks};
+  }
+
+  // By strip: the high half of its ordered maximum. A row that is not adjusted has only the first.
+  DEVICE u16* best(View view) const { return at<u16>(64 * view); }
+  // By strip: a bit for each token that a bias, penalty or ban touches. By four strips: their first edit's index.
+  DEVICE u32* edited() const { return at<u32>(128); }
+  DEVICE u32* first_edit() const { return at<u32>(256); }
+  DEVICE ChunkSummary* summaries() const { return at<ChunkSummary>(288); }
+  // By strip, in fp16: how far its best score can be above its chunk's top. A race over strips needs no list.
+  DEVICE u16* bounds() const { return bounds_fit() ? scratch.bounds : at<u16>(kBoundsAt); }
+  // By chunk: the sum of each raw weight times its log2.
+  DEVICE float* moments() const { return at<float>(kBoundsAt + (bounds_fit() ? 0 : 64)); }
+
+ private:
+  static constexpr int kBoundsAt = 288 + sizeof(ChunkSummary);
+  template <class T>
+  DEVICE T* at(int bytes_a_chunk) const {
+    return reinterpret_cast<T*>(memory + bytes_a_chunk * chunks);
+  }
+  DEVICE bool bounds_fit() const { return chunks * kStripsPerChunk <= kMaxListedBounds; }
+};
 
 // The workspace: a lock for each lease, then the arrays below, then the leases.
 DEVICE Verdict* verdicts_of(const Launch& launch, int slot) {
@@ -149,9 +228,10 @@ DEVICE BeamCandidate* beam_candidates_of(const Launch& launch, int slot) {
 // block that can be resident at once, so the search ends. Called by one thread.
 DEVICE void take_lease(const Launch& launch) {
   int* locks = reinterpret_cast<int*>(launch.workspace);
-  int index = blockIdx.x % launch.num_leases;
-  while (atomicCAS(locks + index, 0, 1)) index = (index + 1) % launch.num_leases;
+  int index = blockIdx.x % launch.num_resident;
+  while (atomicCAS(locks + index, 0, 1)) index = (index + 1) % launch.num_resident;
   __threadfence();
+  row.lease_index = index;
   row.lease = launch.workspace + launch.leases_at + index * launch.lease_bytes;
 }
 
@@ -160,7 +240,7 @@ DEVICE void return_lease(const Launch& launch) {
   if (threadIdx.x || !row.lease) return;
   __threadfence();
   atomicExch(
-      reinterpret_cast<int*>(launch.workspace) + (row.lease - launch.workspace - launch.leases_at) / launch.lease_bytes,
+      reinterpret_cast<int*>(launch.workspace) + row.lease_index,
       0);
 }
 

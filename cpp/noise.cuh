@@ -29,22 +29,23 @@ struct Noise {
 
   static DEVICE float uniform(u32 bits) { return (bits + 0.5f) * 0x1p-32f; }
 
-  // Each half works from the end of the interval that fp32 resolves, so E is never 0 or infinite.
+  // -log(1 - u). Each branch works from the end of the interval that fp32 resolves, so E is never 0 or infinite.
   static DEVICE float exponential(u32 bits) {
-    const float small = -log1pf(-uniform(bits & 0x7fffffffu)), large = -__logf(uniform(~bits));
-    return bits >> 31 ? large : small;
+    const float u = uniform(bits);
+    float series = 1.f / 7;  // below 1/8, seven terms reach fp32's precision
+#pragma unroll
+    for (int term = 6; term; --term) series = fmaf(series, u, 1.f / term);
+    return bits >> 29 ? -fast_log(uniform(~bits)) : __fmul_rn(series, u);
   }
 
-  // -log E of a token.
-  DEVICE float gumbel(int id) const {
-    const uint2 strip = hash(id / kStrip);
+  // -log E of a token, given the hash of its strip.
+  DEVICE float gumbel(u32 id, uint2 strip) const {
     const float fresh = exponential(hash(id | 1u << 31).x);
-    return -__logf(exponential(strip.x) / kStrip + (strip.y % kStrip == id % kStrip ? 0.f : fresh));
+    return -fast_log(fmaf(exponential(strip.x), 1.f / kStrip, (strip.y ^ id) % kStrip ? fresh : 0.f));
   }
 
-  // An upper bound on -log E over a strip, in sixths of a bit. It uses E >= u, and rounds up past any error.
-  static constexpr float kLiftUnit = kLn2 / 6;
-  DEVICE u8 lift(int strip) const { return static_cast<int>(6 * (37 - __log2f(hash(strip).x + 0.5f)) + 1.01f); }
+  // An upper bound on -log E over a strip. It uses E >= u, with a margin that covers all rounding.
+  static DEVICE float lift(uint2 strip) { return 0.01f - fast_log(uniform(strip.x) / kStrip); }
 };
 
 }  // namespace trt_sampler

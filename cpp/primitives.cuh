@@ -8,11 +8,15 @@
 #include "layout.h"
 
 #define DEVICE __device__ __forceinline__
-// For code with several callers or few: one copy keeps the common path small and its registers free.
+#define UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+// For rare paths. A call spills the registers that live across it, even where it is not taken, so the common paths
+// make calls only where nothing lives: what must last is kept in shared memory.
 #define DEVICE_CALL [[maybe_unused]] static __device__ __noinline__
 
 namespace trt_sampler {
 
+// An instruction that all 16 warps run costs the row about 8 cycles, and a trip to L2 about 400. So on the common
+// paths it is the count of instructions that sets the time, and what one warp can do is left to one warp.
 constexpr int kThreads = 512;  // two blocks fit an SM, so one streams while the other selects
 constexpr int kWarps = kThreads / 32;
 constexpr int kVector = 8;    // tokens in a 16-byte load of 16-bit logits
@@ -21,8 +25,14 @@ constexpr int kChunk = 1024;  // tokens that a warp streams at once: four loads 
 constexpr u32 kAllLanes = ~0u;
 constexpr float kLog2e = 1.44269504089f, kLn2 = 0.69314718056f;
 
-DEVICE int lane() { return threadIdx.x % 32; }
-DEVICE int warp() { return threadIdx.x / 32; }
+DEVICE u32 lane() { return threadIdx.x % 32; }
+
+// Read afresh each time: the compiler would otherwise keep `warp() == 0` for the whole kernel, in local memory.
+DEVICE u32 warp() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / 32;
+}
 
 // Floats as unsigned ints in the same order. Adding 0 turns -0 into 0, and any NaN into the one above +inf.
 DEVICE u32 ordered(float value) {
@@ -48,9 +58,18 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
+
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+DEVICE float fast_log(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return __fmul_rn(x, kLn2);
 }
 
 // Integer sums do not depend on their order, so no launch shape or race of atomics can change a decision.
@@ -96,14 +115,19 @@ DEVICE T block_reduce(T x) {
   return Op::in_warp(x);
 }
 
-template <class T>
-DEVICE T warp_inclusive_sum(T x) {
+// The shuffle itself says whether a lane has a neighbour that far back.
+DEVICE u32 warp_inclusive_sum(u32 x) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T other = __shfl_up_sync(kAllLanes, x, distance);
-    if (lane() >= distance) x += other;
-  }
+  for (int distance = 1; distance < 32; distance *= 2)
+    asm volatile("{.reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t;}" : "+r"(x) : "r"(distance));
   return x;
+}
+
+// In pieces that cannot overflow, whose shuffles overlap.
+DEVICE u64 warp_inclusive_sum(u64 x) {
+  constexpr u32 kPiece = (1u << 26) - 1;
+  const u64 low = warp_inclusive_sum(static_cast<u32>(x) & kPiece), middle = warp_inclusive_sum(static_cast<u32>(x >> 26) & kPiece);
+  return low + (middle << 26) + (static_cast<u64>(warp_inclusive_sum(static_cast<u32>(x >> 52))) << 52);
 }
 
 // The sum over the threads before this one, and over all.

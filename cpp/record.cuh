@@ -21,31 +21,36 @@ DEVICE int token_at(int position) {
   return position < committed ? __ldg(row.record + row.header.tokens_at + position) : row.path[position - committed];
 }
 
-struct Word {
-  int last, kind, prefix_at, prefix_length;
+// The words follow the header, so the first few came with it.
+DEVICE Word word_at(int index) {
+  if (index < sizeof row.first_words / sizeof(Word)) return row.first_words[index];
+  const int* words = row.record + row.header.words_at + 4 * index;
+  return {__ldg(words), __ldg(words + 1), __ldg(words + 2), __ldg(words + 3)};
+}
 
-  static DEVICE Word at(int index) {
-    const int* words = row.record + row.header.words_at + 4 * index;
-    return {__ldg(words), __ldg(words + 1), __ldg(words + 2), __ldg(words + 3)};
-  }
+// Whether its last token would complete the word here. Bad words see the prompt; the others only the output.
+DEVICE bool is_due(const Word& word) {
+  const int start = row.position - word.prefix_length;
+  if (start < (word.kind == WordKind::BAD ? 0 : row.header.prompt_length)) return false;
+#pragma unroll 1
+  for (int i = word.prefix_length - 1; i >= 0; --i)
+    if (token_at(start + i) != __ldg(row.record + word.prefix_at + i)) return false;
+  return true;
+}
 
-  // Whether `last` would complete it here. Bad words see the prompt; the others only the output.
-  DEVICE bool is_due() const {
-    const int start = row.position - prefix_length;
-    if (start < (kind == WordKind::BAD ? 0 : row.header.prompt_length)) return false;
-    for (int i = prefix_length - 1; i >= 0; --i)
-      if (token_at(start + i) != __ldg(row.record + prefix_at + i)) return false;
-    return true;
-  }
-};
-
-// Why this token would end the sequence, or 0. End ids come first in the list, then stop words.
-DEVICE int finish_reason(int token) {
-  for (int index = 0; index < row.header.num_endings; ++index) {
-    const Word word = Word::at(index);
-    if (word.last == token && word.is_due()) return word.kind;
+// Why this token would end the sequence, or 0, going by the endings from `first` on. End ids come before stop words.
+DEVICE int finish_reason(int token, int first = 0, int stride = 1) {
+#pragma unroll 1
+  for (int index = first; index < row.header.num_endings; index += stride) {
+    const Word word = word_at(index);
+    if (word.last == token && is_due(word)) return word.kind;
   }
   return row.position + 1 >= row.header.max_length ? FinishReason::LENGTH : 0;
+}
+
+// The same, shared among a warp. The lesser reason wins, and 0 is the greatest.
+DEVICE int finish_reason_by_warp(int token) {
+  return __reduce_min_sync(kAllLanes, finish_reason(token, lane(), 32) - 1u) + 1;
 }
 
 // Replaces the header's top_p by its value at this position.
@@ -53,8 +58,9 @@ DEVICE_CALL void decay_top_p() {
   const Header& header = row.header;
   u32 since = header.prompt_length;
   for (int index = header.num_words - 1; index >= 0; --index) {  // reset ids come last
-    const Word word = Word::at(index);
+    const Word word = word_at(index);
     if (word.kind != WordKind::TOP_P_RESET) break;
+    #pragma unroll 1
     for (int position = header.prompt_length + threadIdx.x; position < row.position; position += kThreads)
       if (token_at(position) == word.last) since = max(since, position + 1);
   }

@@ -18,7 +18,7 @@ struct DraftDistribution {
   static DEVICE DraftDistribution of_row(const Launch& launch) {
     DraftDistribution q{launch.draft_columns, launch.draft_dtype, launch.draft_width,
                         launch.draft_rows_are_logits != 0};
-    if (q.from_logits) q.softmax = softmax_by_pass(row.draft_row, q.dtype, {0, q.width}, row.inverse_temperature);
+    if (q.from_logits) q.softmax = softmax_by_pass(row.draft_row, q.dtype, {0, u32(q.width)}, row.inverse_temperature);
     return q;
   }
 
@@ -36,34 +36,35 @@ struct Residual {
   Softmax softmax;
   float total, weight;  // the kept tokens' weight; the block rule's chance of getting this far
 
-  DEVICE float p(float value) const { return softmax.weight(value) / total; }
+  DEVICE float p(float value) const { return __fdividef(softmax.weight(value), total); }
   DEVICE float fraction(float value, int id) const {
     const float draft = q(id);
-    return fmaxf(weight - (draft > 0 ? draft / p(value) : 0), 0);
+    return fmaxf(weight - (draft > 0 ? __fdividef(draft, p(value)) : 0), 0);
   }
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
 };
 
 DEVICE Noise noise_for(int purpose) {
-  Noise noise = row.noise;
+  Noise noise = row.noise();
   noise.purpose = purpose | row.depth << 8;
   return noise;
 }
 
-DEVICE bool passes(float chance) {
+DEVICE_CALL bool passes(float chance) {
   return (noise_for(Purpose::ACCEPTANCE).hash(0).x + 0.5) * 0x1p-32 < chance;  // in double: never 0 or 1
 }
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
-DEVICE float draft_ratio(const Residual& residual, const Kept& kept) {
+DEVICE float draft_ratio(const Residual& residual) {
   const float q = residual.q(row.next_draft), value = value_at(kAdjusted, row.next_draft);
   if (!(q > 0 && q < INFINITY)) return NAN;
-  return kept.holds(make_key(value, row.next_draft)) ? residual.p(value) / q : 0;
+  return row.kept.holds(make_key(value, row.next_draft)) ? residual.p(value) / q : 0;
 }
 
 // Block verification's chance that the drafts up to this node are kept; NaN if the draft ends before it.
 DEVICE float block_weight(const Launch& launch) {
   float weight = 1;
+#pragma unroll 1
   for (int node = 0; node < row.node; ++node) {
     const float ratio = ratios_of(launch, row.slot)[node];
     if (isnan(ratio)) return NAN;
@@ -75,54 +76,46 @@ DEVICE float block_weight(const Launch& launch) {
 // Whether block verification may end here, for a node that verifies no draft.
 DEVICE bool can_stop_without_draft(const Launch& launch) { return row.node == 0 || passes(block_weight(launch)); }
 
-DEVICE_CALL int draw_residual(Strips strips, Kept kept, Residual residual) {
-  const Noise noise = noise_for(Purpose::RESIDUAL);
-  const int token = race(strips, kept, residual.softmax, noise, residual);
+DEVICE int draw_residual(const Residual& residual) {
+  const int token = race_in_kept(noise_for(Purpose::RESIDUAL), residual);
   // Empty if p and q agree to within rounding, or if q is no distribution.
-  return token >= 0 ? token : race(strips, kept, residual.softmax, noise, NoHandicap{});
+  return token >= 0 ? token : race_in_kept(noise_for(Purpose::RESIDUAL), NoHandicap{});
+}
+
+// Whether block verification may end at this node, which has a draft.
+DEVICE_CALL bool can_stop_before_draft(Residual residual) {
+  if (row.node == 0 || !(residual.weight > 0)) return row.node == 0;
+  const Mass left = sum_kept([&](float value, int id) { return to_mass(residual.softmax.weight(value) * residual.fraction(value, id)); });
+  const float mass = from_mass(left) / residual.total;
+  return left && passes(mass / (mass + (1 - residual.weight)));
 }
 
 struct Verified {
-  Kept kept;
   int token;
   bool can_stop;
 };
 
-// Rejection sampling and block verification, for a node with a draft. Mode::WEIGH stops at the ratio.
-DEVICE_CALL Verified verify_by_probability(const Launch& launch, Strips strips, Softmax softmax) {
-  const DraftDistribution q = DraftDistribution::of_row(launch);
-  const Kept kept = find_kept(strips, softmax);
-  Residual residual{q, softmax, from_mass(kept.mass), 1};
-  const float ratio = draft_ratio(residual, kept);
+// Rejection sampling and block verification, for a node with a draft and its kept set. Mode::WEIGH stops at the ratio.
+DEVICE_CALL Verified verify_by_probability(const Launch& launch) {
+  Residual residual{DraftDistribution::of_row(launch), row.softmax(), from_mass(row.kept.mass), 1};
+  const float ratio = draft_ratio(residual);
   const bool by_block = row.rule == Acceptance::BLOCK;
   if (launch.mode == Mode::WEIGH) {
     if (threadIdx.x == 0) ratios_of(launch, row.slot)[row.node] = ratio;
     return {};
   }
-  if (isnan(ratio))
-    return {kept, race(strips, kept, softmax, row.noise, NoHandicap{}), by_block && can_stop_without_draft(launch)};
-
-  bool rejects = !by_block && !passes(ratio);
-  if (by_block) {
-    residual.weight = block_weight(launch);
-    rejects = row.node == 0;
-    if (!rejects && residual.weight > 0) {
-      const Mass left = sum_kept(strips, kept, [&](float value, int id) {
-        return to_mass(softmax.weight(value) * residual.fraction(value, id));
-      });
-      const float mass = from_mass(left) / residual.total;
-      rejects = left && passes(mass / (mass + (1 - residual.weight)));
-    }
-  }
-  return {kept, rejects ? draw_residual(strips, kept, residual) : row.next_draft, rejects};
+  if (isnan(ratio)) return {race_in_kept(row.noise(), NoHandicap{}), by_block && can_stop_without_draft(launch)};
+  if (by_block) residual.weight = block_weight(launch);
+  const bool rejects = by_block ? can_stop_before_draft(residual) : !passes(ratio);
+  return {rejects ? draw_residual(residual) : row.next_draft, rejects};
 }
 
 // The lossy rule: a draft stands if it is among the best few, and close to the best.
-DEVICE_CALL bool is_close_enough(const Launch& launch, Strips strips, Kept kept) {
+DEVICE_CALL bool is_close_enough(const Launch& launch) {
   const float value = value_at(kAdjusted, row.next_draft);
   const Key key = make_key(value, row.next_draft);
-  if (!(unordered(strips.top) - value <= launch.relaxed_margin) || !(row.greedy || kept.holds(key))) return false;
-  return count_reaching(strips, key + 1) < launch.relaxed_top_n;
+  if (!(row.softmax().top - value <= launch.relaxed_margin) || !(row.plan.greedy || row.kept.holds(key))) return false;
+  return count_reaching(Strips::of(kAdjusted), key + 1) < launch.relaxed_top_n;
 }
 
 }  // namespace trt_sampler

@@ -11,78 +11,90 @@ DEVICE int* scores_at(const Launch& launch, int place) {
 
 // The distribution that the request's logprobs are about.
 struct Scored {
-  Strips strips;
+  View view;
   Softmax softmax;
   Key floor;
 
+  static DEVICE Scored of_row() {
+    if (!(row.score_flags & Flag::PROCESSED)) return {kRaw, row.raw, 0};
+    return {kAdjusted, {row.softmax().top, row.inverse_temperature, logf(from_mass(row.kept.mass))}, row.kept.floor};
+  }
+
   DEVICE float logprob(Key key) const { return key >= floor ? softmax.logprob(value_of(key)) : -INFINITY; }
-  DEVICE Key key_of(int id) const { return make_key(value_at(strips.view, id), id); }
+  DEVICE Key key_of(int id) const { return make_key(value_at(view, id), id); }
 };
 
 // Returns how many of the row's best tokens the list then holds.
-DEVICE_CALL int write_kept_set(const Launch& launch, Strips strips, Kept kept) {
-  const int count = kept.count ? kept.count : count_reaching(strips, kept.floor);
+DEVICE_CALL int write_kept_set(const Launch& launch, int sorted) {
+  const int count = row.kept.count ? row.kept.count : count_reaching(Strips::of(kAdjusted), row.kept.floor);
   if (threadIdx.x == 0) scores_at(launch, row.place)[ScoreColumn::KEPT_COUNT] = count;
   const int written = launch.kept_ids ? min(count, launch.kept_width) : 0;
-  if (kept.sorted < written) kept.sorted = list_best(strips, written, kAnyFinite);
+  if (sorted < written) sorted = sort_best(Strips::of(kAdjusted), written, kAnyFinite);
+#pragma unroll 1
   for (int index = threadIdx.x; index < written; index += kThreads)
     launch.kept_ids[static_cast<i64>(row.place) * launch.kept_width + index] = id_of(scratch.list[index]);
-  return kept.sorted;
+  return sorted;
 }
 
-DEVICE_CALL float kept_entropy(Strips strips, Kept kept, Softmax softmax) {
-  const Mass moment =
-      sum_kept(strips, kept, [&](float value, int) { return to_mass(-moment_of(softmax.bits(value))); });
-  return softmax.log_sum + kLn2 * from_mass(moment) / from_mass(kept.mass);
+DEVICE_CALL void write_entropy(const Launch& launch) {
+  float entropy = row.raw_entropy;
+  if (row.score_flags & Flag::PROCESSED) {
+    const Softmax softmax = Scored::of_row().softmax;
+    const Mass moment = sum_kept([&](float value, int) { return to_mass(-moment_of(softmax.bits(value))); });
+    entropy = softmax.log_sum + kLn2 * from_mass(moment) / from_mass(row.kept.mass);
+  }
+  if (threadIdx.x == 0) scores_at(launch, row.place)[ScoreColumn::ENTROPY] = __float_as_int(entropy);
 }
 
-// `sorted` is how many of this view's best tokens the list holds.
-DEVICE int rank_of(Strips strips, Key key, int sorted) {
-  if (!sorted || key < scratch.list[sorted - 1]) return 1 + count_reaching(strips, key + 1);
-  int rank = 1;
-  for (int first = 0; first < sorted; first += kThreads)
-    rank += __syncthreads_count(first + threadIdx.x < sorted && scratch.list[first + threadIdx.x] > key);
-  return rank;
-}
+// Writes what does not depend on the token. `sorted` is how many of the adjusted row's best tokens the list holds;
+// it returns the same for the row that the logprobs are about.
+DEVICE int write_row_scores(const Launch& launch, int sorted) {
+  if (row.score_flags & Flag::ENTROPY) write_entropy(launch);
+  if (row.score_flags & Flag::KEPT_IDS) sorted = write_kept_set(launch, sorted);
+  const View view = row.score_flags & Flag::PROCESSED ? kAdjusted : kRaw;
+  if (view == kRaw && row.plan.adjusted) sorted = 0;
+  // A few more cost next to nothing, and usually hold the drawn token's rank too.
+  const int num_top = min(row.header.num_top, launch.num_top);
+  if (sorted < num_top) sorted = sort_best(Strips::of(view), max(num_top, 24), kAnyFinite);
 
-// Writes what does not depend on the token, and puts the rest into `picks` for commit to write.
-DEVICE_CALL void write_scores(const Launch& launch, Tops tops, Kept kept, Pick* picks, int num_picks) {
-  const int flags = row.score_flags;
-  const bool processed = flags & Flag::PROCESSED;
-  const Strips adjusted{kAdjusted, tops.adjusted};
+  const int named_at = ScoreColumn::TOP + 2 * launch.num_top, num_named = min(row.header.num_named, launch.scores_width - named_at);
+  const int first = kThreads - 1 - threadIdx.x;  // warp 0 has the token to see to
+  if (first >= max(max(num_top, num_named), 1)) return sorted;
+  const Scored scored = Scored::of_row();
   int* out = scores_at(launch, row.place);
-
-  float entropy = 0;
-  Softmax raw = row.sums_raw ? streamed_raw_softmax(tops.raw, entropy) : Softmax{};
-  Scored scored{{kRaw, tops.raw}, raw, 0};
-  if (processed) {
-    scored = {adjusted, {unordered(tops.adjusted), row.inverse_temperature, logf(from_mass(kept.mass))}, kept.floor};
-    if (flags & Flag::ENTROPY) entropy = kept_entropy(adjusted, kept, scored.softmax);
-  }
-  if (flags & Flag::RAW_LOGPROB && raw.inverse_temperature != 1)
-    raw = softmax_by_pass(row.logits, row.dtype, row.span, 1);
-  int sorted = flags & Flag::KEPT_IDS ? write_kept_set(launch, adjusted, kept) : kept.sorted;
-  if (!processed && row.adjusted) sorted = 0;
-
-  const int num_top = min(row.header.num_top, launch.num_top), named_at = ScoreColumn::TOP + 2 * launch.num_top;
-  // A few more cost nothing, and usually hold the drawn token's rank too.
-  if (sorted < num_top) sorted = list_best(scored.strips, max(num_top, 48), kAnyFinite);
-  for (int index = threadIdx.x; index < num_top; index += kThreads) {
+  if (first == 0) out[ScoreColumn::NAMED_AT] = named_at;
+#pragma unroll 1
+  for (int index = first; index < num_top; index += kThreads) {
     out[ScoreColumn::TOP + 2 * index] = index < sorted ? id_of(scratch.list[index]) : -1;
-    out[ScoreColumn::TOP + 2 * index + 1] =
-        __float_as_int(index < sorted ? scored.logprob(scratch.list[index]) : -INFINITY);
+    out[ScoreColumn::TOP + 2 * index + 1] = __float_as_int(index < sorted ? scored.logprob(scratch.list[index]) : -INFINITY);
   }
-  for (int index = threadIdx.x; index < min(row.header.num_named, launch.scores_width - named_at); index += kThreads)
+#pragma unroll 1
+  for (int index = first; index < num_named; index += kThreads)
     out[named_at + index] = __float_as_int(scored.logprob(scored.key_of(row.record[row.header.named_at + index])));
-  if (threadIdx.x == 0) out[ScoreColumn::ENTROPY] = __float_as_int(entropy), out[ScoreColumn::NAMED_AT] = named_at;
+  return sorted;
+}
 
-  for (int index = 0; index < num_picks; ++index) {
-    Pick& pick = picks[index];
-    const Key key = scored.key_of(pick.token);
-    // Relaxed acceptance can emit a draft that is not a greedy row's best token.
-    pick.logprob = processed && row.greedy ? 0 : scored.logprob(key);
-    if (flags & Flag::RAW_LOGPROB) pick.raw_logprob = raw.logprob(value_at(kRaw, pick.token));
-    if (flags & Flag::LOGPROBS) pick.rank = rank_of(scored.strips, key, sorted);
+// Fills in `pick`, which is in shared memory and holds its token, by thread 0. `sorted` is from write_row_scores().
+DEVICE_CALL void score_pick(Pick& pick, int sorted) {
+  const int flags = row.score_flags, token = pick.token;
+  const Scored scored = Scored::of_row();
+  const Key key = scored.key_of(token);
+  // Relaxed acceptance can emit a draft that is not a greedy row's best token.
+  if (threadIdx.x == 0) pick.logprob = flags & Flag::PROCESSED && row.plan.greedy ? 0 : scored.logprob(key);
+  if (flags & Flag::LOGPROBS) {
+    u32 ahead = 0;
+    if (!sorted || key < scratch.list[sorted - 1]) {
+      ahead = count_reaching(Strips::of(scored.view), key + 1);
+    } else if (warp() == 0) {
+#pragma unroll 1
+      for (int index = lane(); index < sorted; index += 32) ahead += scratch.list[index] > key;
+      ahead = Sum::in_warp(ahead);
+    }
+    if (threadIdx.x == 0) pick.rank = 1 + ahead;
+  }
+  if (flags & Flag::RAW_LOGPROB) {
+    const Softmax raw = row.raw.inverse_temperature == 1 ? row.raw : softmax_by_pass(row.logits, row.dtype, row.span, 1);
+    if (threadIdx.x == 0) pick.raw_logprob = raw.logprob(value_at(kRaw, token));
   }
 }
 

@@ -1,4 +1,5 @@
 // Sorts the block's list of distinct keys, greatest first. The list is ready for all threads on return.
+// Each sort returns the count, so that no caller has to hold it across the call.
 #pragma once
 
 #include "memory.cuh"
@@ -6,72 +7,88 @@
 namespace trt_sampler {
 
 // Four threads a key count the keys ahead of it.
-DEVICE void sort_short_list(int count) {
-  const int index = threadIdx.x / 4;
-  const Key key = index < count ? scratch.list[index] : 0;
+DEVICE int sort_short_list(u32 count) {
+  const u32 index = threadIdx.x / 4;
+  const bool warp_works = warp() * 8 < count;
+  Key key = 0;
   int place = 0;
-  if (index < count) {
-#pragma unroll 8
-    for (int other = threadIdx.x % 4; other < count; other += 4) place += scratch.list[other] > key;
+  if (warp_works) {
+    if (index < count) key = scratch.list[index];
+#pragma unroll 1
+    for (u32 first = threadIdx.x % 4; first < count; first += 32) {
+#pragma unroll
+      for (u32 i = 0; i < 32; i += 4) {
+ const Key other = scratch.list[first + i];  // past the count it is stale, and harmless to read
+ if ((first + i < count) & (other > key)) ++place;
+}
+    }
+    place += __shfl_xor_sync(kAllLanes, place, 1);
+    place += __shfl_xor_sync(kAllLanes, place, 2);
   }
-  place += __shfl_xor_sync(kAllLanes, place, 1);
-  place += __shfl_xor_sync(kAllLanes, place, 2);
   __syncthreads();  // all reads come before the first write
   if (index < count && threadIdx.x % 4 == 0) scratch.list[place] = key;
   __syncthreads();
+  return count;
 }
 
-// A counting sort into one bin a thread, and then each key counts those ahead of it in its bin.
-DEVICE_CALL void sort_long_list(int count) {
-  constexpr int kEach = kListCapacity / kThreads, kHalf = kThreads / 2;
-  Key keys[kEach], greatest = 0, least_inverted = 0;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    keys[i] = threadIdx.x + i * kThreads < count ? scratch.list[threadIdx.x + i * kThreads] : 0;
-    if (keys[i]) greatest = max(greatest, keys[i]), least_inverted = max(least_inverted, ~keys[i]);
-  }
-  scratch.bins[threadIdx.x] = 0;
-  const float high = value_of(block_reduce<Max>(greatest));
-  const Key least = ~block_reduce<Max>(least_inverted);
-  const float per_value = __fdividef(kHalf - 1, high - value_of(least)),
-              per_id = __fdividef(kHalf - 1, id_of(least) + 1);
+// A value in the same order as the keys. Equal bf16 logits, which come by the hundred, are spread out by their ids.
+DEVICE u32 spread_value(Key key, int id_shift) {
+  const u32 value = key >> 32, low = value & 0xffff, id = min(static_cast<u32>(id_of(key)) >> id_shift, 0x7fffu);
+  const bool negative = value < 0x80000000u, on_grid = low == (negative ? 0xffff : 0);
+  return (value & 0xffff0000u) | (on_grid == negative ? 0x8000 : 0) | (on_grid ? 0x7fff - id : low >> 1);
+}
 
-  // Ties gather at the least value, so that value gets half of the bins, by id. A NaN converts to bin 0.
-  int bins[kEach], places[kEach];
+// A counting sort by value, and then each key counts those ahead of it in its bin.
+DEVICE_CALL int sort_long_list(u32 count) {
+  constexpr int kEach = kListCapacity / kThreads;
+  const int id_shift = max(27 - __clz(row.num_chunks - 1), 0);  // leaves 15 bits
+  Key keys[kEach] = {};
+  u32 bins[kEach] = {}, places[kEach] = {}, high = 0, low_inverted = 0;
+  const auto for_own = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const bool is_least = keys[i] >> 32 == least >> 32;
-    const float bin = is_least ? id_of(keys[i]) * per_id : (high - value_of(keys[i])) * per_value;
-    bins[i] = is_least * kHalf + min(__float2int_rz(bin), kHalf - 1);
-    if (keys[i]) places[i] = atomicAdd(&scratch.bins[bins[i]], 1);
-  }
+    for (int i = 0; i < kEach; ++i)
+      if (threadIdx.x + i * kThreads < count) visit(i);
+  };
+    for_own([&](int i) {
+    keys[i] = scratch.list[threadIdx.x + i * kThreads];
+    bins[i] = spread_value(keys[i], id_shift);
+    high = max(high, bins[i]), low_inverted = max(low_inverted, ~bins[i]);
+  });
+  high = block_reduce<Max>(high);
+  reinterpret_cast<uint2*>(scratch.bins)[threadIdx.x] = {};
+  const u32 low = ~block_reduce<Max>(low_inverted);
+
+  // Logits crowd towards the least, which the square evens out. Within an octave or two their bits are even enough.
+  const bool by_bits = high - low < 1 << 24;
+  const auto depth = [&](u32 value) { return by_bits ? static_cast<float>(high - value) : unordered(high) - unordered(value); };
+  const float scale = __fdividef(1, depth(low));
+  for_own([&](int i) {
+    const float fraction = depth(bins[i]) * scale;  // a NaN converts to bin 0
+    bins[i] = min(__float2uint_rz((by_bits ? fraction : fraction * fraction) * (kBins - 1)), kBins - 1);
+    places[i] = atomicAdd(&scratch.bins[bins[i]], 1);
+  });
   __syncthreads();
+  uint2& sizes = reinterpret_cast<uint2*>(scratch.bins)[threadIdx.x];
   u32 total;
-  const u32 size = scratch.bins[threadIdx.x], start = block_exclusive_sum(size, total);
-  scratch.bins[threadIdx.x] = start | (start + size) << 16;
+  const u32 start = block_exclusive_sum(sizes.x + sizes.y, total), middle = start + sizes.x;
+  sizes = {start | middle << 16, middle | (middle + sizes.y) << 16};
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    if (keys[i]) scratch.list[(scratch.bins[bins[i]] & 0xffff) + places[i]] = keys[i];
+  for_own([&](int i) {
+    bins[i] = scratch.bins[bins[i]];
+    scratch.list[(bins[i] & 0xffff) + places[i]] = keys[i];
+  });
   __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    if (!keys[i]) continue;
-    const u32 bounds = scratch.bins[bins[i]];
-    places[i] = bounds & 0xffff;
-#pragma unroll 4
-    for (u32 other = bounds & 0xffff; other < bounds >> 16; ++other) places[i] += scratch.list[other] > keys[i];
-  }
+  for_own([&](int i) {
+    places[i] = bins[i] & 0xffff;
+#pragma unroll 1
+    for (u32 other = places[i]; other < bins[i] >> 16; ++other) places[i] += scratch.list[other] > keys[i];
+  });
   __syncthreads();  // all reads come before the first write
-#pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    if (keys[i]) scratch.list[places[i]] = keys[i];
+  for_own([&](int i) { scratch.list[places[i]] = keys[i]; });
   __syncthreads();
+  return count;
 }
 
-DEVICE void sort_list(int count) {
-  if (count <= kThreads / 4) return sort_short_list(count);
-  sort_long_list(count);
-}
+DEVICE int sort_list(int count) { return count > kShortList ? sort_long_list(count) : sort_short_list(count); }
 
 }  // namespace trt_sampler

@@ -3,227 +3,286 @@
 // Idea:      keep only each strip's maximum, and each chunk's maximum and sums. Whatever is decided later re-reads
 //            the few strips that can matter, mostly from cache.
 // Invariant: a chunk's sums are made in one fixed order, whichever block or variant streams it.
-// Cost:      one read of the row, shared among the blocks of a cluster, which write into the leader's tables.
+// Cost:      one read of the row, shared among the blocks of a cluster, whose first then collects their tables.
 #pragma once
 
+#include "cluster.cuh"
 #include "logits.cuh"
 
 namespace trt_sampler {
 
 constexpr int kVectorsPerLane = kChunk / kVector / 32;
 
-// A lane's part of a chunk. The warp's loads are coalesced, so four neighbouring lanes share each strip.
+DEVICE u32 first_id_in(u32 chunk, int vector) { return chunk * kChunk + (vector * 32 + lane()) * kVector; }
+DEVICE u32 own_strip_in(u32 chunk) { return chunk * kStripsPerChunk + lane() % 4 * 8 + lane() / 4; }
+
+// A lane's part of a chunk. The warp's loads are coalesced.
 template <class T>
 struct Chunk {
   Vector<T> vectors[kVectorsPerLane];
 
-  static DEVICE int first_id(int chunk, int vector) { return chunk * kChunk + (vector * 32 + lane()) * kVector; }
-
-  static DEVICE Chunk load(const char* address, int index, Span span) {
+  static DEVICE Chunk load(const char* address, u32 index, Span span) {
     const T* logits = reinterpret_cast<const T*>(address);
     Chunk chunk;
-    if (reinterpret_cast<uintptr_t>(logits) % 16 == 0 && index * kChunk >= span.begin &&
-        (index + 1) * kChunk <= span.end) {
+    if (is_whole(logits, index * kChunk, kChunk, span)) {
+      const T* mine = logits + first_id_in(index, 0);
 #pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load_aligned(logits + first_id(index, v));
+      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load_aligned(mine + v * 32 * kVector);
     } else {
+      const u32 ahead = index * kChunk + lane() * kStrip;  // these loads wait for each other, so start them all
+      if (span.holds(ahead)) prefetch(logits + ahead);
 #pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load(logits, first_id(index, v), span);
+      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load(logits, first_id_in(index, v), span);
     }
     return chunk;
   }
-
-  static DEVICE int own_strip(int chunk) { return chunk * 32 + lane() % 4 * 8 + lane() / 4; }
 };
 
-// From the ordered maximum of each of a lane's vectors: the lane's own, and the high half of its own strip's.
-template <class TopOf>
-DEVICE u32 maxima(TopOf top_of, u32& of_strip) {
-  u32 tops[kVectorsPerLane];
-#pragma unroll
-  for (int v = 0; v < kVectorsPerLane; ++v) tops[v] = top_of(v);
-  const u32 low = __byte_perm(tops[0], tops[1], 0x7632), high = __byte_perm(tops[2], tops[3], 0x7632);
-  u32 pair = __vmaxu2(lane() & 2 ? high : low, __shfl_xor_sync(kAllLanes, lane() & 2 ? low : high, 2));
-  pair = __vmaxu2(pair, __shfl_xor_sync(kAllLanes, pair, 1));
-  of_strip = lane() & 1 ? pair >> 16 : pair & 0xffff;
-  return max(max(tops[0], tops[1]), max(tops[2], tops[3]));
+// The maximum of this lane's own strip, or NaN. Four neighbouring lanes share each strip, and each lane has a part
+// of four strips, so they trade maxima until each holds one.
+template <class T>
+DEVICE float own_strip_top(const Chunk<T>& chunk) {
+  const auto a = chunk.vectors[0].top(), b = chunk.vectors[1].top(), c = chunk.vectors[2].top(), d = chunk.vectors[3].top();
+  const bool far = lane() & 2, odd = lane() & 1;
+  if constexpr (Vector<T>::kIsFloat) {
+    const float first = max_or_nan(far ? c : a, __shfl_xor_sync(kAllLanes, far ? a : c, 2));
+    const float second = max_or_nan(far ? d : b, __shfl_xor_sync(kAllLanes, far ? b : d, 2));
+    return max_or_nan(odd ? second : first, __shfl_xor_sync(kAllLanes, odd ? first : second, 1));
+  } else {
+    using Pair = typename Vector<T>::Pair;
+    const auto fold = [](Pair left, Pair right) { return __hmax2_nan(Pair{left.x, right.x}, Pair{left.y, right.y}); };
+    const Pair low = fold(a, b), high = fold(c, d);
+    Pair pair = __hmax2_nan(far ? high : low, __shfl_xor_sync(kAllLanes, far ? low : high, 2));
+    pair = __hmax2_nan(pair, __shfl_xor_sync(kAllLanes, pair, 1));
+    return static_cast<float>(odd ? pair.y : pair.x);
+  }
 }
 
 // Weight times its log2. Below the clamp the weight is 0, and -inf would make that a NaN.
 DEVICE float moment_of(float bits) { return fast_exp2(bits) * fmaxf(bits, -200.f); }
 
-// The sum over a chunk of each token's weight relative to `top`, or of its moment.
-template <bool kMoment, class VectorAt>
-DEVICE float chunk_sum(VectorAt vector_at, u32 ordered_top, float inverse_temperature) {
-  const float top = unordered(max(ordered_top, kOrderedLowest)), scale = inverse_temperature * kLog2e;
-  float sums[2] = {};
+// Calls visit(value, 0 or 1) for a lane's tokens. The number lets a sum keep two chains of additions in flight.
+template <class T, class Visit>
+DEVICE void for_own_tokens(const Chunk<T>& chunk, Visit visit) {
 #pragma unroll
   for (int v = 0; v < kVectorsPerLane; ++v) {
-    const auto vector = vector_at(v);
+    const Vector<T> vector = chunk.vectors[v].opaque();
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const float bits = (vector[i] - top) * scale;
-      sums[i % 2] += kMoment ? moment_of(bits) : fast_exp2(bits);
-    }
+    for (int i = 0; i < kVector; ++i) visit(vector[i], i % 2);
   }
-  return Sum::in_warp(sums[0] + sums[1]);
 }
 
-// A NaN or +inf comes back as such, even where a ban would hide it.
-DEVICE_CALL u32 dense_top(int first, u32 dropped) {
-  const Floats values = dense_values(load_floats(row.logits, row.dtype, first, row.span), first);
-  return values.top() < INFINITY ? ordered(values.without(dropped).top()) : kOrderedInfinity;
-}
-
-// The maxima after adjustments: edited and masked tokens drop out, and each strip's edits come back in.
 template <class T>
-DEVICE u32 adjusted_maxima(const Chunk<T>& chunk, int index, u32& of_strip) {
-  const int strip = Chunk<T>::own_strip(index);
-  const u32 edited = row.has_edits ? row.tables.edited[strip] : 0, of_own_strip = edited | ~allowed_bits(strip);
-  const bool dense = has_dense_adjustments();
-  const u32 top = maxima(
-      [&](int v) {
-        const u32 dropped = __shfl_sync(kAllLanes, of_own_strip, v, 4) >> lane() % 4 * kVector;
-        return dense ? dense_top(Chunk<T>::first_id(index, v), dropped)
-                     : ordered(chunk.vectors[v].without(dropped).top());
-      },
-      of_strip);
-  if (!edited) return top;
-  const float* edits = row.edit_values + edit_index(strip * kStrip);
-  float best = -INFINITY;
-  for (int i = 0; i < __popc(edited); ++i) best = fmaxf(best, edits[i]);
-  of_strip = max(of_strip, ordered(best) >> 16);
-  return max(top, ordered(best));
+DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax) {
+  float sums[2] = {};
+  for_own_tokens(chunk, [&](float value, int chain) { sums[chain] += softmax.weight(value); });
+  return sums[0] + sums[1];
 }
 
-// These two read the chunk again, from cache, to spare the stream's registers.
-DEVICE_CALL float adjusted_sum(int index, u32 top) {
-  return chunk_sum<false>([&](int v) { return values_at(kAdjusted, Chunk<float>::first_id(index, v)); }, top,
-                          row.inverse_temperature);
+// The clamp keeps a chunk that is all -inf from making NaNs.
+DEVICE Softmax below(u32 top, float inverse_temperature) { return {unordered(max(top, kOrderedLowest)), inverse_temperature}; }
+
+// How far a strip's best score can be above its chunk's top.
+DEVICE u16 strip_bound(const Noise& noise, u32 strip, u32 top, u32 chunk_top) {
+  return __half_as_ushort(__float2half_ru(below(chunk_top, row.inverse_temperature).scaled(unordered(top)) + Noise::lift(noise.hash(strip))));
 }
 
-DEVICE_CALL float raw_moment(int index, u32 top) {
-  return chunk_sum<true>([&](int v) { return values_at(kRaw, Chunk<float>::first_id(index, v)); }, top,
-                         row.raw_inverse_temperature);
-}
-
-// Which chunks a warp streams, and where it reports.
+// Which chunks a warp streams: the cluster's blocks take turns, 16 chunks each.
 struct Share {
-  int first, stride;
-  i64 to_leader;  // from an address in this block's tables to the same in the leader's
+  u32 first, stride;
 
-  template <class T>
-  DEVICE T* in_leader(T* table) const {
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(table) + to_leader);
-  }
+  static DEVICE Share of(u32 rank, u32 blocks, Span span) { return {span.first_chunk() + rank * kWarps + warp(), blocks * kWarps}; }
+  static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) { return (chunk - span.first_chunk()) / kWarps & (blocks - 1); }
 };
 
-// `chunk` is the warp's first, which the caller has loaded.
-template <class T, bool kIsAdjusted>
-DEVICE void stream_from(Chunk<T> chunk, Share share) {
-  const int end = row.span.end_chunk();
-  for (int index = share.first; index < end;) {
-    const int strip = Chunk<T>::own_strip(index);
-    const auto raw = [&](int v) { return chunk.vectors[v].opaque(); };
-    ChunkSummary summary{};
-    u32 best;
-    summary.top = summary.raw_top = Max::in_warp(maxima([&](int v) { return ordered(chunk.vectors[v].top()); }, best));
-    if (row.sums_raw) summary.raw_sum = chunk_sum<false>(raw, summary.raw_top, row.raw_inverse_temperature);
-    if constexpr (kIsAdjusted) {
-      share.in_leader(row.tables.best[kRaw])[strip] = best;
-      summary.top = Max::in_warp(adjusted_maxima(chunk, index, best));
-      if (row.sums_kept) summary.sum = adjusted_sum(index, summary.top);
-    } else if (row.sums_kept) {
-      summary.sum = chunk_sum<false>(raw, summary.top, row.inverse_temperature);
-    }
-    if (row.sums_raw && row.score_flags & Flag::ENTROPY) summary.raw_moment = raw_moment(index, summary.raw_top);
-    share.in_leader(row.tables.best[kAdjusted])[strip] = best;
-    if (lane() == 0) share.in_leader(row.tables.chunks)[index] = summary;
+enum Adjustments { kNone, kSparse, kDense };
 
+// Fills the tables for one chunk, all but the bounds. Returns the ordered top of the lane's strip, and the chunk's.
+template <Adjustments kAdjustments, class T>
+DEVICE uint2 summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan) {
+  const u32 strip = own_strip_in(index);
+  u32 top = ordered(own_strip_top(chunk));
+  ChunkSummary summary{};
+  summary.top = summary.raw_top = Max::in_warp(top);
+  if (UNLIKELY(plan.sums_moment)) {  // in one walk with the sum, or the compiler would hold every weight for a second
+    const Softmax softmax = below(summary.raw_top, row.raw_inverse_temperature);
+    float sums[2] = {}, moment = 0;
+    for_own_tokens(chunk, [&](float value, int chain) { sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value)); });
+    summary.raw_sum = Sum::in_warp(sums[0] + sums[1]), moment = Sum::in_warp(moment);
+    if (lane() == 0) tables.moments()[index] = moment;
+  } else if (plan.sums_raw) {
+    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row.raw_inverse_temperature)));
+  }
+
+  // Edited and masked tokens drop out of the chunk, and each strip's edits come back in.
+  const float *edits = nullptr, *edits_end = nullptr;
+  if constexpr (kAdjustments != kNone) {
+    tables.best(kRaw)[strip] = top >> 16;
+    const u32 edited = plan.has_edits ? tables.edited()[strip] : 0, dropped = edited | masked_bits(strip);
+#pragma unroll
+    for (int v = 0; v < kVectorsPerLane; ++v) {
+      u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
+      if constexpr (kAdjustments == kDense) {
+        chunk.vectors[v] = dense_values(chunk.vectors[v], first_id_in(index, v));
+        if (!(chunk.vectors[v].top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
+      }
+      chunk.vectors[v] = chunk.vectors[v].without(bits);
+    }
+    float best = own_strip_top(chunk);
+    if (edited) edits = row.edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);
+#pragma unroll 1
+    for (const float* edit = edits; edit != edits_end; ++edit) best = max_or_nan(best, *edit);
+    top = ordered(best);
+    summary.top = Max::in_warp(top);
+  }
+  if (plan.sums_kept) {
+    const Softmax softmax = below(summary.top, row.inverse_temperature);
+    float sum = lane_sum(chunk, softmax);
+#pragma unroll 1
+    for (const float* edit = edits; edit != edits_end; ++edit) sum += softmax.weight(*edit);
+    summary.sum = Sum::in_warp(sum);
+  }
+  tables.best(kAdjusted)[strip] = top >> 16;
+  if (lane() == 0) tables.summaries()[index] = summary;
+  return {top, summary.top};
+}
+
+// `chunk` is the warp's first, and load(index) gives the others.
+template <Adjustments kAdjustments, class T, class Load>
+DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
+  const Plan plan = row.plan;
+  const Tables tables = Tables::of_row();
+#pragma unroll 1
+  for (u32 index = share.first; index < end;) {
+    const u32 strip = own_strip_in(index);
+    const uint2 tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
     index += share.stride;
-    if (index < end) chunk = Chunk<T>::load(row.logits, index, row.span);
-    if (row.lifts_purpose >= 0)
-      share.in_leader(row.tables.lifts)[strip] = row.noise.lift(strip);  // while the loads fly
+    if (index < end) chunk = load(index);
+    if (plan.bounds) tables.bounds()[strip] = strip_bound(row.noise(), strip, tops.x, tops.y);  // while the loads fly
   }
 }
 
-template <class T, bool kIsAdjusted>
+template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream(Share share) {
-  if (share.first < row.span.end_chunk())
-    stream_from<T, kIsAdjusted>(Chunk<T>::load(row.logits, share.first, row.span), share);
+  const char* logits = row.logits;
+  const Span span = row.span;
+  const auto load = [&](u32 index) {
+    if constexpr (kAdjustments != kDense) {
+      return Chunk<T>::load(logits, index, span);
+    } else {
+      Chunk<float> chunk;
+#pragma unroll
+      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = load_floats(logits, row.dtype, first_id_in(index, v), span);
+      return chunk;
+    }
+  };
+  if (share.first < span.end_chunk()) stream_from<kAdjustments>(load(share.first), share, span.end_chunk(), load);
 }
 
-template <bool kIsAdjusted>
+template <Adjustments kAdjustments>
 DEVICE void stream_any_dtype(Share share) {
-  if (row.dtype == kBfloat16) return stream<__nv_bfloat16, kIsAdjusted>(share);
-  if (row.dtype == kFloat16) return stream<__half, kIsAdjusted>(share);
-  stream<float, kIsAdjusted>(share);
+  if (row.dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>(share);
+  if (row.dtype == kFloat16) return stream<kAdjustments, __half>(share);
+  stream<kAdjustments, float>(share);
 }
 
-// Each warp works these out for itself from the chunk table, which needs no barrier.
+// Streams this block's share of the row, or all of it.
+DEVICE void stream_row(bool alone) {
+  const Share share = alone ? Share::of(0, 1, row.span) : Share::of(Cluster().rank, Cluster().size, row.span);
+  if (!row.plan.adjusted) return stream_any_dtype<kNone>(share);
+  if (!row.plan.is_dense) return stream_any_dtype<kSparse>(share);
+  stream<kDense, float>(share);
+}
+
+// The leader copies the other blocks' parts of the tables into its own.
+DEVICE void collect_tables(u32 blocks) {
+  const Plan plan = row.plan;
+  const Tables tables = Tables::of_row();
+  const Span span = row.span;
+#pragma unroll 1
+  for (u32 strip = span.first_strip() + threadIdx.x * 8; strip < span.end_strip(); strip += kThreads * 8) {
+    const u32 chunk = strip / kStripsPerChunk, rank = Share::rank_for(chunk, blocks, span);
+    if (rank == 0) continue;
+    const bool has_summary = strip % kStripsPerChunk == 0;
+    uint4 *best = reinterpret_cast<uint4*>(tables.best(kAdjusted) + strip), *raw = reinterpret_cast<uint4*>(tables.best(kRaw) + strip);
+    uint4 *bounds = reinterpret_cast<uint4*>(tables.bounds() + strip), *summary = reinterpret_cast<uint4*>(tables.summaries() + chunk);
+    uint4 copies[4] = {Cluster::read(best, rank)};
+    if (plan.adjusted) copies[1] = Cluster::read(raw, rank);
+    if (plan.bounds) copies[2] = Cluster::read(bounds, rank);
+    if (has_summary) copies[3] = Cluster::read(summary, rank);
+    *best = copies[0];
+    if (plan.adjusted) *raw = copies[1];
+    if (plan.bounds) *bounds = copies[2];
+    if (has_summary) *summary = copies[3];
+    if (has_summary & plan.sums_moment) tables.moments()[chunk] = Cluster::read(tables.moments() + chunk, rank);
+  }
+}
+
+// Calls visit(summary, index) for this lane's share of the chunks, four at a time.
+template <class Visit>
+DEVICE void for_summaries(Visit visit) {
+  const ChunkSummary* summaries = Tables::of_row().summaries();
+  const u32 end = row.span.end_chunk();
+#pragma unroll 1
+  for (u32 first = row.span.first_chunk() + lane(); first < end; first += 4 * 32) {
+#pragma unroll
+    for (u32 i = 0; i < 4 * 32; i += 32) visit(first + i < end ? summaries[first + i] : ChunkSummary{}, first + i);
+  }
+}
+
+// These two are for one warp each. A chunk past the end has a sum of 0, which the clamp keeps from becoming NaN.
+DEVICE void sum_whole_mass(u32 top) {
+  const Softmax softmax{unordered(top), row.inverse_temperature};
+  Mass mass = 0;
+  for_summaries([&](ChunkSummary chunk, u32) { mass += to_mass(chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest)))); });
+  mass = Sum::in_warp(mass);
+  if (lane() == 0) row.whole_mass = mass;
+}
+
+DEVICE void sum_raw_softmax(u32 raw_top) {
+  Softmax softmax = below(raw_top, row.raw_inverse_temperature);
+  const bool has_moments = row.plan.sums_moment;
+  float sum = 0, moment = 0;
+  for_summaries([&](ChunkSummary chunk, u32 index) {
+    const float bits = softmax.bits(unordered(max(chunk.raw_top, kOrderedLowest)));
+    sum += chunk.raw_sum * fast_exp2(bits);
+    if (has_moments && chunk.raw_top) moment += Tables::of_row().moments()[index] * fast_exp2(bits) + chunk.raw_sum * moment_of(bits);
+  });
+  sum = fmaxf(Sum::in_warp(sum), 1.f);  // 0 only for a row that is all -inf
+  softmax.log_sum = fast_log(sum);
+  const float entropy = has_moments ? softmax.log_sum - __fdividef(Sum::in_warp(moment) * kLn2, sum) : 0;
+  if (lane() == 0) row.raw = softmax, row.raw_entropy = entropy;
+}
+
 struct Tops {
   u32 adjusted, raw;  // ordered
 
-  static DEVICE Tops of_row() {
-    Tops tops{};
-    for (int index = row.span.first_chunk() + lane(); index < row.span.end_chunk(); index += 32) {
-      const ChunkSummary& chunk = row.tables.chunks[index];
-      tops = {max(tops.adjusted, chunk.top), max(tops.raw, chunk.raw_top)};
-    }
-    return {Max::in_warp(tops.adjusted), Max::in_warp(tops.raw)};
+  // Why the row can give no token, or 0.
+  DEVICE int error() const {
+    if (raw >= kOrderedInfinity) return RowError::RAW_NOT_FINITE;
+    if (adjusted >= kOrderedInfinity || row.error) return RowError::ADJUSTED_NOT_FINITE;
+    return adjusted < kOrderedLowest ? RowError::NOTHING_LEFT : 0;
   }
 };
 
-// Why a streamed row can give no token, or 0.
-DEVICE int error_of(Tops tops) {
-  if (tops.raw >= kOrderedInfinity) return RowError::RAW_NOT_FINITE;
-  if (tops.adjusted >= kOrderedInfinity || row.error) return RowError::ADJUSTED_NOT_FINITE;
-  return tops.adjusted < kOrderedLowest ? RowError::NOTHING_LEFT : 0;
-}
-
-// How logits turn into weights (the best token's is 1) and logprobs.
-struct Softmax {
-  float top, inverse_temperature, log_sum;
-
-  DEVICE float scaled(float value) const { return __fmul_rn(value - top, inverse_temperature); }
-  DEVICE float bits(float value) const { return (value - top) * (inverse_temperature * kLog2e); }
-  DEVICE float weight(float value) const { return fast_exp2(bits(value)); }
-  DEVICE Mass mass(float value) const { return to_mass(weight(value)); }
-  DEVICE float logprob(float value) const { return scaled(value) - log_sum; }
-};
-
-// The mass of the whole adjusted row. Needs `row.sums_kept`.
-DEVICE Mass streamed_mass(Softmax softmax) {
-  Mass mass = 0;
-  for (int index = row.span.first_chunk() + lane(); index < row.span.end_chunk(); index += 32) {
-    const ChunkSummary& chunk = row.tables.chunks[index];
-    mass += to_mass(chunk.sum * softmax.weight(unordered(chunk.top)));
-  }
-  return Sum::in_warp(mass);
-}
-
-// The raw row's softmax, and with Flag::ENTROPY its entropy. Needs `row.sums_raw`.
-DEVICE Softmax streamed_raw_softmax(u32 raw_top, float& entropy) {
-  Softmax softmax{unordered(max(raw_top, kOrderedLowest)), row.raw_inverse_temperature, 0};
-  float sum = 0, moment = 0;
-  for (int index = row.span.first_chunk() + lane(); index < row.span.end_chunk(); index += 32) {
-    const ChunkSummary& chunk = row.tables.chunks[index];
-    const float bits = softmax.bits(unordered(chunk.raw_top));
-    sum += chunk.raw_sum * fast_exp2(bits);
-    moment += chunk.raw_moment * fast_exp2(bits) + chunk.raw_sum * moment_of(bits);
-  }
-  sum = fmaxf(Sum::in_warp(sum), 1.f);  // 0 only for a row that is all -inf
-  softmax.log_sum = logf(sum);
-  entropy = softmax.log_sum - Sum::in_warp(moment) * kLn2 / sum;
-  return softmax;
+// Sums up the chunks. Each warp gets the tops at once; `row` has them and the sums after the next barrier.
+DEVICE Tops summarize_row(Plan plan) {
+  Tops tops{};
+  for_summaries([&](ChunkSummary chunk, u32) { tops = {max(tops.adjusted, chunk.top), max(tops.raw, chunk.raw_top)}; });
+  tops = {Max::in_warp(tops.adjusted), Max::in_warp(tops.raw)};
+  if (threadIdx.x == 0) row.tops[kAdjusted] = tops.adjusted, row.tops[kRaw] = tops.raw;
+  if (UNLIKELY(plan.sums_kept) && warp() == kWarps - 1) sum_whole_mass(tops.adjusted);
+  if (UNLIKELY(plan.sums_raw) && warp() == kWarps - 2) sum_raw_softmax(tops.raw);
+  return tops;
 }
 
 // The softmax of some other row, by a pass of this block alone. A NaN in the row gives a NaN sum.
 DEVICE_CALL Softmax softmax_by_pass(const char* logits, int dtype, Span span, float inverse_temperature) {
   Softmax mine{-FLT_MAX, inverse_temperature, 0};
   float sum = 0;
-#pragma unroll 2
+#pragma unroll 1
   for (int first = threadIdx.x * kVector; first < span.end; first += kThreads * kVector) {
+    if (first + 4 * kThreads * kVector < span.end) prefetch(logits + (first + 4 * kThreads * kVector) * bytes_of(dtype));
     const Floats values = load_floats(logits, dtype, first, span);
     const float before = mine.top;
     mine.top = fmaxf(before, values.top());

@@ -1,80 +1,142 @@
 // Going back to the strips that the stream's table says can matter.
 #pragma once
 
+#include "histogram.cuh"
 #include "stream.cuh"
 
 namespace trt_sampler {
+
+constexpr u32 kFewStrips = kThreads / (kStrip / kVector);  // as many as the block reads at once
 
 // The strips of one view of the row, with that view's ordered maximum.
 struct Strips {
   View view;
   u32 top;
 
-  DEVICE const u16* table() const { return row.tables.best[row.adjusted ? view : kAdjusted]; }
+  static DEVICE Strips of(View view) { return {view, row.tops[view]}; }
+
+  DEVICE const u16* table() const { return Tables::of_row().best(row.plan.adjusted ? view : kAdjusted); }
 
   // 16 bits hold a bf16 logit exactly. For any other they are a bucket, whose two ends bound it.
-  DEVICE bool exact() const { return row.dtype == kBfloat16 && (view == kRaw || !row.adjusted); }
+  DEVICE bool exact() const { return row.dtype == kBfloat16 && (view == kRaw || !row.plan.adjusted); }
 
-  // No token in a strip with this table entry has a greater key.
-  static DEVICE Key ceiling(u32 entry, int strip, bool exact, u32 top) {
-    const bool low_bits_clear = exact && entry >= 0x8000;  // those of a negative number are all set
-    return make_key(min(entry << 16 | (low_bits_clear ? 0 : 0xffffu), top), strip * kStrip);
+  // The bf16 number in a bucket: its least if positive, and its greatest if negative.
+  static DEVICE u32 on_grid(u32 entry) { return entry << 16 | (entry >= 0x8000 ? 0 : 0xffff); }
+
+  // No token in this strip has a greater key.
+  DEVICE Key ceiling(u32 strip) const {
+    const u32 entry = table()[strip];
+    return make_key(exact() ? on_grid(entry) : min(entry << 16 | 0xffff, top), strip * kStrip);
   }
 };
 
-// Calls visit(strip) for this thread's strips. They run along diagonals: free of bank conflicts, and neighbours
-// fall to different warps, which matters because real vocabularies have their best tokens at low ids.
+// A thread's entries of a table: four pairs, far apart. Real vocabularies have their best tokens at low ids, and
+// this spreads those over the threads. Entries past the end are 0.
+struct Entries {
+  static constexpr int kCount = 8;
+  u32 pairs[kCount / 2], first_strip;
+
+  DEVICE u32 operator[](int i) const { return i % 2 ? pairs[i / 2] >> 16 : pairs[i / 2] & 0xffff; }
+  DEVICE u32 strip(u32 i) const { return first_strip + i / 2 * 2 * kThreads + i % 2; }
+
+  DEVICE u32 greatest() const {
+    const u32 pair = __vmaxu2(__vmaxu2(pairs[0], pairs[1]), __vmaxu2(pairs[2], pairs[3]));
+    return max(pair >> 16, pair & 0xffff);
+  }
+
+  // A bit for each entry that is `least` or more.
+  DEVICE u32 at_least(u32 least) const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) bits |= (i % 2 ? pairs[i / 2] : pairs[i / 2] << 16) >= least << 16 ? 1 << i : 0;
+    return bits;
+  }
+};
+
 template <class Visit>
-DEVICE void for_own_strips(Visit visit) {
-  const int end = row.span.end_strip();
-#pragma unroll 8
-  for (int strip = row.span.first_strip() + (threadIdx.x + 32 * lane()) % kThreads; strip < end; strip += kThreads)
-    visit(strip);
+DEVICE void for_own_entries(Strips strips, Visit visit) {
+  const u32* pairs = reinterpret_cast<const u32*>(strips.table());
+  const u32 end = row.span.end_strip() / 2;
+#pragma unroll 1
+  for (u32 first = row.span.first_strip() / 2 + threadIdx.x; first < end; first += Entries::kCount / 2 * kThreads) {
+    Entries entries{{}, 2 * first};
+#pragma unroll
+    for (int i = 0; i < Entries::kCount / 2; ++i) entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
+    visit(entries);
+  }
+}
+
+// Adds strip_of(i) for each set bit i to the picks.
+template <class StripOf>
+DEVICE void pick(u32 bits, StripOf strip_of) {
+  if (!bits) return;
+  const int count = __popc(bits);
+  int at = atomicAdd(&scratch.num_picked, count);
+  if (at + count > kMaxPicked) return;
+#pragma unroll 1
+  do {
+    const u32 i = 31 - __clz(bits);
+    scratch.picked[at++] = strip_of(i);
+    bits ^= 1 << i;
+  } while (bits);
 }
 
 // The strips that passed a test. If there are too many to list it is all strips, and the user tests them again.
 struct Picked {
-  int count;
-  bool listed;
+  u32 count;
+  int all_from;  // the first strip, or -1
 
-  DEVICE int operator[](int index) const { return listed ? scratch.picked[index] : row.span.first_strip() + index; }
+  DEVICE u32 operator[](u32 index) const { return listed() ? scratch.picked[index] : all_from + index; }
+  DEVICE bool listed() const { return all_from < 0; }
 
-  // Also empties the list, which saves its users a barrier.
-  template <class Test>
-  static DEVICE Picked where(Test test) {
-    __syncthreads();  // an earlier walk may still be reading the picks or the list
-    if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
-    u64 passed = 0;  // 64 strips a thread cover the largest vocabulary
-    int first = -1;
-    for_own_strips([&](int strip) {
-      if (first < 0) first = strip;
-      passed |= static_cast<u64>(test(strip)) << (strip - first) / kThreads;
-    });
+  static DEVICE Picked so_far() {
     __syncthreads();
-    if (passed) {
-      for (int at = atomicAdd(&scratch.num_picked, __popcll(passed)); passed && at < kMaxPicked; passed &= passed - 1)
-        scratch.picked[at++] = first + (__ffsll(passed) - 1) * kThreads;
-    }
-    __syncthreads();
-    const int count = scratch.num_picked;
-    return count <= kMaxPicked ? Picked{count, true} : Picked{row.span.end_strip() - row.span.first_strip(), false};
+    const u32 count = scratch.num_picked;
+    return count <= kMaxPicked ? Picked{count, -1} : Picked{row.span.end_strip() - row.span.first_strip(), static_cast<int>(row.span.first_strip())};
   }
 };
+
+// Drops the strips whose bucket is the floor's, but which still hold no key that reaches it.
+DEVICE_CALL u32 without_late_ties(Strips strips, Key floor, u32 bits, u32 first_strip) {
+  const Entries entries{{}, first_strip};
+#pragma unroll 1
+  for (u32 left = bits; left; left &= left - 1)
+    if (strips.ceiling(entries.strip(__ffs(left) - 1)) < floor) bits ^= left & -left;
+  return bits;
+}
+
+// Picks the strips that may hold a key of `floor` or more. The scratch must be clear.
+DEVICE Picked pick_reaching(Strips strips, Key floor, bool splits_ties) {
+  for_own_entries(strips, [&](const Entries& entries) {
+    u32 bits = entries.at_least(floor >> 48);
+    if (splits_ties && bits) bits = without_late_ties(strips, floor, bits, entries.first_strip);
+    pick(bits, [&](u32 i) { return entries.strip(i); });
+  });
+  return Picked::so_far();
+}
+
+// Calls visit(first id) for each vector of these strips.
+template <class Visit>
+DEVICE void for_vectors(Picked picked, const Reader& reader, Visit visit) {
+  constexpr int kPerStrip = kStrip / kVector;
+  if (UNLIKELY(picked.count > kFewStrips)) {  // a thread's reads wait for each other, so start them all
+#pragma unroll 1
+    for (u32 index = threadIdx.x; index < picked.count; index += kThreads)
+      reader.prefetch_strip(picked[index]);
+  }
+#pragma unroll 1
+  for (u32 index = threadIdx.x / kPerStrip; index < picked.count; index += kThreads / kPerStrip)
+    visit(picked[index] * kStrip + threadIdx.x % kPerStrip * kVector);
+}
 
 // Calls visit(values, first id) for every vector that may hold a key of `floor` or more. Empties the list first.
 template <class Visit>
 DEVICE void for_vectors_reaching(Strips strips, Key floor, Visit visit) {
-  const u16* table = strips.table();
-  const bool exact = strips.exact();
-  const Picked picked =
-      Picked::where([&](int strip) { return Strips::ceiling(table[strip], strip, exact, strips.top) >= floor; });
-  constexpr int kPerStrip = kStrip / kVector;
-  const auto first_id = [&](int index) { return picked[index / kPerStrip] * kStrip + index % kPerStrip * kVector; };
-  const int count = picked.count * kPerStrip;
-  for (int index = threadIdx.x; index < count; index += kThreads) {
-    const int first = first_id(index);
-    visit(values_at(strips.view, first), first);
-  }
+  __syncthreads();  // an earlier walk may still be reading the counters
+  if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
+  __syncthreads();
+  const Reader reader(strips.view);
+  for_vectors(pick_reaching(strips, floor, floor >> 32 == strips.top), reader, [&](u32 first) { visit(reader.eight(first), first); });
 }
 
 // The sum of term(value, id) over the tokens with a key of `floor` or more.
@@ -83,10 +145,10 @@ DEVICE T sum_reaching(Strips strips, Key floor, Term term) {
   const float least = value_of(floor);
   const u32 last_id = id_of(floor);
   T sum = 0;
-  for_vectors_reaching(strips, floor, [&](const Floats& values, int first) {
+  for_vectors_reaching(strips, floor, [&](const Floats& values, u32 first) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
-      if (values[i] > least || (values[i] == least && first + i <= last_id)) sum += term(values[i], first + i);
+      if ((values[i] > least) | ((values[i] == least) & (first + i <= last_id))) sum += term(values[i], first + i);
   });
   return block_reduce<Sum>(sum);
 }
@@ -95,26 +157,46 @@ DEVICE_CALL int count_reaching(Strips strips, Key floor) {
   return sum_reaching<u32>(strips, floor, [](float, int) { return 1u; });
 }
 
-DEVICE_CALL Mass mass_reaching(Strips strips, Key floor, Softmax softmax) {
+DEVICE_CALL Mass mass_reaching(Strips strips, Key floor) {
+  const Softmax softmax{unordered(strips.top), row.inverse_temperature};
   return sum_reaching<Mass>(strips, floor, [&](float value, int) { return softmax.mass(value); });
 }
 
-// Lists the tokens with a key of `floor` or more, in any order. A count past the capacity means that some are lost.
-DEVICE_CALL int list_reaching(Strips strips, Key floor) {
-  const float least = value_of(floor);
-  const u32 last_id = id_of(floor);
-  for_vectors_reaching(strips, floor, [&](const Floats& values, int first) {
-    u32 reached = 0;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
-      reached |= (values[i] > least || (values[i] == least && first + i <= last_id)) << i;
-    if (!reached) return;
-    int at = atomicAdd(&scratch.num_listed, __popc(reached));
-    if (at + __popc(reached) > kListCapacity) return;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
-      if (reached >> i & 1) scratch.list[at++] = make_key(values[i], first + i);
-  });
+// Lists those of the tokens `first + i`, for each set bit i, that reach `floor`. Returns whether there was room.
+DEVICE bool list_tokens(const Reader& reader, u32 first, u32 bits, Key floor) {
+#pragma unroll 1
+  while (bits) {
+    const u32 i = 31 - __clz(bits);
+    bits ^= 1 << i;
+    const Key key = make_key(reader[first + i], first + i);
+    if (key < floor) continue;
+    const int at = atomicAdd(&scratch.num_listed, 1);
+    if (at >= kListCapacity) return false;
+    scratch.list[at] = key;
+  }
+  return true;
+}
+
+// Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
+// A count past the capacity means that some are lost. Four lanes a strip are quickest for a few strips.
+DEVICE int list_from_few(View view, Picked picked, Key floor) {
+  const Reader reader(view);
+  const u32 first = picked[threadIdx.x / 4] * kStrip + threadIdx.x % 4 * kVector;
+  if (threadIdx.x / 4 < picked.count) list_tokens(reader, first, reader.may_reach<1>(first, value_of(floor)), floor);
+  __syncthreads();
+  return scratch.num_listed;
+}
+
+// A lane a strip does the least work for many.
+DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
+  const Reader reader(view);
+#pragma unroll 1
+  for (u32 index = threadIdx.x; index < picked.count; index += kThreads) {
+    if (index + kThreads < picked.count) reader.prefetch_strip(picked[index + kThreads]);
+    const u32 first = picked[index] * kStrip;
+    const float least = unordered((floor >> 32) + (first > static_cast<u32>(id_of(floor))));  // later ties do not count
+    if (!list_tokens(reader, first, reader.may_reach<kStrip / kVector>(first, least), floor)) break;
+  }
   __syncthreads();
   return scratch.num_listed;
 }

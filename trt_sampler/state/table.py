@@ -18,7 +18,8 @@ from trt_sampler.state import bans, beams, bias, draw, penalties, scores, words
 from trt_sampler.state.record import Record
 from trt_sampler.transfer import staging, upload
 
-_FEATURES = (draw, penalties, bias, bans, words, scores, beams)
+# The kernel reads the first words along with the header, so they must come right after it.
+_FEATURES = (words, draw, penalties, bias, bans, scores, beams)
 
 
 class NoFreeSlots(ValueError):

@@ -25,6 +25,7 @@ def encode(record: Record, params: SamplingParams, args: Args) -> None:
     entries: list[int] = []
     prefixes: list[int] = []
     total = 0
+    prefixes_at = record.size + WORD_INTS * (count + len(bad))
     for name, kind, words in (
         ("end_id", WordKind.END, ends),
         ("stop_token_ids", WordKind.STOP, stops),
@@ -34,13 +35,13 @@ def encode(record: Record, params: SamplingParams, args: Args) -> None:
         for word in words:
             *prefix, last = ids = as_ids(word)
             checks.in_vocabulary(name, max(ids), args.vocab_size)
-            entries += (last, kind, record.size + len(prefixes), len(prefix))
+            entries += (last, kind, prefixes_at + len(prefixes), len(prefix))
             prefixes += prefix
             total += len(ids) if prefix else 0
             header.lookback = max(header.lookback, len(prefix))
     checks.within_limit("stop_token_ids, with bad_token_ids,", total, "max_word_tokens", args.max_word_tokens)
-    record.append(prefixes)
     header.words_at = record.append(entries)
+    record.append(prefixes)
     header.num_words = len(entries) // WORD_INTS
     header.num_endings = len(ends) + len(stops)
     if bad:

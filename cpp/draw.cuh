@@ -1,0 +1,87 @@
+// The plain draw, by the quickest route that a row's filters allow. All routes give the same token.
+#pragma once
+
+#include "race.cuh"
+
+namespace trt_sampler {
+
+// One warp finds the kept set while four others score the list. Warp 0 gets the token.
+DEVICE int draw_from_short_list(u32 sorted, u32 k, Softmax softmax) {
+  sort_short_list(sorted);
+  const u32 count = min(sorted, k), index = threadIdx.x - 32;
+  if (warp() == 0) trim_list<true>(count, sorted, softmax, 0);
+  if (index < count)
+    scratch.scores[index] = score_of(scratch.list[index], softmax, row.noise(), NoHandicap{});
+  __syncthreads();
+  if (warp()) return -1;
+  const u32 kept = row.kept.count;
+  Key best = 0;
+#pragma unroll
+  for (u32 i = 0; i < kShortList; i += 32) best = max(best, lane() + i < kept ? scratch.scores[lane() + i] : 0);
+  return id_of(Max::in_warp(best));
+}
+
+DEVICE_CALL int draw_from_sorted_list(u32 sorted) {
+  trim_list<false>(min(sorted, row.header.top_k), sorted, row.softmax(), 0);
+  __syncthreads();
+  return row.draft_row ? -1 : race_in_list(row.softmax(), row.noise(), NoHandicap{});
+}
+
+DEVICE_CALL int draw_from_wide_kept() {
+  __syncthreads();  // for what summarize_row() found
+  find_wide_kept();
+  return row.draft_row ? -1 : race_in_kept(row.noise(), NoHandicap{});  // verification has a race of its own
+}
+
+enum Membership { kKept, kDropped, kTooClose };
+
+// Whether top-p keeps this token, by a sum in floats. A close call is left to the exact route.
+DEVICE Membership top_p_membership(Key key) {
+  constexpr float kDoubt = 0x1p-13f;  // above the error of a float sum of 2,048 terms a thread
+  const Strips strips = Strips::of(kAdjusted);
+  const Softmax softmax = row.softmax();
+  const float total = from_mass(mass_after_min_p(strips, min_p_floor(softmax.top))), target = row.header.top_p * total;
+  if (total - softmax.weight(value_of(key)) < target - total * kDoubt) return kKept;  // even if all others are ahead
+  const float ahead = sum_reaching<float>(strips, key + 1, [&](float value, int) { return softmax.weight(value); });
+  return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
+}
+
+DEVICE_CALL int race_above(u32 top, Key floor) { return race_in_strips({kAdjusted, top}, floor, row.noise(), NoHandicap{}); }
+
+// Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
+// kept itself, and if it is not, every kept token is ahead of it.
+DEVICE_CALL int draw_from_nucleus(int token) {
+  constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
+#pragma unroll 1
+  for (int round = 1; token >= 0; ++round) {
+    const Key key = make_key(Reader(kAdjusted)[token], token);
+    const Membership membership = top_p_membership(key);
+    if (membership == kKept) return token;
+    if (membership == kTooClose || round == kMaxRounds) break;
+    reset_scratch();
+    token = race_above(row.tops[kAdjusted], key + 1);
+  }
+  return draw_from_wide_kept();
+}
+
+// Warp 0 gets the token. With `needs_kept`, `row.kept` is set after the next barrier. The scratch must be clear.
+DEVICE int draw(Plan plan, u32 top) {
+  if (plan.greedy) {
+    const int token = warp() ? -1 : best_token(top);
+    if (plan.needs_kept && threadIdx.x == 0) row.kept = {make_key(top, token), to_mass(1)};
+    return token;
+  }
+  const Strips strips{kAdjusted, top};
+  const Key floor = min_p_floor(unordered(top));
+  if (plan.bounds) {
+    const int token = race_above(top, floor);
+    return row.header.top_p < 1 ? draw_from_nucleus(token) : token;
+  }
+  const u32 k = row.header.top_k;
+  if (!k || k > kListCapacity) return draw_from_wide_kept();
+  return with_best(
+      strips, k, floor, [&](int count) { return draw_from_short_list(count, k, {unordered(top), row.inverse_temperature}); },
+      [](int count) { return draw_from_sorted_list(count); });
+}
+
+}  // namespace trt_sampler

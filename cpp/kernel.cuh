@@ -1,0 +1,134 @@
+// The fused kernel: from logits to committed tokens in one launch, for any mix of settings.
+//
+// A cluster of blocks takes one row. It opens the row (open.cuh), prepares the few tokens that bias, penalties and
+// bans touch (edits.cuh), and streams the logits once (stream.cuh). Its first block then takes the row's ending:
+// greedy or a draw (draw.cuh), a draft's verification (rejection.cuh), beam candidates (beam.cuh) or a shard's
+// nominations (shards.cuh). Scores (scores.cuh) and the commit (commit.cuh) come last.
+//
+// Invariant: a row's token depends on its logits and its record alone, never on the batch or the launch shape.
+#pragma once
+
+#include "beam.cuh"
+#include "draw.cuh"
+#include "open.cuh"
+#include "rejection.cuh"
+#include "shards.cuh"
+
+namespace trt_sampler {
+namespace {
+
+// From the plain draw, if there was one, to `row.verdict`.
+DEVICE void decide(const Launch& launch, int error) {
+  const bool verifies = !error && row.draft_row, by_block = row.rule == Acceptance::BLOCK;
+  Verified verified{row.token};
+  if (verifies) {
+    verified = verify_by_probability(launch);
+  } else if (launch.mode == Mode::WEIGH) {
+    if (threadIdx.x == 0) ratios_of(launch, row.slot)[row.node] = NAN;
+  } else if (launch.mode == Mode::ELECT) {
+    verified.token = elect(launch), error = max(-verified.token, 0);
+  } else if (by_block) {
+    verified.can_stop = can_stop_without_draft(launch);
+  } else if (!error && row.has_draft && is_close_enough(launch)) {
+    verified.token = row.next_draft;
+  }
+  // Only a slot that is in the batch twice can leave a row without a token.
+  if (!error && (verified.token < 0 || verified.token >= launch.vocab_size)) error = RowError::NOTHING_LEFT;
+  const bool may_pass_draft = verifies && by_block;
+  if (warp() == 0) {
+    const bool can_finish = !error && row.record;
+    const int finish = can_finish ? finish_reason_by_warp(verified.token) : 0;
+    const int draft_finish = may_pass_draft ? finish_reason_by_warp(row.next_draft) : 0;
+    if (lane() == 0) row.verdict = {{error ? 0 : verified.token, finish}, {row.next_draft, draft_finish}, error, verified.can_stop};
+  }
+  if (error || !row.score_flags) return;
+  __syncthreads();
+  const int sorted = write_row_scores(launch, row.plan.draws ? row.kept.sorted : 0);
+  score_pick(row.verdict.own, sorted);
+  if (may_pass_draft) score_pick(row.verdict.draft, sorted);
+}
+
+// Every ending but the plain one. Warp 0 has the plain draw's token.
+DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
+  if (launch.mode == Mode::NOMINATE) {
+    if (threadIdx.x < 2 && !row.plan.active) nominations_of(launch, 0, row.place)[threadIdx.x] = 0;
+  } else if (row.node == 0 && warp() == 1) {
+    write_entry(launch, row.entry, 0, 0, 0);
+  }
+  if (!row.plan.active) return;
+  if (threadIdx.x == 0 && row.plan.draws) row.token = token;
+  __syncthreads();
+  if (row.plan.is_beam) return end_beam_row(launch);
+  if (launch.mode == Mode::NOMINATE) return nominate(launch, error);
+  decide(launch, error);
+  if (proposes(launch)) {
+    if (threadIdx.x == 0) launch.new_tokens[row.entry] = row.verdict.own.token;
+  } else if (launch.mode != Mode::WEIGH) {
+    commit(launch);
+  }
+}
+
+DEVICE_CALL void conclude(const Launch& launch, int token) {
+  if (UNLIKELY(!row.plan.is_plain)) return end_row(launch, token, 0);
+  if (warp() == 0) commit_plainly(launch, max(token, 0));
+}
+
+DEVICE_CALL void lead(const Launch& launch) {
+  const Plan plan = row.plan;
+  const Tops tops = plan.streams ? summarize_row(plan) : Tops{};
+  const int error = plan.streams ? tops.error() : row.error;
+  if (UNLIKELY(error || !plan.draws)) return end_row(launch, -1, error);
+  conclude(launch, draw(plan, tops.adjusted));
+}
+
+// A warp for each line of the constant cache, so that their misses overlap.
+DEVICE void copy_launch(const Launch& launch) {
+  static_assert(sizeof(Launch) % 8 == 0 && sizeof(Launch) <= 64 * (kWarps - 1));
+  const u32 word = (warp() - 1) * 8 + lane();
+  if (lane() < 8 && word < sizeof(Launch) / 8) reinterpret_cast<u64*>(&shared_launch)[word] = reinterpret_cast<const u64*>(&launch)[word];
+}
+
+DEVICE void open_and_stream(const Launch& launch) {
+  const Cluster cluster;
+  const Location at = Location::of(launch, cluster.index);
+  const Share share = Share::of(cluster.rank, cluster.size, at.span);
+  const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span); };
+
+  // The header is two dependent loads away. The common case starts on its logits meanwhile.
+  const bool starts_early = (launch.dtype == kBfloat16) & (at.logits_row >= 0);
+  const int slot = launch.slots ? __ldg(launch.slots + at.entry) : -1;
+  Chunk<__nv_bfloat16> first_chunk{};
+  if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
+  if (warp() != 0) copy_launch(launch);
+  clear_scratch();
+  if (warp() == 0) open_row(launch, at, slot);
+  __syncthreads();
+
+  const Plan plan = row.plan;
+  if (!plan.streams) return;
+  // Blocks that start together also finish streaming together, and memory then idles while they all select. So in a
+  // long launch each SM's first block gets a head start on its second, and from then on they take turns.
+  if (UNLIKELY(launch.head_start_ns) && blockIdx.x - launch.num_sms < launch.num_sms) __nanosleep(launch.head_start_ns);
+  if ((row.dtype == kBfloat16) & !plan.adjusted) return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
+  if (plan.adjusted & plan.has_edits) build_edits(shared_launch);
+  stream_row(false);
+}
+
+__global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_constant__ Launch launch) {
+  open_and_stream(launch);
+  const Cluster cluster;
+  if (!kTablesSpill && cluster.size > 1) {  // even for an idle row, so that all blocks pass the same barriers
+    cluster.share();
+    if (cluster.rank == 0 && row.plan.streams) collect_tables(cluster.size);
+    cluster.part();
+  }
+  if (cluster.rank == 0) {
+    __syncthreads();
+    if (UNLIKELY(row.plan.active & (row.header.top_p_decay != 0))) decay_top_p();
+    lead(shared_launch);
+  }
+  if (UNLIKELY(row.lease)) return_lease(shared_launch);
+}
+
+}  // namespace
+}  // namespace trt_sampler
