@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,6 +15,12 @@ from setuptools.command.build_ext import build_ext
 
 # Machine code for sm_80 also runs on sm_86 and sm_89. The last target is kept as PTX too, for later GPUs.
 DEFAULT_ARCHS = "80 90 100 120"
+# No fast math: flushed denormals would change the order of logits.
+FLAGS = ["-O3", "-std=c++17", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+SOURCES = Path("cpp")
+# Not setuptools' own build folder, which an editable install throws away.
+BUILT = Path("build/cuda/libtrt_sampler.so")
+RECIPE = BUILT.with_name("recipe.txt")
 
 
 def find_nvcc() -> Path:
@@ -28,9 +36,12 @@ def find_nvcc() -> Path:
     sys.exit("trt-sampler needs nvcc 12 or later: set CUDA_HOME, or build with pip's default build isolation.")
 
 
+def ask(nvcc: Path, question: str) -> str:
+    return subprocess.run([nvcc, question], capture_output=True, text=True, check=False).stdout
+
+
 def known_archs(nvcc: Path) -> list[str]:
-    listed = subprocess.run([nvcc, "--list-gpu-arch"], capture_output=True, text=True, check=False).stdout
-    return re.findall(r"compute_(\d+)", listed)
+    return re.findall(r"compute_(\d+)", ask(nvcc, "--list-gpu-arch"))
 
 
 def arch_flags(nvcc: Path) -> list[str]:
@@ -46,17 +57,45 @@ def arch_flags(nvcc: Path) -> list[str]:
     ]
 
 
+def is_current(recipe: str) -> bool:
+    """Whether the last build had this compiler and these flags, and began after every change to the sources."""
+    if not (BUILT.is_file() and RECIPE.is_file() and RECIPE.read_text() == recipe):
+        return False
+    return all(path.stat().st_mtime < BUILT.stat().st_mtime for path in SOURCES.iterdir())
+
+
+def compile_library(nvcc: Path, flags: list[str], sources: list[str]) -> None:
+    began = time.time()
+    BUILT.parent.mkdir(parents=True, exist_ok=True)
+
+    def compile_source(source: str) -> Path:
+        target = BUILT.with_name(f"{Path(source).stem}.o")
+        subprocess.run([nvcc, *flags, "-c", source, "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor(len(sources)) as pool:
+        objects = list(pool.map(compile_source, sources))
+    libraries = f"-L{nvcc.parent.parent / 'lib'}"  # where the PyPI packages keep the runtime
+    subprocess.run([nvcc, *flags, "-shared", "--cudart=static", libraries, *objects, "-o", BUILT], check=True)
+    os.utime(BUILT, (began, began))  # so that a file saved during the build counts as newer
+
+
 class BuildLibrary(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"  # it uses no Python ABI, so it carries no tag
 
     def build_extension(self, ext: Extension) -> None:
-        nvcc, target = find_nvcc(), Path(self.get_ext_fullpath(ext.name))
+        nvcc = find_nvcc()
+        flags = [*FLAGS, *arch_flags(nvcc)]
+        recipe = ask(nvcc, "--version") + " ".join([*flags, *ext.sources])
+        if self.force or not is_current(recipe):
+            print(f"compiling with {nvcc} {' '.join(flags)}", flush=True)
+            RECIPE.unlink(missing_ok=True)
+            compile_library(nvcc, flags, ext.sources)
+            RECIPE.write_text(recipe)
+        target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        # No fast math: flushed denormals would change the order of logits. The CUDA runtime is linked statically.
-        flags = ["-O3", "-std=c++17", "--threads=0", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-        libraries = f"-L{nvcc.parent.parent / 'lib'}"  # where the PyPI packages keep the runtime
-        subprocess.run([nvcc, *flags, *arch_flags(nvcc), libraries, *ext.sources, "-o", target], check=True)
+        shutil.copy(BUILT, target)
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -65,6 +104,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("trt_sampler.ops.libtrt_sampler", sorted(map(str, Path("cpp").glob("*.cu"))))],
+    ext_modules=[Extension("trt_sampler.ops.libtrt_sampler", sorted(map(str, SOURCES.glob("*.cu"))))],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel},
 )
