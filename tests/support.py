@@ -1,11 +1,16 @@
 """What most tests need: a sampler, logits that depend on the prefix alone, and a decode loop."""
 
+import os
 import zlib
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from trt_sampler import Request, SamplingParams, TorchSampler
+
+DEFAULT_MODEL = "EleutherAI/pythia-14m"
+MODEL = os.environ.get("TRT_SAMPLER_TEST_MODEL", DEFAULT_MODEL)  # a folder, on a machine that is offline
 
 
 def make_sampler(vocab_size, device="cpu", **args):
@@ -48,3 +53,13 @@ def decode(sampler, requests, model, drafter=None):
                 drafter(request)
         step(sampler, running, model([prefix for request in running for prefix in request.row_prefixes()]))
     return requests
+
+
+@contextmanager
+def no_sync():
+    """A context in which waiting for the GPU raises."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,7 +1,6 @@
 """The benchmarks' logic, on the CPU at tiny sizes. Nothing here depends on a time."""
 
 import json
-import os
 from itertools import islice
 
 import pytest
@@ -19,6 +18,7 @@ from tests.benchmarks.targets import Target, load_targets, speed_targets
 from tests.benchmarks.workloads import PERIOD, WORKLOADS
 from tests.cases import make_logits
 from tests.statistics import SIGNIFICANCE
+from tests.support import MODEL
 
 VOCAB = 600
 SETUP = {
@@ -247,8 +247,7 @@ def test_capture_saves_rows_of_a_model(tmp_path):
     pytest.importorskip("transformers")
     from tests.benchmarks import capture
 
-    model = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
-    capture.main([str(tmp_path / "logits.pt"), "--model", model, "--tokens", "2"])
+    capture.main([str(tmp_path / "logits.pt"), "--model", MODEL, "--tokens", "2"])
     logits = torch.load(tmp_path / "logits.pt")
     assert (len(logits), logits.dtype) == (2 * len(capture.PROMPTS), torch.bfloat16)
     assert logits.isfinite().all()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from tests.support import add, make_sampler, step
+from tests.support import add, make_sampler, no_sync, step
 from trt_sampler import sample_logits, stateless
 from trt_sampler.layout import RowError
 
@@ -226,9 +226,6 @@ def test_a_capture_needs_the_pair():
 @pytest.mark.gpu
 def test_it_never_waits_for_the_device():
     logits, settings = random_logits("cuda", vocab=VOCAB + 1), mixed("cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         result = sample_logits(logits, **settings, logprobs=2)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert not result.errors.any()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernel.twins import differences, slots_of, summary
-from tests.support import add, decode, make_sampler, step, toy_model
+from tests.support import add, decode, make_sampler, no_sync, step, toy_model
 from trt_sampler import FinishReason, Request, SamplingParams, StepInputs
 from trt_sampler.sampling_utils import BEAM_SEARCH_PAD_TOKEN as PAD
 
@@ -235,13 +235,10 @@ def test_a_graph_replays_the_references_search():
 def test_a_beam_step_and_its_indirection_make_no_sync():
     sampler = make_sampler(VOCAB, "cuda", max_beam_width=6)
     request, logits = add(sampler, **KINDS["scheduled"]), torch.arange(11.0, device="cuda").repeat(2, 1)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         sampler.sample_async([request], logits[:1])
         state = sampler.sample_async([request], logits)
         parents, indirection = state.parents, sampler.get_cache_indirection(request)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert indirection[:, 1].tolist() == parents.tolist()
 
 

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.executor import models
+from tests.support import MODEL
 from trt_sampler import cli
 
 
@@ -18,7 +18,7 @@ def command(capsys):
 
     def run(name, *arguments):
         capsys.readouterr()
-        status = cli.main([name, "--model", models.NAME, "--device", "cpu", *map(str, arguments)])
+        status = cli.main([name, "--model", MODEL, "--device", "cpu", *map(str, arguments)])
         return Result(status, *capsys.readouterr())
 
     return run

@@ -9,6 +9,7 @@ import pytest
 
 from tests.executor import models
 from tests.executor.models import PROMPTS, complete, make_executor
+from tests.support import MODEL
 from trt_sampler import SamplingParams, cli
 
 SAMPLED = ("--temperature", 0.9, "--top-k", 20, "--max-tokens", 8)
@@ -32,7 +33,7 @@ def test_the_reported_seed_repeats_the_answer(command):
 
 @pytest.mark.model
 def test_a_draft_model_reports_its_acceptance(command):
-    result = command("generate", PROMPTS[0], *SAMPLED, "--seed", 1, "--draft-model", models.NAME)
+    result = command("generate", PROMPTS[0], *SAMPLED, "--seed", 1, "--draft-model", MODEL)
     (plain,) = complete(make_executor(), PROMPTS[0], temperature=0.9, top_k=20, max_tokens=8, seed=1)
     assert result.out == plain.text + "\n"
     assert "accepted 6 of 6 drafts (100%), 4.00 tokens a drafted step" in result.err

@@ -1,15 +1,14 @@
 """The small real model, loaded once for each device, and transformers' own answers."""
 
 import copy
-import os
 from functools import cache
 
 import torch
 
+from tests.support import MODEL
 from trt_sampler import SamplingParams
 from trt_sampler.executor import Executor, load_model, load_tokenizer
 
-NAME = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
 PROMPTS = (
     "The capital of France is",
     "Once",
@@ -21,12 +20,12 @@ PROMPTS = (
 
 @cache
 def model(device):
-    return load_model(NAME, device, torch.float32)
+    return load_model(MODEL, device, torch.float32)
 
 
 @cache
 def tokenizer():
-    return load_tokenizer(NAME)
+    return load_tokenizer(MODEL)
 
 
 @cache

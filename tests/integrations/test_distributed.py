@@ -24,7 +24,7 @@ from tests.integrations.sharding import (
     report,
     tied_model,
 )
-from tests.support import add, step
+from tests.support import add, no_sync, step
 from trt_sampler import StepInputs, StepOutputs, TorchSampler
 from trt_sampler.integrations.distributed import ShardedSampler, broadcast_seed
 from trt_sampler.layout import RowError
@@ -253,11 +253,8 @@ def test_a_step_never_waits_for_the_device():
         requests = [add(sampler, top_k=top_k, **SCORES) for top_k in (1, 5, 100)]
         return sampler.sample_async(requests, columns(logits, WIDTHS[2], rank.rank))
 
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         first, second = on_threads(2, launch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert first.new_tokens.equal(second.new_tokens)
 
 

@@ -1,10 +1,9 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.support import add, decode, make_sampler
+from tests.support import MODEL, add, decode, make_sampler
 
 hf = pytest.importorskip("transformers")
 
@@ -274,10 +273,9 @@ def test_a_direct_call_is_refused():
 
 @pytest.mark.model
 def test_a_pretrained_model_gives_transformers_text(device):
-    name = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer = hf.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
     stop = hf.StopStringCriteria(tokenizer, ["."])
     settings = {"max_new_tokens": 16, "repetition_penalty": 1.3, "stopping_criteria": [stop]}

@@ -1,13 +1,11 @@
 """Greedy rows and every filter, on every kind of row."""
 
-import os
-
 import pytest
 import torch
 
 from tests.cases import DTYPES, PATTERNS, make_logits
 from tests.kernel.twins import SPLIT_VOCAB, Twins, slots_of
-from tests.support import add, make_sampler, step
+from tests.support import MODEL, add, make_sampler, step
 from trt_sampler import StepInputs
 
 PROCESSED = {"logprobs": 3, "logprobs_mode": "processed", "return_kept_ids": True, "return_entropy": True}
@@ -108,11 +106,10 @@ def test_top_p_cuts_a_flat_row_exactly(device, vocab, top_p, count):
 @pytest.mark.model
 def test_real_logits(kernel_device):
     transformers = pytest.importorskip("transformers")
-    name = os.environ.get("TRT_SAMPLER_TEST_MODEL", "EleutherAI/pythia-14m")
     text = "The river rose all night, and by morning 1, 2, 3, 4, 5 of the town's bridges were under water."
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
     with torch.no_grad():
-        logits = transformers.AutoModelForCausalLM.from_pretrained(name).float()(ids).logits[0]
+        logits = transformers.AutoModelForCausalLM.from_pretrained(MODEL).float()(ids).logits[0]
     for dtype in DTYPES:
         check_filters(logits.to(dtype), kernel_device, {"logprobs": 5}, steps=3)
 

@@ -3,6 +3,7 @@ import torch
 from packaging.version import Version
 
 from tests.ops.helpers import INF, NAN, assert_drawn_from, captured, seeded_logits
+from tests.support import no_sync
 from trt_sampler.sampling_utils import FlashInferDrawer, flashinfer_version
 
 
@@ -71,7 +72,7 @@ def test_cake_is_taken_where_it_can_be_and_shows_by_keeping_exactly_k(top_k_max)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("top_k_max", [None, 50, 1000])
-def test_a_draw_never_syncs_and_keeps_no_memory(top_k_max, no_sync):
+def test_a_draw_never_syncs_and_keeps_no_memory(top_k_max):
     drawer = FlashInferDrawer("cuda", 128_256, 8, seed=0)
     logits, settings = seeded_logits(8, 128_256, "cuda", torch.bfloat16), parameters(8, "cuda")
     allocated = torch.cuda.memory_allocated()

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.ops.helpers import INF, NAN, assert_rows, captured, seeded_logits
+from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -201,7 +202,7 @@ def test_a_bad_top_k_max_is_named():
         pytest.param(lambda x, k, p: ops.top_p_renorm_probs_op(x.exp(), p), id="renorm"),
     ],
 )
-def test_stages_never_sync_and_a_graph_follows_its_inputs(stage, no_sync):
+def test_stages_never_sync_and_a_graph_follows_its_inputs(stage):
     logits = seeded_logits(3, 128_256, "cuda", torch.bfloat16)
     top_k, top_p = torch.full((3,), 50, device="cuda"), torch.full((3,), 0.9, device="cuda")
     graph, out = captured(lambda: stage(logits, top_k, top_p))

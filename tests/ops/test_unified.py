@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.ops.helpers import INF, NAN, assert_drawn_from, captured, randomness, seeded_logits
+from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
 
 DRAWS = 8000
@@ -187,7 +188,7 @@ def test_a_capture_refuses_host_randomness(with_generator):
 
 
 @pytest.mark.gpu
-def test_ops_never_sync(cuda_case, no_sync):
+def test_ops_never_sync(cuda_case):
     rows, source = cuda_case.rows(8), randomness("cuda")
     cuda_case(rows, **source)
     with no_sync():

@@ -1,7 +1,6 @@
 """What only a GPU can show: graphs, no syncs, no large allocations, and streams."""
 
 import gc
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from tests.sampler.helpers import (
     step_inputs,
     tokens_of,
 )
-from tests.support import add, make_sampler
+from tests.support import add, make_sampler, no_sync
 from trt_sampler import StepInputs
 
 pytestmark = pytest.mark.gpu
@@ -24,15 +23,6 @@ pytestmark = pytest.mark.gpu
 VOCAB = 1000
 SINGLE = [params for params in MIXED_SETTINGS.values() if "n" not in params]
 BUSY_CYCLES = 20_000_000  # long enough for the host to run far ahead of the stream
-
-
-@contextmanager
-def no_sync():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def reference_tokens(row, params):

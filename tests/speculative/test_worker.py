@@ -8,7 +8,7 @@ import torch
 from tests.kernel.twins import build_sampler, slots_of
 from tests.speculative.markov import one_step
 from tests.speculative.test_strict import peaks
-from tests.support import add, decode, make_sampler, toy_model
+from tests.support import add, decode, make_sampler, no_sync, toy_model
 from trt_sampler import FinishReason, TorchSampler
 from trt_sampler.speculative import SpecWorkerBase
 
@@ -145,13 +145,10 @@ def stepper(device, rule, with_probs):
 def test_a_graph_replays_the_eager_tokens_and_a_step_makes_no_sync(rule, with_probs):
     run, tokens = stepper("cuda", rule, with_probs)
     eager = []
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_sync():
         for _ in range(8):
             run()
             eager.append(tokens.clone())
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
     run, tokens = stepper("cuda", rule, with_probs)
     graph = torch.cuda.CUDAGraph()
