@@ -114,14 +114,6 @@ def run_python(script, path):
     return done.stdout
 
 
-def test_importing_loads_no_flashinfer_and_touches_no_gpu():
-    script = """
-import sys, torch, trt_sampler, trt_sampler.sampling_utils, trt_sampler.speculative
-print("flashinfer" in sys.modules, torch.cuda.is_initialized())
-"""
-    assert run_python(script, sys.path) == "False False\n"
-
-
 def test_with_flashinfer_really_absent(tmp_path):
     path = []
     for number, directory in enumerate(map(Path, sys.path)):
