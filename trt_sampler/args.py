@@ -9,6 +9,7 @@ from trt_sampler import checks
 from trt_sampler.constants import MAX_VOCAB_SIZE
 
 BACKENDS = ("auto", "flashinfer")
+ON_BUILD_FAILURE = ("raise", "warn")
 ACCEPTANCE_RULES = ("auto", "strict", "rejection", "block", "relaxed")
 
 # A row's sorted list in the kernel holds this many tokens, which bounds every "best n" below. A beam needs
@@ -30,6 +31,11 @@ _RANGES = {
     "max_kept_ids": (0, MAX_SORTED),
     "relaxed_topk": (1, MAX_VOCAB_SIZE),
 }
+
+
+def largest(name: str) -> int:
+    """The most that this field of `Args` may be."""
+    return _RANGES[name][1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class Args:
             object.__setattr__(self, "seed", checks.seed("seed", self.seed))
         object.__setattr__(self, "relaxed_delta", checks.real("relaxed_delta", self.relaxed_delta, low=0))
         checks.choice("backend", self.backend, BACKENDS)
-        checks.choice("on_build_failure", self.on_build_failure, ("raise", "warn"))
+        checks.choice("on_build_failure", self.on_build_failure, ON_BUILD_FAILURE)
         checks.choice("acceptance", self.acceptance, ACCEPTANCE_RULES)
         try:
             kind = torch.device(self.device).type

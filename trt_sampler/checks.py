@@ -65,17 +65,17 @@ def boolean(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
-    if not any(type(value) is type(option) and value == option for option in options):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
-    return value
+    for option in options:
+        if isinstance(value, type(option)) and value == option:  # a string enum will do, but not 1 for True
+            return option
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
 def items(name: str, value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    listed = value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+    if isinstance(listed, str | bytes | Mapping) or not isinstance(listed, Iterable):
         raise wrong_type(name, value, "a list")
-    return list(value)
+    return list(listed)
 
 
 def integers(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> tuple[int, ...]:

@@ -3,6 +3,9 @@
 GREEDY_TEMPERATURE_THRESHOLD = 1e-4
 """A temperature below this is greedy. Both sides are compared in fp32, so 1e-4 itself samples."""
 
+MAX_TEMPERATURE = 1e30
+"""Kernels multiply by 1 / T, which must stay a normal fp32 number: -inf * 0 is NaN."""
+
 BEAM_SEARCH_PAD_TOKEN = -1
 """Marks a dead beam, or a position that a beam has not reached."""
 

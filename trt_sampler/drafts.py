@@ -85,10 +85,7 @@ def _check(name: str, request: Request, args: Args, vocabulary: DraftVocabulary 
     checks.within_limit(f"{name}.draft_ids", len(drafts), "max_draft_len", args.max_draft_len)
     if isinstance(drafts, Tensor) and drafts.device != device:
         raise ValueError(f"{name}.draft_ids must be on device {device}, got {drafts.device}")
-    if request.draft_parents is not None:
-        parents = checks.integers(f"{name}.draft_parents", request.draft_parents, low=-1)
-        if len(parents) != len(drafts) or any(parent >= index for index, parent in enumerate(parents)):
-            raise ValueError(f"{name}.draft_parents must give each draft an earlier one or -1, got {list(parents)}")
+    request._check_draft_parents(f"{name}.draft_parents")
     if request.draft_probs is not None:
         probs, field = request.draft_probs, f"{name}.draft_probs"
         checks.tensor(

@@ -90,7 +90,7 @@ def explain(
         TorchSampler.Args(
             vocab_size=len(logits),
             max_num_sequences=len(names),
-            max_seq_len=len(prompt_ids) + len(output_ids) + 1 + (params.min_tokens or 0),
+            max_seq_len=len(prompt_ids) + len(output_ids) + 1,
             max_logprobs=top,
             max_logprob_token_ids=2 * top + 1,
             device="cpu",
@@ -124,7 +124,7 @@ def _stages(
 ) -> Iterator[tuple[str, dict[str, Any], Tensor]]:
     """Each stage's name, with all settings and bitmasks up to it."""
     settings: dict[str, Any] = {"temperature": 1.0}
-    mask = torch.full((bitmask_words(vocab_size),), -1, dtype=torch.int32)
+    mask = torch.full((bitmask_words(vocab_size),), -1, dtype=torch.int32, device="cpu")
     yield "model", settings, mask
     for step in (*_BEFORE_BITMASK, *bitmasks, *_AFTER_BITMASK):
         if isinstance(step, str):

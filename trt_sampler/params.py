@@ -2,16 +2,17 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
 from trt_sampler import checks
+from trt_sampler.constants import MAX_TEMPERATURE
 from trt_sampler.layout import is_greedy
 
-MAX_TEMPERATURE = 1e30  # its reciprocal must stay a normal fp32 number
+LOGPROBS_MODES = ("raw", "tempered", "processed")
 MAX_BEAM_SCHEDULE = 64
 
 Words = Sequence[int | Sequence[int]]
@@ -22,7 +23,8 @@ class SamplingParams:
     """How one request is sampled. docs/settings.md describes each field and the order they act in.
 
     With temperature, top_k, top_p and min_p all unset, the request is greedy. Lists are copied into
-    tuples. A value of the wrong type or out of range raises a ValueError that names it.
+    tuples, and `logit_bias` into a read-only dict. A value of the wrong type or out of range raises a
+    ValueError that names it.
     """
 
     temperature: float | None = None
@@ -38,7 +40,7 @@ class SamplingParams:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    logit_bias: Mapping[int, float] | None = None
     embedding_bias: torch.Tensor | None = None
 
     allowed_token_ids: Sequence[int] | None = None
@@ -81,6 +83,14 @@ class SamplingParams:
             self._check_beams()
         else:
             self._check_samples()
+
+    def __eq__(self, other: object) -> bool:
+        """An `embedding_bias` equals only itself, since a write to it shows in the next step."""
+        if not isinstance(other, SamplingParams):
+            return NotImplemented
+        return self.embedding_bias is other.embedding_bias and all(
+            getattr(self, name) == getattr(other, name) for name in _CHECKS if name != "embedding_bias"
+        )
 
     @property
     def greedy(self) -> bool:
@@ -156,10 +166,34 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
     return () if value is None else (value,) if isinstance(value, int) else tuple(value)
 
 
+def logit_bias_from_json(value: Any) -> Any:
+    """JSON's keys are strings. What is no id is left for `SamplingParams` to refuse."""
+    if not isinstance(value, Mapping):
+        return value
+    return {int(key) if isinstance(key, str) and key.isdecimal() else key: bias for key, bias in value.items()}
+
+
+class _Biases(dict[int, float]):
+    """Read-only, so that no unchecked id can reach the device."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("logit_bias is read-only: make other settings with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Biases, (dict(self),)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
+
+
 def _id_or_ids(name: str, value: Any) -> int | tuple[int, ...]:
-    if isinstance(value, numbers.Number):
-        return checks.integer(name, value)
-    return checks.integers(name, value)
+    return checks.integer(name, value) if _is_scalar(value) else checks.integers(name, value)
 
 
 def _some(name: str, value: Any, low: int = 0) -> tuple[int, ...]:
@@ -171,7 +205,7 @@ def _some(name: str, value: Any, low: int = 0) -> tuple[int, ...]:
 
 def _words(name: str, value: Any) -> tuple[int | tuple[int, ...], ...]:
     return tuple(
-        (checks.integer if isinstance(word, numbers.Number) else _some)(f"{name}[{i}]", word)
+        (checks.integer if _is_scalar(word) else _some)(f"{name}[{i}]", word)
         for i, word in enumerate(checks.items(name, value))
     )
 
@@ -186,7 +220,7 @@ def _schedule(name: str, value: Any) -> tuple[int, ...]:
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.wrong_type(name, value, "a dict from token id to bias")
-    return {checks.integer(f"{name} id", id_): checks.bias(f"{name}[{id_}]", bias) for id_, bias in value.items()}
+    return _Biases((checks.integer(f"{name} id", id_), checks.bias(f"{name}[{id_}]", x)) for id_, x in value.items())
 
 
 def _embedding_bias(name: str, value: Any) -> torch.Tensor:
@@ -221,7 +255,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "end_id": _id_or_ids,
     "ignore_eos": checks.boolean,
     "logprobs": checks.integer,
-    "logprobs_mode": partial(checks.choice, options=("raw", "tempered", "processed")),
+    "logprobs_mode": partial(checks.choice, options=LOGPROBS_MODES),
     "logprob_token_ids": checks.integers,
     "prompt_logprobs": checks.integer,
     "return_entropy": checks.boolean,

@@ -1,12 +1,13 @@
 """A request: its prompt and settings, and what it has generated so far."""
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from trt_sampler import checks
+from trt_sampler.args import largest
 from trt_sampler.beam_log import BeamLog, BeamStep
 from trt_sampler.constants import MAX_VOCAB_SIZE
 from trt_sampler.layout import FinishReason
@@ -58,8 +59,8 @@ class Request:
         earlier = () if output_ids is None else checks.integers("output_ids", output_ids)
         if earlier and (params.num_slots > 1 or params.use_beam_search):
             raise ValueError("output_ids is for one sample: resume others by adding the preempted request again")
-        if params.num_slots > MAX_VOCAB_SIZE:
-            raise ValueError(f"n and best_of must be at most {MAX_VOCAB_SIZE}, got {params.num_slots}")
+        if params.num_slots > (most := largest("max_num_sequences")):
+            raise ValueError(f"n and best_of must be at most {most}, got {params.num_slots}")
 
         self.seed = params.seed
         self.slots: tuple[int, ...] = ()
@@ -74,8 +75,8 @@ class Request:
         self._ever_added = False
         self._ended_by: FinishReason | None = None
         self._beams = BeamLog(params) if params.use_beam_search else None
-        samples = 0 if params.use_beam_search else params.num_slots
-        self._samples = [SequenceOutput(params, index, list(earlier)) for index in range(samples)]
+        self._samples = [] if params.use_beam_search else [SequenceOutput(params, 0, list(earlier))]
+        self._unmade = 0 if params.use_beam_search else params.num_slots - 1  # so that refusing a huge n is cheap
         self._live = self._samples.copy()
         # Read for every request of a changed batch, so they are worked out once.
         self._unusual = bool(params.use_beam_search or self._processors)
@@ -87,6 +88,9 @@ class Request:
 
     def __repr__(self) -> str:
         return f"Request(prompt_length={len(self._prompt)}, slots={self.slots}, finished={self.finished})"
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError("a shallow copy of a Request would share its outputs: use copy.deepcopy, or make a new one")
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -113,6 +117,8 @@ class Request:
         elif ids is not None:
             ids = list(checks.integers("draft_ids", ids, -(2**63), 2**63 - 1))
         self._drafts = _unless_empty(ids)
+        if self._drafts is None:
+            self._consume_drafts()
 
     @property
     def draft_probs(self) -> Tensor | None:
@@ -130,7 +136,8 @@ class Request:
 
     @draft_parents.setter
     def draft_parents(self, parents: Sequence[int] | None) -> None:
-        self._draft_parents = _unless_empty(parents)
+        listed = () if parents is None else checks.integers("draft_parents", parents, low=-1)
+        self._draft_parents = list(listed) or None
 
     @property
     def accepted_drafts(self) -> list[int]:
@@ -145,13 +152,14 @@ class Request:
             return 0
         if self._beams is not None:
             return self._beams.num_rows
-        return len(self._live) + len(self.draft_ids)
+        return len(self._live) + self._unmade + len(self.draft_ids)
 
     @property
     def outputs(self) -> list[SequenceOutput]:
         """One entry for each returned sequence. With beams or `best_of`, the best so far come first."""
         if self._beams is not None:
             return self._beams.outputs(self._ended_by)
+        self._make_samples()
         if not self._params.picks_best:
             return self._samples.copy()
         ranked = sorted(self._samples, key=lambda s: (s.finish_reason is FinishReason.ERROR, -s._raw_sum()))
@@ -171,6 +179,7 @@ class Request:
     @property
     def live_samples(self) -> list[int]:
         """The indices of the samples that take a row in the next step, in row order. Empty for beams."""
+        self._make_samples()
         return [sample.index for sample in self._live]
 
     @property
@@ -192,6 +201,8 @@ class Request:
         if self._beams is not None:
             paths = self._beams.paths(owner._pending_beam_steps(self) if owner else [])
             return [prompt + path for path in paths[: self.num_rows].tolist()]
+        self._make_samples()
+        self._check_draft_parents("draft_parents")
         prefixes = [prompt + s._tokens + (owner._pending_tokens(s) if owner else []) for s in self._live]
         drafts = self.draft_ids.tolist() if isinstance(self.draft_ids, Tensor) else self.draft_ids
         vocab_size = owner.vocab_size if owner else MAX_VOCAB_SIZE
@@ -200,17 +211,37 @@ class Request:
             prefixes.append([*prefixes[parent + 1], draft if 0 <= draft < vocab_size else 0])
         return prefixes
 
+    def _check_draft_parents(self, name: str) -> None:
+        parents = self._draft_parents
+        if parents is None or self._drafts is None:
+            return
+        if len(parents) != len(self._drafts) or any(parent >= index for index, parent in enumerate(parents)):
+            raise ValueError(f"{name} must give each draft an earlier one or -1, got {parents}")
+
+    def _make_samples(self) -> None:
+        """Adds the samples after the first, if that is still to do."""
+        if not self._unmade:
+            return
+        for index in range(1, 1 + self._unmade):
+            sample = SequenceOutput(self._params, index, [])
+            sample.finish_reason = self._ended_by
+            self._samples.append(sample)
+        self._live, self._unmade = [] if self.finished else self._samples.copy(), 0
+
     def _scored_prompt(self) -> list[TokenScores] | None:
         return None if self._params.prompt_logprobs is None else self._prompt_scores.decode(self._prompt_ids)
 
     def _progress(self) -> Progress:
         if self._beams is not None:
             return self._beams.progress()
+        if self._unmade:
+            return Progress([()] * self._params.num_slots)
         return Progress([s._tokens for s in self._samples], [s.finish_reason or 0 for s in self._samples])
 
     def _enter(self, owner: Owner, slots: tuple[int, ...]) -> None:
         self._owner, self.slots = owner, slots
         self._ever_added = True
+        self._make_samples()
         for sample, slot in zip(self._samples, slots, strict=False):
             sample._slot = slot
 
@@ -241,4 +272,4 @@ class Request:
 
 def _unless_empty(value: Any) -> Any:
     """No step consumes what goes with an empty draft, so it must not be kept for a later one."""
-    return None if isinstance(value, Sized) and getattr(value, "ndim", 1) and not len(value) else value
+    return None if isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and not len(value) else value

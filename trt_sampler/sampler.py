@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections import deque
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -70,6 +71,10 @@ class TorchSampler:
         self._in_flight: deque[SampleState] = deque()
         self._plan: Plan | None = None
         self._admitted = 0
+
+    def __reduce__(self) -> NoReturn:
+        """The records and the kernels hold addresses, which a copy would share or lose."""
+        raise TypeError("a TorchSampler cannot be pickled or copied, nor a request that it holds: preempt it first")
 
     @property
     def num_free_slots(self) -> int:

@@ -7,9 +7,8 @@ from torch import Generator, Tensor
 
 from trt_sampler import checks, sampling_utils
 from trt_sampler.args import MAX_SORTED, Args
-from trt_sampler.constants import MAX_VOCAB_SIZE
+from trt_sampler.constants import MAX_TEMPERATURE, MAX_VOCAB_SIZE
 from trt_sampler.layout import Flag, Mode, ScoreColumn, StatusRow
-from trt_sampler.params import MAX_TEMPERATURE
 from trt_sampler.state.draw import round_top_p
 from trt_sampler.state.scores import MODE_FLAGS
 from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs

@@ -26,6 +26,7 @@ def check_inputs(
     batch: StepInputs, args: Args, device: torch.device, *, shard: bool = False, one_row_each: bool = False
 ) -> StepInputs:
     """Returns the inputs as the kernels take them; `batch` itself is not changed."""
+    checks.instance("batch", batch, StepInputs)
     checks.tensor("slots", batch.slots, (None,), device)
     size = batch.slots.shape[0]
     if batch.draft_ids is not None:
@@ -54,6 +55,7 @@ def check_inputs(
 
 
 def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device) -> None:
+    checks.instance("out", out, StepOutputs)
     checks.tensor("new_tokens", out.new_tokens, (size,), device)
     for name, value, shape in (
         ("status", out.status, (len(StatusRow), size)),

@@ -90,3 +90,9 @@ def test_the_command_prints_a_column_for_each_step(command):
     assert best.endswith("removed by bad")
     assert sorted(line.split()[-1] for line in others) == ["drawn", "kept", "top_k", "top_k"]
     assert (left.split()[-1], seed) == ("2", "seed 1")
+
+
+@pytest.mark.parametrize(("min_tokens", "remover"), [(1, None), (2, "min_tokens"), (10**8, "min_tokens")])
+def test_any_min_tokens_is_explained(min_tokens, remover):
+    params = SamplingParams(temperature=1, end_id=0, min_tokens=min_tokens)
+    assert explain(torch.zeros(2), [1], params, output_ids=[1]).removed_by(0) == remover

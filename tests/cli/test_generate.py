@@ -95,6 +95,7 @@ def test_json_follows_the_schema_and_cut_json_is_an_error(command, tmp_path):
         (["--model", "./no-such-folder"], "there is no such folder"),
         (["--json-schema", "no-such-file"], "no-such-file"),
         (["--json-schema", __file__], "is not JSON"),
+        pytest.param(["--beams", 2000], r"beam width must be in \[1, 1024\]", marks=pytest.mark.model),
         pytest.param(["--max-seq-len", 1], "max_seq_len=1 leaves no room", marks=pytest.mark.model),
         pytest.param(["--bad-token-ids", "[999999]"], "outside the vocabulary", marks=pytest.mark.model),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import MODEL, add, decode, make_sampler
+from trt_sampler import Request, SamplingParams
 
 hf = pytest.importorskip("transformers")
 
@@ -250,6 +251,21 @@ def test_a_sampler_is_rebuilt_only_to_grow(model, mocker):
     for copies in (1, 2, 3, 1, 5):
         run(model, PROMPTS * copies, max_new_tokens=copies)
     assert [call.args[0].max_num_sequences for call in build.call_args_list] == [8, 16]
+
+
+def test_a_sampler_grows_no_further_than_its_limits(mocker):
+    mocker.patch.dict(pool._idle, clear=True)
+    request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(3000), 1.0), max_tokens=1))
+    with pool.admitted([request], 3000, torch.device("cpu")) as sampler:
+        assert sampler.args.max_logit_bias == 4095
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_recurrent_model_gives_transformers_tokens(beams):
+    torch.manual_seed(0)
+    config = hf.MambaConfig(vocab_size=VOCAB, hidden_size=16, num_hidden_layers=1, initializer_range=0.5, **TOKENS)
+    model = hf.AutoModelForCausalLM.from_config(config).eval()
+    assert run(model, num_beams=beams).tolist() == run(model, ours=False, num_beams=beams).tolist()
 
 
 def test_threads_can_generate_at_once(model):

@@ -1,7 +1,9 @@
 """Bad input raises a ValueError that names the field and the value, and changes nothing."""
 
 import dataclasses
+import enum
 import re
+import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 
 from tests.sampler.helpers import INF, NAN, emit, ints, resume, tokens_of
 from tests.support import add, make_sampler, step
-from trt_sampler import Request, SamplingParams, StepInputs, StepOutputs, TorchSampler
+from trt_sampler import FinishReason, NoFreeSlots, Request, SamplingParams, StepInputs, StepOutputs, TorchSampler
 
 VOCAB = 40
 
@@ -365,3 +367,48 @@ def test_another_samplers_request_is_not_released(leave):
     with unchanged(sampler), refused("another sampler"):
         getattr(sampler, leave)(stranger)
     assert (stranger.finished, len(stranger.slots)) == (False, 1)
+
+
+def test_a_string_enum_will_do_for_a_choice():
+    mode = enum.Enum("Mode", {"TEMPERED": "tempered"}, type=str).TEMPERED
+    assert repr(SamplingParams(logprobs_mode=mode).logprobs_mode) == "'tempered'"
+
+
+@pytest.mark.parametrize("fields", [{"end_id": torch.tensor(2)}, {"stop_token_ids": [torch.tensor(2)]}], ids=str)
+def test_a_tensor_in_place_of_an_id_is_shown_as_given(fields):
+    with refused(*fields, "an integer", "tensor(2)"):
+        SamplingParams(**fields)
+
+
+def test_too_many_samples_are_refused_before_they_are_made():
+    sampler = make_sampler(VOCAB)
+    tracemalloc.start()
+    try:
+        request = Request([0], SamplingParams(temperature=1, n=100_000))
+        with pytest.raises(NoFreeSlots):
+            sampler.add_request(request)
+        sampler.cancel(request)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 * 100_000  # a sample takes some 300 bytes
+
+
+def test_a_request_has_all_its_samples_before_it_is_added():
+    def fresh():
+        return Request([7], SamplingParams(temperature=1, n=3))
+
+    assert (fresh().num_rows, fresh().live_samples, fresh().row_prefixes()) == (3, [0, 1, 2], [[7]] * 3)
+    assert [output.index for output in fresh().outputs] == [0, 1, 2]
+    make_sampler(VOCAB).cancel(cancelled := fresh())
+    assert [output.finish_reason for output in cancelled.outputs] == [FinishReason.CANCELLED] * 3
+    assert cancelled.live_samples == []
+
+
+@pytest.mark.parametrize("name", ["batch", "out"])
+def test_step_refuses_a_tensor_in_place_of_a_record(name):
+    sampler = make_sampler(VOCAB)
+    slots = torch.tensor(add(sampler).slots, dtype=torch.int32)
+    records = {"batch": StepInputs(logits=torch.zeros(1, VOCAB), slots=slots), "out": sampler.make_outputs(1)}
+    with unchanged(sampler), refused(name, "must be a Step"):
+        sampler.step(**records | {name: slots})

@@ -89,3 +89,21 @@ def test_a_refused_step_changes_nothing(device, settings, fields, message):
 def test_a_bad_vocabulary_map_is_refused(target_ids):
     with pytest.raises(ValueError, match="draft_to_target"):
         build_sampler(6, "cpu", target_ids)
+
+
+@pytest.mark.parametrize("parents", [[5, 0], [-1], [-3, -2], "ab"], ids=str)
+def test_bad_parents_are_named_before_the_prefixes_are_built(parents):
+    def prefixes(request):
+        request.draft_ids, request.draft_parents = [1, 2], parents
+        return request.row_prefixes()
+
+    with pytest.raises(ValueError, match="draft_parents"):
+        prefixes(add(make_sampler(6, max_draft_len=2)))
+
+
+@pytest.mark.parametrize("nothing", [None, []], ids=str)
+def test_withdrawing_a_draft_drops_its_probabilities_and_parents(nothing):
+    request = add(make_sampler(6, max_draft_len=2))
+    request.draft_ids, request.draft_probs, request.draft_parents = [1], torch.ones(1, 6), [-1]
+    request.draft_ids = nothing
+    assert (request.draft_probs, request.draft_parents) == (None, None)

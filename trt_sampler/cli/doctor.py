@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from trt_sampler import sampling_utils
+from trt_sampler.args import BACKENDS
 from trt_sampler.sampler import TorchSampler
 
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--backend",
-        choices=["auto", "flashinfer"],
+        choices=BACKENDS,
         default="auto",
         help="launch the kernels of this backend (default: %(default)s)",
     )

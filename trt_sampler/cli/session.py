@@ -6,7 +6,8 @@ from functools import cached_property
 
 import torch
 
-from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, Args
+from trt_sampler import checks
+from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, ON_BUILD_FAILURE, Args, largest
 from trt_sampler.cli import model
 from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import CachedModel, Executor, Generation
@@ -14,7 +15,7 @@ from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 
-_WIDEST = 1024  # the most slots that a request gets without --batch-size, and the widest beam
+_WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--backend", choices=BACKENDS, default="auto", help="the sampler's (default: auto)")
     group.add_argument(
         "--on-build-failure",
-        choices=("raise", "warn"),
+        choices=ON_BUILD_FAILURE,
         default="raise",
         help="warn: go on if FlashInfer's kernels do not build (default: raise)",
     )
@@ -91,6 +92,8 @@ class Session:
     def submit(self, prompt: str | list[dict[str, str]], settings: Settings) -> Generation:
         executor = self.executor
         params = executor.with_end_id(settings.params)
+        if params.use_beam_search:
+            checks.integer("the beam width", params.num_slots, 1, _WIDEST)
         constraints = []
         if settings.json_schema is not None:
             constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_sampler import checks
-from trt_sampler.params import SamplingParams
+from trt_sampler.params import LOGPROBS_MODES, SamplingParams, logit_bias_from_json
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -59,7 +59,7 @@ _DRAW: dict[str, tuple[Mapping[str, Any], str]] = {
 _RESULTS: dict[str, tuple[Mapping[str, Any], str]] = {
     "max_tokens": (_INT, f"end after N tokens (default: {DEFAULT_MAX_TOKENS})"),
     "logprobs": (_INT, "report each token's logprob, and the best N"),
-    "logprobs_mode": ({"choices": ("raw", "tempered", "processed")}, "of which distribution (default: raw)"),
+    "logprobs_mode": ({"choices": LOGPROBS_MODES}, "of which distribution (default: raw)"),
     "logprob_token_ids": (_JSON, "report the logprobs of these ids"),
     "prompt_logprobs": (_INT, "report each prompt token's logprob, and the best N"),
     "return_entropy": (_SWITCH, "report each draw's entropy"),
@@ -95,10 +95,7 @@ class Settings:
             if "best_of" in fields:
                 raise ValueError("beams and best_of both set the width: give one")
             fields |= {"use_beam_search": True, "best_of": checks.integer("beams", fields.pop("beams"), 1)}
-        if isinstance(fields.get("logit_bias"), dict):  # JSON's keys are strings
-            fields["logit_bias"] = {
-                int(key) if key.isdecimal() else key: bias for key, bias in fields["logit_bias"].items()
-            }
+        fields["logit_bias"] = logit_bias_from_json(fields.get("logit_bias"))
         least = checks.integer("min_tokens", fields.get("min_tokens", 0))
         fields.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, least))
         return cls(SamplingParams(**fields), stop, bad, schema)

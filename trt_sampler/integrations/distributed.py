@@ -73,9 +73,9 @@ class ShardedSampler(TorchSampler):
         With `batch.host_slots` it serves every setting. Without them it gathers nothing and can be captured in
         a graph for any requests; a row that needs a gather then fails with `RowError.NEEDS_GATHER`.
         """
+        batch = check_inputs(batch, self.args, self.device, shard=True)
         if batch.vocab_offset not in (0, self.vocab_offset):
             raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
-        batch = check_inputs(batch, self.args, self.device, shard=True)
         check_outputs(out, len(batch.slots), batch.num_nodes, self.device)
         batch = replace(batch, logits=self._own_columns(batch.logits), vocab_offset=self.vocab_offset)
         needs = self._route(batch)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trt_sampler import checks
-from trt_sampler.params import SamplingParams
+from trt_sampler.params import SamplingParams, logit_bias_from_json
 
 Neutrals = Mapping[str, tuple[Any, ...]]  # for each field that is refused, the values that ask for nothing
 
@@ -192,11 +192,7 @@ def from_generation_config(config: Any, *, prompt_length: int = 0, ignore: Colle
 
 
 def _build(fields: dict[str, Any], end_id: int | Sequence[int] | None) -> SamplingParams:
-    if isinstance(fields.get("logit_bias"), Mapping):  # JSON's keys are strings
-        fields["logit_bias"] = {
-            int(key) if isinstance(key, str) and key.isdecimal() else key: bias
-            for key, bias in fields["logit_bias"].items()
-        }
+    fields["logit_bias"] = logit_bias_from_json(fields.get("logit_bias"))
     return SamplingParams(**fields, end_id=end_id)
 
 

@@ -9,7 +9,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-ROW_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from trt_sampler import checks
+from trt_sampler.constants import MAX_TEMPERATURE
 
 TopK = int | Tensor | None
 TopP = float | Tensor | None
@@ -20,21 +21,22 @@ MIN_TOP_P = 1e-20
 # At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes
 # spends at most twice the row's mass, so this p is never reached.
 _TOP_P_OFF = 16.0
-# Its softmax multiplies by 1 / T, and -inf * 0 is NaN.
-_MAX_TEMPERATURE = 1e30
+_K_DTYPES = (torch.int32, torch.int64)
 
 
 def checked_rows(name: str, rows: Tensor) -> Tensor:
     """`rows` without its autograd history, or ValueError if no op can take it."""
     if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.shape[1] == 0:
         raise ValueError(f"{name} must be a tensor of shape [rows, vocab >= 1], got {_describe(rows)}")
-    if rows.dtype not in ROW_DTYPES or rows.device.type not in ("cpu", "cuda"):
+    if rows.dtype not in checks.FLOAT_DTYPES or rows.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} must be bfloat16, float16 or float32 on cpu or cuda, got {_describe(rows)}")
     return rows.detach()
 
 
 def sanitize_top_k(top_k: Tensor, vocab_size: int) -> Tensor:
     """A new int32 tensor with `vocab_size` for every k that means "off": below 1, or past the vocabulary."""
+    if not isinstance(top_k, Tensor) or top_k.dtype not in _K_DTYPES:
+        raise ValueError(f"top_k must be an int32 or int64 tensor, got {_describe(top_k)}")
     return torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).to(torch.int32)
 
 
@@ -42,7 +44,7 @@ def top_k_per_row(top_k: TopK, rows: Tensor) -> Tensor | None:
     """int32 [rows] in [1, vocab], or None if the host can tell that top-k is off."""
     vocab_size = rows.shape[1]
     if isinstance(top_k, Tensor):
-        _check_per_row("top_k", top_k, rows, (torch.int32, torch.int64))
+        _check_per_row("top_k", top_k, rows, _K_DTYPES)
         return sanitize_top_k(top_k, vocab_size)
     if top_k is None:
         return None
@@ -66,7 +68,7 @@ def top_p_per_row(top_p: TopP, rows: Tensor) -> Tensor | None:
 def temperature_per_row(temperature: Temperature, rows: Tensor) -> Tensor:
     """fp32 [rows], finite and not negative. None is 1, and NaN is 0."""
     values = _floats_per_row("temperature", 1.0 if temperature is None else temperature, rows, math.inf)
-    return values.nan_to_num(0.0).clamp_(0.0, _MAX_TEMPERATURE)
+    return values.nan_to_num(0.0).clamp_(0.0, MAX_TEMPERATURE)
 
 
 def seed_and_offset(
@@ -78,19 +80,19 @@ def seed_and_offset(
             raise ValueError(
                 f"seed and offset are required while a CUDA graph is captured, got generator={generator!r}"
             )
-        if generator is not None and generator.device.type != device.type:
-            raise ValueError(f"generator must be on {device}, got one on {generator.device}")
-        pair = torch.randint(1 << 62, (2,), generator=generator, device=device)
+        pair = torch.randint(1 << 62, (2,), generator=checked_generator(generator, device), device=device)
         return pair[:1], pair[1:]
     return _checked_counter("seed", seed, device), _checked_counter("offset", offset, device)
 
 
+def checked_generator(generator: torch.Generator | None, device: torch.device) -> torch.Generator | None:
+    if generator is not None and checks.instance("generator", generator, torch.Generator).device.type != device.type:
+        raise ValueError(f"generator must be on {device}, got one on {generator.device}")
+    return generator
+
+
 def _checked_counter(name: str, value: Tensor | None, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor) or (value.dtype, value.shape, value.device) != (
-        torch.int64,
-        (1,),
-        device,
-    ):
+    if not isinstance(value, Tensor) or (value.dtype, value.shape, value.device) != (torch.int64, (1,), device):
         raise ValueError(
             f"seed and offset must both be int64 tensors of shape [1] on {device}, got {name}={_describe(value)}"
         )
@@ -99,11 +101,11 @@ def _checked_counter(name: str, value: Tensor | None, device: torch.device) -> T
 
 def _floats_per_row(name: str, value: float | Tensor, rows: Tensor, most: float) -> Tensor:
     if isinstance(value, Tensor):
-        _check_per_row(name, value, rows, (*ROW_DTYPES, torch.float64))
+        _check_per_row(name, value, rows, (*checks.FLOAT_DTYPES, torch.float64))
         return value.detach().float()
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
         raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {value!r}")
-    return rows.new_full(rows.shape[:1], min(value, _MAX_TEMPERATURE), dtype=torch.float32)
+    return rows.new_full(rows.shape[:1], min(value, MAX_TEMPERATURE), dtype=torch.float32)
 
 
 def _check_per_row(name: str, value: Tensor, rows: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from trt_sampler import checks
 from trt_sampler.ops import cake, distribution
 from trt_sampler.ops.arguments import (
     Temperature,
@@ -80,8 +81,7 @@ def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | 
     A bad row (NaN, +inf or all -inf) comes out all -inf. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    if top_k_max is not None and (type(top_k_max) is not int or top_k_max < 1):
-        raise ValueError(f"top_k_max must be None or an integer >= 1, got {top_k_max!r}")
+    top_k_max = None if top_k_max is None else checks.integer("top_k_max", top_k_max, low=1)
     bodies = distribution.bodies_for(logits)
     k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
 

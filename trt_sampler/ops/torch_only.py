@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler.ops import distribution
-from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_rows, temperature_per_row
+from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_generator, checked_rows, temperature_per_row
 from trt_sampler.ops.stages import compute_probs_in_torch
 
 
@@ -35,7 +35,7 @@ def top_k_top_p_sampling_batch(
     The distribution is that of `compute_probs_from_logits`; `top_k=None` and `top_p=1` switch off.
     """
     probs = compute_probs_in_torch(logits, temperature, top_k, top_p)
-    return torch.multinomial(probs, 1, generator=generator)[:, 0], probs
+    return torch.multinomial(probs, 1, generator=checked_generator(generator, probs.device))[:, 0], probs
 
 
 def safely_apply_temperature_inplace(logits: Tensor, temperature: Temperature) -> Tensor:

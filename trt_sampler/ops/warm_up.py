@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from trt_sampler.checks import FLOAT_DTYPES
 from trt_sampler.ops import flashinfer, stages, unified
-from trt_sampler.ops.arguments import ROW_DTYPES
 from trt_sampler.ops.gate import KernelBuildError, diagnose_build_failure, require_flashinfer
 
 
@@ -49,7 +49,7 @@ def _launch_sampling_module(device: torch.device, vocab_size: int) -> None:
     flashinfer.build()
     zero = torch.zeros(1, dtype=torch.int64, device=device)
     top_k = torch.full((1,), 2, device=device)
-    for dtype in ROW_DTYPES:
+    for dtype in FLOAT_DTYPES:
         logits = torch.zeros(1, vocab_size, dtype=dtype, device=device)
         probs = stages.compute_probs_from_logits(logits, 1.0, top_k, 0.5)
     unified.sampling_from_probs_op(probs, seed=zero, offset=zero)

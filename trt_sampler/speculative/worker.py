@@ -136,7 +136,7 @@ class SpecWorkerBase:
                 vocabulary.check_width(name, rows)
         if out is None:
             out = sampler.make_outputs(len(slots), num_drafts=batch.num_nodes - 1, scores=False)
-        elif out.status is None:
+        elif checks.instance("out", out, StepOutputs).status is None:
             raise ValueError("out must have a status, which holds the counts")
         if out.accepted_tokens is None:
             out = replace(out, accepted_tokens=slots.new_empty(len(slots), batch.num_nodes))

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import torch
 
-from trt_sampler.args import Args
+from trt_sampler.args import Args, largest
 from trt_sampler.params import as_ids
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 
-_LONGEST = 1 << 24
 _idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(list)
 
 
@@ -27,7 +26,7 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
     args = sampler.args if sampler else Args(vocab_size=vocab_size, max_num_sequences=8, device=device)
     short = {name: need for name, need in _needs(requests).items() if need > getattr(args, name)}
     if short or sampler is None:
-        rounded = {name: 1 << (need - 1).bit_length() for name, need in short.items()}
+        rounded = {name: min(1 << (need - 1).bit_length(), largest(name)) for name, need in short.items()}
         sampler = TorchSampler(replace(args, **rounded))  # type: ignore[arg-type]
     try:
         for request in requests:
@@ -46,7 +45,7 @@ def _needs(requests: list[Request]) -> dict[str, int]:
     longest = max(len(request.prompt_ids) for request in requests) + (params.max_tokens or 0)
     return {
         "max_num_sequences": len(requests) * params.num_slots,
-        "max_seq_len": min(longest, _LONGEST),
+        "max_seq_len": min(longest, largest("max_seq_len")),
         "max_beam_width": params.num_slots if params.use_beam_search else 1,
         "max_logit_bias": len(params.logit_bias or ()),
         "max_stop_words": len(params.end_ids),

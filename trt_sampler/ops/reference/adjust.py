@@ -44,9 +44,9 @@ def penalize(row: Tensor, slot: Slot, history: list[int]) -> Tensor:
     header = slot.header
     if not header.flags & Flag.PENALTIES:
         return row
-    tokens = torch.tensor(history, dtype=torch.int64)
+    tokens = row.new_tensor(history, dtype=torch.int64)
     seen = tokens[header.repetition_from :].unique()
-    values, penalty = row[seen], torch.tensor(header.repetition_penalty, dtype=torch.float32)
+    values, penalty = row[seen], row.new_tensor(header.repetition_penalty)
     row[seen] = torch.where(values > 0, values / penalty, values * penalty)
     counted, counts = tokens[header.count_from :].unique(return_counts=True)
     row[counted] = row[counted] - counts.float() * header.frequency_penalty - header.presence_penalty
@@ -67,5 +67,5 @@ def banned_ids(slot: Slot, history: list[int]) -> set[int]:
 
 
 def unpack(bitmask: Tensor, vocab_size: int) -> Tensor:
-    bits = bitmask[: bitmask_words(vocab_size), None] >> torch.arange(32, dtype=torch.int32) & 1
+    bits = bitmask[: bitmask_words(vocab_size), None] >> torch.arange(32, dtype=torch.int32, device="cpu") & 1
     return bits.flatten()[:vocab_size].bool()

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trt_sampler.constants import BEAM_SEARCH_PAD_TOKEN
@@ -87,7 +86,7 @@ def trace_beams(slots: list[Slot], parents: Tensor, out: Tensor) -> None:
             for step in reversed(range(header.length - header.prompt_length if parents.shape[1] else 0)):
                 path[header.prompt_length + step] = ancestor
                 ancestor = int(parents[ancestor, step])
-            out[beam, : header.length] = torch.tensor(path[: out.shape[1]], dtype=torch.int32)
+            out[beam, : header.length] = out.new_tensor(path[: out.shape[1]])
 
 
 def _candidates(node: Node, parent: int, count: int) -> np.ndarray:

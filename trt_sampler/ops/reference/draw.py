@@ -43,7 +43,7 @@ class Kept:
     logprobs: Tensor
 
     def dense_logprobs(self, vocab_size: int) -> Tensor:
-        return torch.full((vocab_size,), -math.inf, dtype=torch.float64).index_put_((self.ids,), self.logprobs)
+        return self.logprobs.new_full((vocab_size,), -math.inf).index_put_((self.ids,), self.logprobs)
 
 
 def best_first(row: Tensor, count: int) -> Tensor:
@@ -61,7 +61,7 @@ def keep(row: Tensor, filters: Filters) -> Kept:
     if top == -math.inf:
         raise BadRow(RowError.NOTHING_LEFT)
     if filters.greedy:
-        return Kept(row.argmax()[None], torch.zeros(1, dtype=torch.float64))
+        return Kept(row.argmax()[None], row.new_zeros(1, dtype=torch.float64))
     if filters.top_k > 0 or filters.top_p < 1:
         ids = best_first(row, filters.top_k if filters.top_k > 0 else len(row))
     else:

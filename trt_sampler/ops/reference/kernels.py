@@ -197,6 +197,6 @@ def _cleared(out: StepOutputs) -> StepOutputs:
     for by_position in (out.accepted_tokens, out.accepted_nodes):
         if by_position is not None:
             by_position.fill_(-1)
-    status = torch.empty(len(StatusRow), size, dtype=torch.int32) if out.status is None else out.status
-    table = torch.empty(size, len(BeamColumn), dtype=torch.int32) if out.beams is None else out.beams
+    status = out.new_tokens.new_empty(len(StatusRow), size) if out.status is None else out.status
+    table = out.new_tokens.new_empty(size, len(BeamColumn)) if out.beams is None else out.beams
     return replace(out, status=status.zero_(), beams=table.zero_())

@@ -3,7 +3,6 @@
 import math
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from trt_sampler.layout import Purpose, RowError
@@ -65,6 +64,6 @@ class Node:
     def _within_shard(self, columns: Tensor) -> Tensor:
         if len(columns) == self._vocab_size:
             return columns
-        row = torch.full((self._vocab_size,), -math.inf, dtype=torch.float32)
+        row = columns.new_full((self._vocab_size,), -math.inf)
         row[self._batch.vocab_offset :][: len(columns)] = columns
         return row

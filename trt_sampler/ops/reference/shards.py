@@ -28,7 +28,7 @@ def elected_row(nominations: Tensor, vocab_size: int) -> Tensor:
     errors = [error for error in nominations[:, 0, 1].tolist() if error]
     if errors:
         raise BadRow(RowError(min(errors)))
-    row = torch.full((vocab_size,), -math.inf, dtype=torch.float32)
+    row = nominations.new_full((vocab_size,), -math.inf, dtype=torch.float32)
     for shard in nominations:
         pairs = shard[1 : 1 + int(shard[0, 0])]
         row[pairs[:, 0].long()] = pairs.view(torch.float32)[:, 1]
@@ -42,4 +42,5 @@ def _nominees(node: Node, room: int) -> Tensor:
         raise BadRow(RowError.NEEDS_GATHER)
     if filters.greedy or not unfiltered:
         return best_first(node.adjusted, 1 if filters.greedy else filters.top_k)
-    return torch.tensor([node.draw(), int(node.adjusted.argmax())]).unique()  # the best fixes the row's maximum
+    best = node.adjusted.argmax()  # it fixes the row's maximum
+    return best.new_tensor([node.draw(), int(best)]).unique()

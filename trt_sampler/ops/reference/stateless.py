@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trt_sampler.constants import MAX_TEMPERATURE
 from trt_sampler.layout import FinishReason, RowError, StatusRow, fp32
 from trt_sampler.ops.reference.adjust import BadRow, require_finite
 from trt_sampler.ops.reference.draw import Filters, keep, race
@@ -11,14 +12,12 @@ from trt_sampler.ops.reference.noise import Noise
 from trt_sampler.ops.reference.scores import write_scores
 from trt_sampler.step import RowSettings, StepOutputs
 
-_HOTTEST = 1e30
-
 
 def draw_row(raw: Tensor, row: int, settings: RowSettings, token: int | None, out: StepOutputs) -> None:
     """`token`, if given, is scored in place of a draw."""
     assert out.status is not None
     filters = Filters(
-        min(fp32(_of(settings.temperature, row)), _HOTTEST),
+        min(fp32(_of(settings.temperature, row)), MAX_TEMPERATURE),
         _of(settings.top_k, row),
         fp32(_of(settings.top_p, row)),
         fp32(_of(settings.min_p, row)),
