@@ -4,6 +4,8 @@ import torch
 from tests.ops.helpers import INF, NAN, assert_rows, captured, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
+from trt_sampler.ops import flashinfer
+from trt_sampler.ops.reference import stages as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -227,3 +229,24 @@ def test_two_streams_share_no_scratch():
             results.append(ops.compute_probs_from_logits(inputs[turn % 2], 0.8, 50, 0.9))
     torch.cuda.synchronize()
     assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
+
+
+def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker):
+    mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=False)
+    kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().top_k_mask_logits
+    kernel.side_effect = lambda logits, top_k, *_: reference.mask_top_k(logits, top_k)
+    masked = flashinfer.mask_top_k(torch.tensor([[1.0, 3, 2]] * 2), torch.tensor([2, 3], dtype=torch.int32))
+    assert masked.tolist() == [[-INF, 3, 2], [1, 3, 2]]
+    assert kernel.call_args.args[1].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("top_k", [5, torch.tensor([1.5]), torch.tensor([1], dtype=torch.int16)], ids=str)
+def test_sanitize_top_k_names_what_it_cannot_take(top_k):
+    with pytest.raises(ValueError, match="top_k must be an int32 or int64 tensor"):
+        ops.sanitize_top_k(top_k, 100_000)
+
+
+@pytest.mark.parametrize("op", [ops.sampling_from_probs_op, ops.top_k_top_p_sampling_batch])
+def test_a_seed_in_place_of_a_generator_is_named(op):
+    with pytest.raises(ValueError, match="generator must be a Generator, got 3"):
+        op(torch.ones(1, 4), generator=3)

@@ -41,7 +41,11 @@ def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
         if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
             return _sampling().top_k_mask_logits(logits, top_k)
         scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
-        return _sampling().get_sampling_module().top_k_mask_logits(logits, top_k, 0, scratch)
+        # These versions may also skip a row with k >= vocab by clearing a histogram that other blocks still read
+        # for the row before. So such a row is masked like any other, and then put back.
+        off = top_k >= logits.shape[1]
+        masked = _sampling().get_sampling_module().top_k_mask_logits(logits, top_k.masked_fill(off, 1), 0, scratch)
+        return torch.where(off[:, None], logits, masked)
 
     return _in_chunks(launch, logits, top_k)
 
