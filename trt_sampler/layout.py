@@ -7,6 +7,8 @@ header gives, then the tokens. Loading the extension checks that both sides agre
 import ctypes
 from enum import IntEnum
 
+import numpy as np
+
 from trt_sampler.constants import GREEDY_TEMPERATURE_THRESHOLD
 
 
@@ -209,3 +211,10 @@ def is_greedy(temperature: float, top_k: int, top_p: float, min_p: float) -> boo
 
 def bitmask_words(vocab_size: int) -> int:
     return (vocab_size + 31) // 32
+
+
+def pack_bitmask(allowed: np.ndarray) -> np.ndarray:
+    """From a bool for each token to int32 words: bit `id % 32` of word `id // 32`."""
+    packed = np.zeros(4 * bitmask_words(len(allowed)), np.uint8)
+    packed[: (len(allowed) + 7) // 8] = np.packbits(allowed, bitorder="little")
+    return packed.view(np.int32)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from trt_sampler import checks
 from trt_sampler.outputs import SequenceOutput
 from trt_sampler.request import Request
 from trt_sampler.transfer import upload
@@ -17,10 +18,9 @@ class Plan:
     token_entries: the entries that have a next row, where that is not all of them.
     """
 
-    def __init__(self, requests: list[Request], owner: object, device: torch.device, drafted: bool) -> None:
+    def __init__(self, requests: list[Request], owner: object, device: torch.device) -> None:
         self.requests = requests
-        _check_requests(requests, owner)
-        self.reusable = not drafted and not any([request._unusual for request in requests])  # noqa: C419
+        self.reusable = _check_requests(requests, owner)
         self.beams: list[tuple[Request, tuple[int, ...], int]] = []
         self.first_entries: list[int] = []
         self.first_rows: list[int] = []
@@ -40,9 +40,10 @@ class Plan:
         self.num_top, self.num_named, self.wants_kept = (max((n[i] for n in needs if n), default=0) for i in range(3))
         if needs:
             self.row_lists = [sample._rows for sample in samples]
-            self.scored = np.array([sample._scored for sample in samples], bool)
+            self.scored = np.frombuffer(bytes([sample._scored for sample in samples]), bool)
         if self.wants_kept:
-            self.kept_lists = {e: s._kept for e, s in enumerate(samples) if s._params.return_kept_ids}
+            self.kept_lists = [sample._kept for sample in samples]
+            self.keeps = np.frombuffer(bytes([sample._params.return_kept_ids for sample in samples]), bool)
 
     def _lay_out(self, device: torch.device) -> list[SequenceOutput]:
         """The general case: drafts give an entry several rows, and spare beams have none."""
@@ -73,10 +74,16 @@ class Plan:
         return samples
 
 
-def _check_requests(requests: list[Request], owner: object) -> None:
-    for request in [request for request in requests if request._owner is not owner]:
-        if not request.finished:
+def _check_requests(requests: list[Request], owner: object) -> bool:
+    """Returns whether all of them are plain samples, whose rows and results need no work of their own."""
+    try:
+        others = [r for r in requests if r._owner is not owner or r._unusual or r._drafts is not None]
+    except AttributeError:
+        raise checks.wrong_type("requests", requests, "a list of Request") from None
+    for request in others:
+        if request._owner is not owner and not request.finished:
             raise ValueError(f"requests[{requests.index(request)}] has not been added to this sampler")
     if len(set(requests)) < len(requests):
         twice = next(at for at, request in enumerate(requests) if request in requests[:at])
         raise ValueError(f"requests[{twice}] is in the batch twice")
+    return all(request.finished for request in others)

@@ -1,5 +1,6 @@
 """A request: its prompt and settings, and what it has generated so far."""
 
+from array import array
 from collections.abc import Callable, Sequence, Sized
 from typing import Any, NoReturn, Protocol
 
@@ -19,9 +20,11 @@ LogitsProcessor = Callable[[list[int], Tensor], Tensor]
 
 
 class Owner(Protocol):
-    """What a request needs of the sampler that holds it. Both calls wait for the steps in flight."""
+    """What a request needs of the sampler that holds it. The `_pending` calls wait for the steps in flight."""
 
     vocab_size: int
+
+    def _forget_plan(self) -> None: ...
 
     def _pending_tokens(self, sequence: SequenceOutput) -> list[int]: ...
 
@@ -49,7 +52,7 @@ class Request:
     ) -> None:
         params = SamplingParams() if params is None else checks.instance("params", params, SamplingParams)
         self._prompt_ids = checks.integers("prompt_ids", prompt_ids)
-        self._prompt = np.array(self._prompt_ids, np.int32)
+        self._prompt = np.frombuffer(array("i", self._prompt_ids), np.int32)
         self._params = params
         self._processors = (
             () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
@@ -117,6 +120,8 @@ class Request:
         elif ids is not None:
             ids = list(checks.integers("draft_ids", ids, -(2**63), 2**63 - 1))
         self._drafts = _unless_empty(ids)
+        if self._drafts is not None and self._owner is not None:
+            self._owner._forget_plan()
         if self._drafts is None:
             self._consume_drafts()
 

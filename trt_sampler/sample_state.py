@@ -7,7 +7,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trt_sampler.beam_log import BeamStep
@@ -15,33 +14,10 @@ from trt_sampler.layout import FinishReason, RowError, ScoreColumn, StatusRow
 from trt_sampler.output_buffer import OutputBuffer
 from trt_sampler.plan import Plan
 from trt_sampler.request import Request
+from trt_sampler.sampling_utils import Mailbox
 from trt_sampler.step import StepOutputs
 
 Endings = dict[Request, FinishReason | None]  # with the reason to give whatever of the request still runs
-
-
-class Mailbox:
-    """Pinned host memory for one step's results, with the event that says they have arrived."""
-
-    def __init__(self, words: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._device = device
-        self._memory = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=on_gpu)
-        self._front = self._memory
-        self._array = self._memory.numpy()
-        self._arrived = torch.cuda.Event() if on_gpu else None
-
-    def post(self, buffer: Tensor) -> None:
-        if self._front.shape != buffer.shape:
-            self._front = self._memory[: buffer.shape[0]]
-        self._front.copy_(buffer, non_blocking=True)
-        if self._arrived is not None:
-            self._arrived.record(torch.cuda.current_stream(self._device))
-
-    def collect(self) -> np.ndarray:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._array
 
 
 class SampleState:
@@ -127,13 +103,12 @@ class SampleState:
     def _append_one(self, results: dict[str, np.ndarray]) -> None:
         """The hot path: no Python-level loop over the entries."""
         plan, counts = self._plan, results["status"][StatusRow.COUNT]
-        _append_each(plan.token_lists, results["new_tokens"], counts)
+        _append_each(plan.token_lists, results["new_tokens"].tolist(), counts)
         if plan.wants_scores:
             scores = results["scores"]
-            _append_each(plan.row_lists, scores.view(f"V{scores.strides[0]}")[:, 0], counts * plan.scored)
+            _append_each(plan.row_lists, scores.view(f"V{scores.strides[0]}")[:, 0].tolist(), counts * plan.scored)
         if plan.wants_kept:
-            emitted = counts.tolist()
-            self._append_kept(results, [(entry, entry) for entry in plan.kept_lists if emitted[entry]])
+            _append_each(plan.kept_lists, _kept_bytes(results), counts * plan.keeps)
 
     def _append_several(self, results: dict[str, np.ndarray]) -> None:
         plan, nodes = self._plan, results["accepted_nodes"].tolist()
@@ -153,15 +128,10 @@ class SampleState:
             for entry, place in places:
                 plan.row_lists[entry].append(results["scores"][place].tobytes())
             if plan.wants_kept:
-                self._append_kept(results, [pair for pair in places if pair[0] in plan.kept_lists])
-
-    def _append_kept(self, results: dict[str, np.ndarray], places: list[tuple[int, int]]) -> None:
-        lists, ids = self._plan.kept_lists, results.get("kept_ids", np.zeros((1, 0), np.int32))
-        stride = 4 * ids.shape[1]
-        sizes = np.minimum(4 * results["scores"][:, ScoreColumn.KEPT_COUNT], stride).tolist()
-        memory = ids.ravel().view(np.uint8).data
-        for entry, place in places:
-            lists[entry].append(memory[place * stride : place * stride + sizes[place]].tobytes())
+                kept = _kept_bytes(results)
+                for entry, place in places:
+                    if plan.keeps[entry]:
+                        plan.kept_lists[entry].append(kept[place])
 
     def _deliver_beams(self, results: dict[str, np.ndarray]) -> Endings:
         status, ended = results["status"], Endings()
@@ -184,12 +154,22 @@ class SampleState:
         return self._failures.get(entry) or RowError(status[StatusRow.ERROR, entry]).message
 
 
-def _append_each(lists: Iterable[list[Any]], values: np.ndarray, wanted: np.ndarray) -> None:
-    items: Iterable[Any] = values.tolist()
+def _append_each(lists: Iterable[list[Any]], items: Iterable[Any], wanted: np.ndarray) -> None:
     if np.count_nonzero(wanted) < len(wanted):
         mask = wanted.tolist()
         lists, items = compress(lists, mask), compress(items, mask)
     deque(map(list.append, lists, items), maxlen=0)
+
+
+def _kept_bytes(results: dict[str, np.ndarray]) -> list[bytes]:
+    """Each node's kept ids. For a node that asked for none they are arbitrary."""
+    counts = results["scores"][:, ScoreColumn.KEPT_COUNT]
+    if "kept_ids" not in results:
+        return [b""] * len(counts)
+    sizes = 4 * counts.clip(0, results["kept_ids"].shape[1])
+    ids = results["kept_ids"][:, : max(sizes.max() // 4, 1)]
+    starts = np.arange(len(ids)) * 4 * ids.shape[1]
+    return list(map(ids.tobytes().__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())))
 
 
 def _emitted(results: dict[str, np.ndarray], entry: int) -> list[int]:

@@ -22,7 +22,7 @@ from trt_sampler.processors import attach_processed_rows
 from trt_sampler.prompt_scores import prompt_job
 from trt_sampler.request import Request
 from trt_sampler.routing import Router, is_plain
-from trt_sampler.sample_state import Mailbox, SampleState
+from trt_sampler.sample_state import SampleState
 from trt_sampler.state import SlotTable
 from trt_sampler.step import Job, StepInputs, StepOutputs
 from trt_sampler.step_checks import check_bitmask, check_inputs, check_logits, check_outputs
@@ -63,7 +63,7 @@ class TorchSampler:
             self._kernels = sampling_utils.make_kernels(args, self._table.records, self._table.beam_parents)
             self._router = Router(args, self._table, self._derive_seed(-1)) if routed else None
             largest = self._largest_outputs(args.max_num_sequences, args.max_draft_len)
-            self._mailboxes = [Mailbox(largest.words, device) for _ in range(args.max_steps_in_flight)]
+            self._mailboxes = [self._kernels.make_mailbox(largest.words) for _ in range(args.max_steps_in_flight)]
         self.draft_vocabulary = (
             None if draft_to_target is None else DraftVocabulary(draft_to_target, args.vocab_size, device)
         )
@@ -249,6 +249,9 @@ class TorchSampler:
             raise ValueError(f"out must have at most a row for each of the {len(slots)} slots, got {len(out)}")
         self._kernels.trace_beams(slots, out)
 
+    def _forget_plan(self) -> None:
+        self._plan = None
+
     def _pending_tokens(self, sequence: SequenceOutput) -> list[int]:
         return [token for state in self._in_flight for token in state._peek_tokens(sequence._tokens)]
 
@@ -272,13 +275,9 @@ class TorchSampler:
 
     def _plan_for(self, requests: Sequence[Request]) -> Plan:
         requests = requests if type(requests) is list else checks.items("requests", requests)
-        try:
-            drafted = bool([request for request in requests if request._drafts is not None])
-        except AttributeError:
-            raise checks.wrong_type("requests", requests, "a list of Request") from None
-        if not drafted and self._plan is not None and self._plan.requests == requests:
+        if self._plan is not None and self._plan.requests == requests:
             return self._plan
-        plan = Plan(requests.copy(), self, self.device, drafted)
+        plan = Plan(requests.copy(), self, self.device)
         self._plan = plan if plan.reusable else None
         return plan
 

@@ -12,6 +12,7 @@ from trt_sampler.ops.drawer import FlashInferDrawer as FlashInferDrawer
 from trt_sampler.ops.gate import flashinfer_version as flashinfer_version
 from trt_sampler.ops.gate import require_flashinfer as require_flashinfer
 from trt_sampler.ops.kernels import Kernels as Kernels
+from trt_sampler.ops.kernels import Mailbox as Mailbox
 from trt_sampler.ops.kernels import make_kernels as make_kernels
 from trt_sampler.ops.kernels import resolve_device as resolve_device
 from trt_sampler.ops.native import load_extension as load_extension

@@ -153,7 +153,7 @@ class RowSettings:
     """The settings of a stateless launch: each a number for all rows, or a contiguous [B] tensor.
 
     `seed` and `offset` are int64 of shape [1], where the row's number joins the noise, or [B], where it
-    does not. Without them the noise comes from `host_seed`. `flags` holds bits of `layout.Flag`.
+    does not. Given tokens need neither. `flags` holds bits of `layout.Flag`.
     """
 
     temperature: Tensor | float = 1.0
@@ -162,7 +162,6 @@ class RowSettings:
     min_p: Tensor | float = 0.0
     seed: Tensor | None = None
     offset: Tensor | None = None
-    host_seed: int = 0
     flags: int = 0
 
 

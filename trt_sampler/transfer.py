@@ -1,14 +1,18 @@
 """Host-to-device copies that never wait for the device."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+_INLINE_BYTES = 64 * 1024  # CUDA copies this much without waiting, even from memory that is not pinned
+
 
 def staging(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     """Host memory to copy from. torch keeps a pinned block out of reuse until its copy is done."""
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    pinned = math.prod(shape) * dtype.itemsize > _INLINE_BYTES and device.type == "cuda"
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:

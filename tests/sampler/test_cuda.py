@@ -16,7 +16,7 @@ from tests.sampler.helpers import (
     tokens_of,
 )
 from tests.support import add, make_sampler, no_sync
-from trt_sampler import StepInputs
+from trt_sampler import Request, StepInputs
 
 pytestmark = pytest.mark.gpu
 
@@ -163,3 +163,21 @@ def test_update_requests_waits_for_its_own_step_alone():
     sampler.update_requests(state)
     assert not later_work.query()
     assert tokens_of(request) == [2]
+
+
+@pytest.mark.parametrize("prompt_length", [2000, 16_000, 17_000])  # on both sides of the size that gets pinned
+def test_adding_and_launching_return_while_the_stream_is_busy(prompt_length):
+    """torch's sync check cannot see a wait inside the driver, so this one watches the stream itself."""
+    sampler = make_sampler(VOCAB, "cuda", max_seq_len=20_000)
+    logits = random_logits(2, VOCAB).cuda()
+    first = add(sampler, [1] * prompt_length)
+    sampler.update_requests(sampler.sample_async([first], logits[:1]))
+    second = Request([1] * prompt_length)
+    torch.cuda._sleep(50 * BUSY_CYCLES)
+    idle = torch.cuda.Event()
+    idle.record()
+    sampler.add_request(second)
+    state = sampler.sample_async([first, second], logits)
+    assert not idle.query()
+    sampler.update_requests(state)
+    assert tokens_of(second) == [logits[1].argmax().item()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from trt_sampler import checks
 from trt_sampler.executor.text import overlaps
 from trt_sampler.executor.vocabulary import Vocabulary, utf8
-from trt_sampler.layout import bitmask_words
+from trt_sampler.layout import bitmask_words, pack_bitmask
 
 
 class Constraint(Protocol):
@@ -76,6 +76,4 @@ def build_bitmask(rows: Sequence[tuple[Sequence[Constraint], Sequence[int]]], vo
 def _completing(vocabulary: Vocabulary, string: bytes, begun: int) -> np.ndarray:
     """The bits of the tokens that complete `string` after `begun` of its bytes."""
     pieces, rest = vocabulary.pieces, string[begun:]
-    bits = np.zeros(32 * bitmask_words(len(pieces)), bool)
-    bits[: len(pieces)] = [piece.startswith(rest) if begun else rest in piece for piece in pieces]
-    return np.packbits(bits, bitorder="little").view(np.int32)
+    return pack_bitmask(np.array([piece.startswith(rest) if begun else rest in piece for piece in pieces], bool))

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,10 +12,20 @@ from trt_sampler.ops.reference.kernels import ReferenceKernels
 from trt_sampler.step import Job
 
 
+class Mailbox(Protocol):
+    """Brings one step's results to the host. `post` never waits; `collect` waits for that step alone."""
+
+    def post(self, buffer: Tensor) -> None: ...
+
+    def collect(self) -> np.ndarray: ...
+
+
 class Kernels(Protocol):
     def run(self, job: Job) -> None: ...
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
+
+    def make_mailbox(self, words: int) -> Mailbox: ...
 
 
 def resolve_device(name: str | torch.device) -> torch.device:

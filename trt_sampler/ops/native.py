@@ -5,10 +5,12 @@ layout the library itself describes, so it is written down once, in cpp/layout.h
 """
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,12 +48,45 @@ class Extension:
         self.trace_beams = library.trt_sampler_trace_beams
         for function in (self.configure, self.launch, self.trace_beams):
             function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_char_p  # an error, or None
+        self.post = library.trt_sampler_post
+        self.post.argtypes, self.post.restype = [ctypes.c_int, *[ctypes.c_void_p] * 4, ctypes.c_size_t], ctypes.c_char_p
 
 
 @cache
 def load_extension() -> Extension:
     """Raises RuntimeError, with the fix, where the library is missing or stale."""
     return Extension(LIBRARY)
+
+
+class NativeMailbox:
+    """Pinned memory for one step's results, with the event that says they have arrived."""
+
+    def __init__(self, words: int, device: torch.device) -> None:
+        self._is_due = False
+        self._post, self._device = load_extension().post, device.index
+        self._memory = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._array = self._memory.numpy()
+        self._arrived = torch.cuda.Event()
+        self._arrived.record(torch.cuda.current_stream(device))  # torch makes the event when it is first recorded
+        self._addresses = self._arrived.cuda_event, self._memory.data_ptr()
+
+    def post(self, buffer: Tensor) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        error = self._post(self._device, stream, *self._addresses, buffer.data_ptr(), buffer.nbytes)
+        self._is_due = True
+        if error is not None:
+            raise RuntimeError(f"copying a step's results to the host failed: {error.decode()}")
+
+    def collect(self) -> np.ndarray:
+        self._arrived.synchronize()
+        self._is_due = False
+        return self._array
+
+    def __del__(self) -> None:
+        # torch does not know of the copy, and would hand the memory out again while it is still on its way.
+        if self._is_due:
+            with suppress(RuntimeError):
+                self._arrived.synchronize()
 
 
 class NativeKernels:
@@ -126,6 +161,9 @@ class NativeKernels:
             self._call(self._extension.launch, launch)
             launch.mode = job.mode
         self._call(self._extension.launch, launch)
+
+    def make_mailbox(self, words: int) -> NativeMailbox:
+        return NativeMailbox(words, self._device)
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:
         launch = self._extension.Launch.from_buffer_copy(self._base)
@@ -204,7 +242,7 @@ def _bind_settings(launch: Any, settings: RowSettings) -> None:
             setattr(launch, f"{name}_rows", value.data_ptr())
         else:
             setattr(launch, name, value)
-    launch.flags, launch.host_seed = settings.flags, settings.host_seed % 2**64
+    launch.flags = settings.flags
     if settings.seed is not None and settings.offset is not None:
         launch.seeds, launch.offsets, launch.num_seeds = (
             settings.seed.data_ptr(),

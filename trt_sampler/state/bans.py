@@ -4,7 +4,7 @@ import numpy as np
 
 from trt_sampler import checks
 from trt_sampler.args import Args
-from trt_sampler.layout import bitmask_words
+from trt_sampler.layout import bitmask_words, pack_bitmask
 from trt_sampler.params import SamplingParams
 from trt_sampler.state.record import Record
 
@@ -21,6 +21,6 @@ def encode(record: Record, params: SamplingParams, args: Args) -> None:
     if params.allowed_token_ids is not None:
         ids = np.array(params.allowed_token_ids)
         checks.in_vocabulary("allowed_token_ids", ids.max(), args.vocab_size)
-        allowed = np.zeros(32 * bitmask_words(args.vocab_size), bool)
+        allowed = np.zeros(args.vocab_size, bool)
         allowed[ids] = True
-        header.allowed_at = record.append(np.packbits(allowed, bitorder="little").view(np.int32))
+        header.allowed_at = record.append(pack_bitmask(allowed))

@@ -126,7 +126,8 @@ class SlotTable:
             rows[0, header.hypotheses_at :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
 
         if len(slots) == 1 and progress.parents is None:
-            self.records[slots[0] : slots[0] + 1, : rows.shape[1]].copy_(host, non_blocking=True)
+            size = self.records.shape[1]
+            self.records.as_strided(rows.shape, (size, 1), slots[0] * size).copy_(host, non_blocking=True)
             return
         index = upload(slots, self._device).long()
         self.records[:, : rows.shape[1]].index_copy_(0, index, host.to(self._device, non_blocking=True))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,14 @@ from trt_sampler.ops.reference.node import Node
 from trt_sampler.ops.reference.scores import write_node_scores
 from trt_sampler.ops.reference.slot import Slot
 from trt_sampler.step import Job, StepInputs, StepOutputs
+
+
+class ReferenceMailbox:
+    def post(self, buffer: Tensor) -> None:
+        self._results = buffer.numpy().copy()
+
+    def collect(self) -> np.ndarray:
+        return self._results
 
 
 class ReferenceKernels:
@@ -51,6 +60,9 @@ class ReferenceKernels:
         indices = slots.tolist()
         if self._is_beam_group(indices):
             beams.trace_beams([Slot(self._records[index]) for index in indices], self._beam_parents[indices], out)
+
+    def make_mailbox(self, words: int) -> ReferenceMailbox:
+        return ReferenceMailbox()
 
     def _running(self, index: int) -> Slot | None:
         slot = Slot(self._records[index]) if 0 <= index < len(self._records) else None

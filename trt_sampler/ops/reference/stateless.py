@@ -37,7 +37,7 @@ def draw_row(raw: Tensor, row: int, settings: RowSettings, token: int | None, ou
 
 def _noise(settings: RowSettings, row: int) -> Noise:
     if settings.seed is None or settings.offset is None:
-        return Noise(settings.host_seed % 2**64, 0, row)
+        return Noise(0, 0, row)
     shared = len(settings.seed) == 1
     seed, offset = (int(values[0 if shared else row]) % 2**64 for values in (settings.seed, settings.offset))
     return Noise(seed, offset % 2**32, row if shared else 0, depth=offset >> 32)
