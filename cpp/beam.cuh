@@ -104,7 +104,9 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
   }
 }
 
-DEVICE_CALL float beam_score(float cumulative, int length) { return cumulative / powf(length, row.header.length_penalty); }
+DEVICE_CALL float beam_score(float cumulative, int length) {
+  return cumulative / powf(length, row.header.length_penalty);
+}
 
 struct Hypotheses {
   int count;
@@ -250,12 +252,11 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
 // Penalties and bias act on a beam's logprobs, which only a first pass gives. This block makes the second alone.
 DEVICE_CALL void restream_as_logprobs(const Launch& launch) {
   __syncthreads();  // the plan and the tops have been read
-  if (threadIdx.x == 0) row.shift_top = row.raw.top, row.shift_log = row.raw.log_sum, row.plan.adjusted = true;
+  if (threadIdx.x == 0)
+    row.shift_top = row.raw.top, row.shift_log = row.raw.log_sum, row.plan.adjusted = true, row.tops[kAdjusted] = 0;
   __syncthreads();
   if (row.plan.has_edits) build_edits(launch);
   stream_row(true);
-  __syncthreads();
-  summarize_row(row.plan);
   __syncthreads();
 }
 
@@ -276,7 +277,7 @@ DEVICE_CALL void end_beam_row(const Launch& launch) {
   if (row.plan.streams) {
     const bool has_logprobs = row.tops[kRaw] >= kOrderedLowest;
     if (row.plan.shifted && has_logprobs && row.tops[kRaw] < kOrderedInfinity) restream_as_logprobs(launch);
-    error = has_logprobs ? Tops{row.tops[kAdjusted], row.tops[kRaw]}.error() : RowError::NOTHING_LEFT;
+    error = has_logprobs ? streamed_error() : RowError::NOTHING_LEFT;
     if (!error && !(count = offer_candidates(launch, width))) error = RowError::NOTHING_LEFT;
   }
   if (threadIdx.x == 0) {

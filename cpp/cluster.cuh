@@ -5,12 +5,11 @@
 
 namespace trt_sampler {
 
+// The grid is (rows, blocks a row).
 struct Cluster {
-  u32 size = 1, rank = 0, index = blockIdx.x;
+  u32 size = gridDim.y, rank = blockIdx.y, index = blockIdx.x;
 
 #if __CUDA_ARCH__ >= 900
-  DEVICE Cluster() : size(__clusterSizeInBlocks()), rank(__clusterRelativeBlockRank()), index(__clusterIdx().x) {}
-
   // Lets each block read what the others have written to their shared memory. A full release would cost a trip to L2.
   static DEVICE void share() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
@@ -22,9 +21,16 @@ struct Cluster {
     __cluster_barrier_wait();
   }
 
-  template <class T>
-  static DEVICE T read(T* own, u32 rank) {
-    return *static_cast<T*>(__cluster_map_shared_rank(own, rank));
+  // Reads the 16 bytes that lie at the same place in another block's shared memory, if `wanted`. With no branch
+  // around them, several reads are in flight at once.
+  static DEVICE uint4 read(const void* own, u32 rank, bool wanted = true) {
+    uint4 words{};
+    asm volatile(
+        "{.reg .u32 a; .reg .pred p; setp.ne.u32 p, %6, 0; mapa.shared::cluster.u32 a, %4, %5;"
+        "@p ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [a];}"
+        : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+        : "r"(static_cast<u32>(__cvta_generic_to_shared(own))), "r"(rank), "r"(static_cast<u32>(wanted)));
+    return words;
   }
 
   // No block may leave while the leader still reads its memory. The leader itself need not wait.
@@ -34,10 +40,7 @@ struct Cluster {
   }
 #else
   static DEVICE void share() {}
-  template <class T>
-  static DEVICE T read(T* own, u32) {
-    return *own;
-  }
+  static DEVICE uint4 read(const void*, u32, bool = true) { return {}; }
   DEVICE void part() const {}
 #endif
 };

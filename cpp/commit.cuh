@@ -11,10 +11,14 @@ DEVICE void set_status(const Launch& launch, int which, int entry, int value) {
 }
 
 // Writes all of an entry's outputs but its scores, by one warp: for one token, or with a count of 0 for none.
-DEVICE void write_entry(const Launch& launch, int entry, int count, int token, int finish) {
-  const u32 index = lane();
+DEVICE void write_entry(const Launch& launch, int count, int token, int finish, int error) {
+  const int index = lane(), entry = row.entry;
   if (index == 0) launch.new_tokens[entry] = token;
-  if (index < kStatusRows) set_status(launch, index, entry, index == StatusRow::COUNT ? count : index == StatusRow::FINISH ? finish : 0);
+  const int status = index == StatusRow::COUNT    ? count
+                     : index == StatusRow::FINISH ? finish
+                     : index == StatusRow::ERROR  ? error
+                                                  : 0;
+  if (index < kStatusRows) set_status(launch, index, entry, status);
   if (launch.beams && index < kBeamColumns) launch.beams[static_cast<i64>(entry) * kBeamColumns + index] = 0;
   if (!launch.accepted_tokens && !launch.accepted_nodes) return;
 #pragma unroll 1
@@ -24,15 +28,25 @@ DEVICE void write_entry(const Launch& launch, int entry, int count, int token, i
   }
 }
 
-// The whole commit of an entry with one node and no scores, by one warp.
-DEVICE void commit_plainly(const Launch& launch, int token) {
-  const int finish = finish_reason_by_warp(token), length = row.header.length;
+DEVICE void advance_record(int count, int finish) {
+  Header& header = *reinterpret_cast<Header*>(row.record);
+  header.length = row.header.length + count, header.finish = finish;
+}
+
+// The commit of an entry with one node, by one warp.
+DEVICE void commit_alone(const Launch& launch, int token, int finish, int error) {
   if (row.record && lane() == 0) {
-    row.record[row.header.tokens_at + length] = token;
-    Header& header = *reinterpret_cast<Header*>(row.record);
-    header.length = length + 1, header.finish = finish;
+    row.record[row.header.tokens_at + row.header.length] = token;
+    advance_record(!error, finish);
   }
-  write_entry(launch, row.entry, 1, token, finish);
+  write_entry(launch, !error, token, finish, error);
+}
+
+DEVICE void write_pick_scores(const Launch& launch, const Pick& pick, int place) {
+  int* scores = scores_at(launch, place);
+  scores[ScoreColumn::LOGPROB] = __float_as_int(pick.logprob);
+  scores[ScoreColumn::RAW_LOGPROB] = __float_as_int(pick.raw_logprob);
+  scores[ScoreColumn::RANK] = pick.rank;
 }
 
 // Counts this block as finished, and tells the last of `expected` so. That one sees all that the others wrote.
@@ -48,75 +62,66 @@ DEVICE bool arrives_last(int& arrivals, int expected) {
   return __syncthreads_or(last);
 }
 
-// One thread calls these three. `index` counts the tokens emitted before this one.
-DEVICE void emit(const Launch& launch, const Pick& pick, int node, int index) {
+// Emits the longest path on which each node's token is the next node's draft. A thread takes each node.
+DEVICE void commit_path(const Launch& launch) {
+  const int node = threadIdx.x;
+  const bool is_node = node < launch.nodes && row.depths[node] >= 0;
+  const int depth = is_node ? row.depths[node] : 0, parent = depth ? row.parents[node] : 0;
+  const auto read = [&](int index) {  // other blocks wrote it, so it must not come from this SM's cache
+    Verdict verdict;
+#pragma unroll
+    for (int i = 0; i < sizeof(Verdict) / sizeof(int4); ++i)
+      reinterpret_cast<int4*>(&verdict)[i] =
+          __ldcg(reinterpret_cast<const int4*>(verdicts_of(launch, row.slot) + index) + i);
+    return verdict;
+  };
+  const Verdict mine = is_node ? read(node) : Verdict{}, before = is_node ? read(parent) : Verdict{};
+
+  // Under block verification the last node that can stop does, and those before it pass their drafts.
+  const int stop =
+      row.rule == Acceptance::BLOCK ? static_cast<int>(block_reduce<Max>(mine.can_stop ? threadIdx.x : 0u)) : -1;
+  const Pick pick = node < stop ? mine.draft : mine.own, leading = parent < stop ? before.draft : before.own;
+  bool* follows = scratch.follows;
+  if (is_node) follows[node] = parent != stop && !before.error && !leading.finish && leading.token == row.drafts[node];
+  __syncthreads();
+  bool reached = is_node;
+#pragma unroll 1
+  for (int other = depth ? node : 0; other; other = row.parents[other]) reached &= follows[other];
+  const int last =
+      kMaxNodes - 1 -
+      block_reduce<Max>(reached ? static_cast<u32>(depth * kMaxNodes + kMaxNodes - 1 - node) : 0u) % kMaxNodes;
+  if (!reached) return;
+  int ancestor = last;
+#pragma unroll 1
+  while (row.depths[ancestor] > depth) ancestor = row.parents[ancestor];
+  if (ancestor != node) return;
+
   const int first_place = row.place - row.node;
-  if (row.record) row.record[row.header.tokens_at + row.header.length + index] = pick.token;
-  if (launch.accepted_tokens) launch.accepted_tokens[first_place + index] = pick.token;
-  if (launch.accepted_nodes) launch.accepted_nodes[first_place + index] = node;
-  if (row.score_flags) {
-    int* scores = scores_at(launch, first_place + node);
-    scores[ScoreColumn::LOGPROB] = __float_as_int(pick.logprob);
-    scores[ScoreColumn::RAW_LOGPROB] = __float_as_int(pick.raw_logprob);
-    scores[ScoreColumn::RANK] = pick.rank;
+  if (!mine.error) {
+    row.record[row.header.tokens_at + row.header.length + depth] = pick.token;
+    if (launch.accepted_tokens) launch.accepted_tokens[first_place + depth] = pick.token;
+    if (launch.accepted_nodes) launch.accepted_nodes[first_place + depth] = node;
+    if (row.score_flags) write_pick_scores(launch, pick, first_place + node);
   }
+  if (node != last) return;
+  advance_record(depth + !mine.error, pick.finish);
+  launch.new_tokens[row.entry] = !mine.error ? pick.token : depth ? leading.token : 0;
+  set_status(launch, StatusRow::COUNT, row.entry, depth + !mine.error);
+  set_status(launch, StatusRow::FINISH, row.entry, pick.finish);
+  set_status(launch, StatusRow::ERROR, row.entry, mine.error);
 }
 
-DEVICE void close_entry(const Launch& launch, int count, int token, int finish, int error) {
-  if (row.record) {
-    Header& header = *reinterpret_cast<Header*>(row.record);
-    header.length = row.header.length + count, header.finish = finish;
-  }
-  launch.new_tokens[row.entry] = token;
-  set_status(launch, StatusRow::COUNT, row.entry, count);
-  if (finish) set_status(launch, StatusRow::FINISH, row.entry, finish);
-  if (error) set_status(launch, StatusRow::ERROR, row.entry, error);
-}
-
-// Emits the longest path on which each node's token is the next node's draft.
-DEVICE void follow_verdicts(const Launch& launch, const Verdict* verdicts, int nodes) {
-  int passed = 0;  // under block verification the nodes before this one pass their drafts, and it ends the path
-  if (row.rule == Acceptance::BLOCK) {
-#pragma unroll 1
-    for (int node = 1; node < row.num_active; ++node)
-      if (verdicts[node].can_stop) passed = node;
-    nodes = passed + 1;
-  }
-  const auto pick_of = [&](int node) -> const Pick& { return node < passed ? verdicts[node].draft : verdicts[node].own; };
-  int last = 0, depth = 0;
-#pragma unroll 1
-  for (int node = 1; node < nodes; ++node) {
-    if (row.depths[node] < 0) continue;
-    const int parent = row.parents[node];
-    const Pick& pick = pick_of(parent);
-    if (row.depths[parent] < 0 || verdicts[parent].error || pick.finish || pick.token != row.drafts[node]) row.depths[node] = -1;
-    if (row.depths[node] > depth) last = node, depth = row.depths[node];
-  }
-  const int error = verdicts[last].error, count = depth + !error;
-  if (error && count) last = row.parents[last];
-  close_entry(launch, count, count ? pick_of(last).token : 0, error ? FinishReason::ERROR : pick_of(last).finish, error);
-#pragma unroll 1
-  for (int index = count - 1; index >= 0; --index) {
-    emit(launch, pick_of(last), last, index);
-    if (index) last = row.parents[last];
-  }
-}
-
-// Commits `row.verdict`, which thread 0 has written, over outputs that write_entry() has cleared.
+// Commits `row.verdict`, which thread 0 has written. With several nodes, write_entry() has cleared the outputs.
 DEVICE void commit(const Launch& launch) {
-  const Verdict* verdicts = &row.verdict;
-  int nodes = 1;
   if (row.num_active > 1) {
-    Verdict* shared = verdicts_of(launch, row.slot);
-    if (threadIdx.x == 0) shared[row.node] = row.verdict;
-    if (!arrives_last(header_of(launch, row.slot).arrivals, row.num_active)) return;
-    verdicts = scratch.verdicts, nodes = launch.nodes;
-#pragma unroll 1
-    for (int word = threadIdx.x; word < nodes * sizeof(Verdict) / 4; word += kThreads)
-      reinterpret_cast<int*>(scratch.verdicts)[word] = __ldcg(reinterpret_cast<const int*>(shared) + word);
-    __syncthreads();
+    if (threadIdx.x == 0) verdicts_of(launch, row.slot)[row.node] = row.verdict;
+    if (arrives_last(header_of(launch, row.slot).arrivals, row.num_active)) commit_path(launch);
+  } else if (warp() == 0) {
+    __syncwarp();
+    const Verdict& verdict = row.verdict;
+    commit_alone(launch, verdict.own.token, verdict.own.finish, verdict.error);
+    if (lane() == 0 && row.score_flags && !verdict.error) write_pick_scores(launch, verdict.own, row.place);
   }
-  if (threadIdx.x == 0) follow_verdicts(launch, verdicts, nodes);
 }
 
 }  // namespace trt_sampler

@@ -10,8 +10,7 @@ DEVICE int draw_from_short_list(u32 sorted, u32 k, Softmax softmax) {
   sort_short_list(sorted);
   const u32 count = min(sorted, k), index = threadIdx.x - 32;
   if (warp() == 0) trim_list<true>(count, sorted, softmax, 0);
-  if (index < count)
-    scratch.scores[index] = score_of(scratch.list[index], softmax, row.noise(), NoHandicap{});
+  if (index < count) scratch.scores[index] = score_of(scratch.list[index], softmax, row.noise(), NoHandicap{});
   __syncthreads();
   if (warp()) return -1;
   const u32 kept = row.kept.count;
@@ -28,7 +27,7 @@ DEVICE_CALL int draw_from_sorted_list(u32 sorted) {
 }
 
 DEVICE_CALL int draw_from_wide_kept() {
-  __syncthreads();  // for what summarize_row() found
+  __syncthreads();  // for what sum_chunks() found
   find_wide_kept();
   return row.draft_row ? -1 : race_in_kept(row.noise(), NoHandicap{});  // verification has a race of its own
 }
@@ -46,7 +45,9 @@ DEVICE Membership top_p_membership(Key key) {
   return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
 }
 
-DEVICE_CALL int race_above(u32 top, Key floor) { return race_in_strips({kAdjusted, top}, floor, row.noise(), NoHandicap{}); }
+DEVICE_CALL int race_above(Key floor) {
+  return race_in_strips(Strips::of(kAdjusted), floor, row.noise(), NoHandicap{});
+}
 
 // Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
 // kept itself, and if it is not, every kept token is ahead of it.
@@ -59,13 +60,15 @@ DEVICE_CALL int draw_from_nucleus(int token) {
     if (membership == kKept) return token;
     if (membership == kTooClose || round == kMaxRounds) break;
     reset_scratch();
-    token = race_above(row.tops[kAdjusted], key + 1);
+    token = race_above(key + 1);
   }
   return draw_from_wide_kept();
 }
 
 // Warp 0 gets the token. With `needs_kept`, `row.kept` is set after the next barrier. The scratch must be clear.
-DEVICE int draw(Plan plan, u32 top) {
+DEVICE int draw() {
+  const Plan plan = row.plan;
+  const u32 top = row.tops[kAdjusted];
   if (plan.greedy) {
     const int token = warp() ? -1 : best_token(top);
     if (plan.needs_kept && threadIdx.x == 0) row.kept = {make_key(top, token), to_mass(1)};
@@ -74,13 +77,13 @@ DEVICE int draw(Plan plan, u32 top) {
   const Strips strips{kAdjusted, top};
   const Key floor = min_p_floor(unordered(top));
   if (plan.bounds) {
-    const int token = race_above(top, floor);
+    const int token = race_above(floor);
     return row.header.top_p < 1 ? draw_from_nucleus(token) : token;
   }
   const u32 k = row.header.top_k;
   if (!k || k > kListCapacity) return draw_from_wide_kept();
   return with_best(
-      strips, k, floor, [&](int count) { return draw_from_short_list(count, k, {unordered(top), row.inverse_temperature}); },
+      strips, k, floor, [&](int count) { return draw_from_short_list(count, k, row.softmax()); },
       [](int count) { return draw_from_sorted_list(count); });
 }
 

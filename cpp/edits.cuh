@@ -49,7 +49,8 @@ DEVICE void for_each_reason(Touch touch) {
   const Header& header = row.header;
   const int* tokens = row.record + header.tokens_at;
   const int end = header.flags & Flag::PENALTIES ? header.length : 0, count_from = header.count_from;
-  const bool has_rare = row.depth | header.num_biases | header.ngram | (header.flags & Flag::BAD_WORDS) | (row.position < header.min_length);
+  const bool has_rare = row.depth | header.num_biases | header.ngram | (header.flags & Flag::BAD_WORDS) |
+                        (row.position < header.min_length);
 #pragma unroll 1
   for (int first = header.repetition_from + threadIdx.x; first < end; first += kBatch * kThreads) {
     int ids[kBatch];
@@ -156,15 +157,15 @@ DEVICE_CALL void build_edits(const Launch& launch) {
   const int shared_edits = launch.shared_edits;
   float* values = reinterpret_cast<float*>(dynamic_memory) + (kTablesSpill ? 0 : Tables::bytes(tables.chunks) / 4);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads) reinterpret_cast<uint4*>(tables.edited())[i] = {};
+  for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads)
+    reinterpret_cast<uint4*>(tables.edited())[i] = {};
 #pragma unroll
-  for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads) reinterpret_cast<uint4*>(scratch.tallies)[i + threadIdx.x] = {};
+  for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads)
+    reinterpret_cast<uint4*>(scratch.tallies)[i + threadIdx.x] = {};
   if (threadIdx.x == 0) row.edit_values = values;
   __syncthreads();
-  for_each_reason([=, raw = Reader(kRaw)](u32 id, u32) {
-    if (!raw.span.holds(id)) return;
-    atomicOr(tables.edited() + id / kStrip, 1u << id % kStrip);
-    prefetch(raw.logits + id * bytes_of(raw.dtype));
+  for_each_reason([=, span = row.span](u32 id, u32) {
+    if (span.holds(id)) atomicOr(tables.edited() + id / kStrip, 1u << id % kStrip);
   });
   __syncthreads();
   const int count = index_edits(tables);

@@ -25,7 +25,8 @@ DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
   const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
   Mass through[kEach], mine = 0, ahead, listed;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) through[i] = mine += first + i < count ? softmax.mass(value_of(scratch.list[first + i])) : 0;
+  for (int i = 0; i < kEach; ++i)
+    through[i] = mine += first + i < count ? softmax.mass(value_of(scratch.list[first + i])) : 0;
   if constexpr (kOneWarp) {
     ahead = warp_inclusive_sum(mine) - mine;
     listed = __shfl_sync(kAllLanes, ahead + mine, 31);
@@ -53,7 +54,7 @@ DEVICE void set_kept(Key floor, Mass mass) {
   __syncthreads();
 }
 
-// The mass that top-p renormalises by, when no top-k comes before it. A barrier must follow summarize_row().
+// The mass that top-p renormalises by, when no top-k comes before it. A barrier must follow sum_chunks().
 DEVICE Mass mass_after_min_p(Strips strips, Key floor) {
   return row.header.min_p > 0 ? mass_reaching(strips, floor) : row.whole_mass;
 }

@@ -36,10 +36,10 @@ DEVICE void decide(const Launch& launch, int error) {
   if (!error && (verified.token < 0 || verified.token >= launch.vocab_size)) error = RowError::NOTHING_LEFT;
   const bool may_pass_draft = verifies && by_block;
   if (warp() == 0) {
-    const bool can_finish = !error && row.record;
-    const int finish = can_finish ? finish_reason_by_warp(verified.token) : 0;
+    const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(verified.token);
     const int draft_finish = may_pass_draft ? finish_reason_by_warp(row.next_draft) : 0;
-    if (lane() == 0) row.verdict = {{error ? 0 : verified.token, finish}, {row.next_draft, draft_finish}, error, verified.can_stop};
+    if (lane() == 0)
+      row.verdict = {{error ? 0 : verified.token, finish}, {row.next_draft, draft_finish}, error, verified.can_stop};
   }
   if (error || !row.score_flags) return;
   __syncthreads();
@@ -52,8 +52,8 @@ DEVICE void decide(const Launch& launch, int error) {
 DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
   if (launch.mode == Mode::NOMINATE) {
     if (threadIdx.x < 2 && !row.plan.active) nominations_of(launch, 0, row.place)[threadIdx.x] = 0;
-  } else if (row.node == 0 && warp() == 1) {
-    write_entry(launch, row.entry, 0, 0, 0);
+  } else if (row.node == 0 && warp() == 1 && (!row.plan.active || row.plan.is_beam || row.num_active > 1)) {
+    write_entry(launch, 0, 0, 0, 0);  // whatever is emitted comes after a barrier, and overwrites this
   }
   if (!row.plan.active) return;
   if (threadIdx.x == 0 && row.plan.draws) row.token = token;
@@ -70,22 +70,21 @@ DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
 
 DEVICE_CALL void conclude(const Launch& launch, int token) {
   if (UNLIKELY(!row.plan.is_plain)) return end_row(launch, token, 0);
-  if (warp() == 0) commit_plainly(launch, max(token, 0));
+  if (warp() == 0) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);
 }
 
 DEVICE_CALL void lead(const Launch& launch) {
-  const Plan plan = row.plan;
-  const Tops tops = plan.streams ? summarize_row(plan) : Tops{};
-  const int error = plan.streams ? tops.error() : row.error;
-  if (UNLIKELY(error || !plan.draws)) return end_row(launch, -1, error);
-  conclude(launch, draw(plan, tops.adjusted));
+  const int error = row.plan.streams ? streamed_error() : row.error;
+  if (UNLIKELY(error || !row.plan.draws)) return end_row(launch, -1, error);
+  conclude(launch, draw());
 }
 
 // A warp for each line of the constant cache, so that their misses overlap.
 DEVICE void copy_launch(const Launch& launch) {
   static_assert(sizeof(Launch) % 8 == 0 && sizeof(Launch) <= 64 * (kWarps - 1));
   const u32 word = (warp() - 1) * 8 + lane();
-  if (lane() < 8 && word < sizeof(Launch) / 8) reinterpret_cast<u64*>(&shared_launch)[word] = reinterpret_cast<const u64*>(&launch)[word];
+  if (lane() < 8 && word < sizeof(Launch) / 8)
+    reinterpret_cast<u64*>(&shared_launch)[word] = reinterpret_cast<const u64*>(&launch)[word];
 }
 
 DEVICE void open_and_stream(const Launch& launch) {
@@ -109,7 +108,8 @@ DEVICE void open_and_stream(const Launch& launch) {
   // Blocks that start together also finish streaming together, and memory then idles while they all select. So in a
   // long launch each SM's first block gets a head start on its second, and from then on they take turns.
   if (UNLIKELY(launch.head_start_ns) && blockIdx.x - launch.num_sms < launch.num_sms) __nanosleep(launch.head_start_ns);
-  if ((row.dtype == kBfloat16) & !plan.adjusted) return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
+  if ((row.dtype == kBfloat16) & !plan.adjusted)
+    return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
   if (plan.adjusted & plan.has_edits) build_edits(shared_launch);
   stream_row(false);
 }
@@ -125,6 +125,7 @@ __global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_consta
   if (cluster.rank == 0) {
     __syncthreads();
     if (UNLIKELY(row.plan.active & (row.header.top_p_decay != 0))) decay_top_p();
+    if (UNLIKELY(row.plan.streams & (row.plan.sums_kept | row.plan.sums_raw))) sum_chunks();
     lead(shared_launch);
   }
   if (UNLIKELY(row.lease)) return_lease(shared_launch);

@@ -37,7 +37,6 @@ int configure(Launch& launch) {
   TRY(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, launch.device));
   TRY(cudaFuncGetAttributes(&kernel, kernel_with_shared_tables()));
   const int most = per_block - kernel.sharedSizeBytes, for_two = per_sm / 2 - reserved - kernel.sharedSizeBytes;
-  
 
   // The edits take what the tables leave, without costing the SM its second block.
   const int tables = Tables::bytes(Tables::chunks_of(launch.vocab_size));
@@ -77,16 +76,15 @@ int launch_sample(Launch launch) {
   launch.is_special = launch.mode != Mode::SAMPLE || launch.num_drafts || launch.given_tokens || launch.processed_rows;
   if (launch.mode == Mode::STATELESS) launch.slots = nullptr;
   if (launch.mode != Mode::SAMPLE && launch.mode != Mode::STATELESS) launch.scores = nullptr;
-  if (launch.mode == Mode::PROPOSE_TEMPERED || launch.mode == Mode::PROPOSE_PLAIN) launch.bitmask = nullptr, launch.processed_rows = nullptr;
+  if (launch.mode == Mode::PROPOSE_TEMPERED || launch.mode == Mode::PROPOSE_PLAIN)
+    launch.bitmask = nullptr, launch.processed_rows = nullptr;
 
   const bool takes_turns = launch.num_resident == 2 * launch.num_sms && rows > 2 * launch.num_resident;
   launch.head_start_ns = takes_turns ? std::min((launch.end_id - launch.first_id) * bytes / 32, 8000) : 0;
-  if (launch.tune_a && takes_turns) launch.head_start_ns = launch.tune_a;
-  if (launch.tune_b) launch.max_cluster = launch.tune_b;
   const u32 size = cluster_size(launch, rows);
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {size, 1, 1};
-  const cudaLaunchConfig_t config{dim3(rows * size),
+  cluster.val.clusterDim = {1, size, 1};
+  const cudaLaunchConfig_t config{dim3(rows, size),
                                   dim3(kThreads),
                                   static_cast<size_t>(launch.shared_bytes),
                                   static_cast<cudaStream_t>(launch.stream),

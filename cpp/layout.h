@@ -47,22 +47,21 @@ using i64 = long long;
 
 // One launch. step.py says what each tensor holds; a null pointer is a tensor that was not given.
 #define TRT_SAMPLER_LAUNCH(X)                                                                                          \
-  /* What every block needs first lies together, so that it costs few misses of the constant cache. */                 \
+  /* What a block needs first fills two lines of the constant cache, in the order that it needs them. */               \
+  /* launch_sample() works out first_id, end_id, nodes, is_special and head_start_ns. */                               \
   X(const char*, logits) X(i64, logits_stride) X(const int*, logits_rows) X(const int*, slots)                         \
-  X(int*, records) X(i64, record_words) X(int, num_slots) X(int, vocab_size) X(int, dtype) X(int, num_rows)            \
-  X(const u32*, bitmask) X(int*, scores) X(float, greedy_below) X(int, num_entries) X(int*, new_tokens)                \
-  X(int*, status) X(int*, beams) X(int*, accepted_tokens) X(int*, accepted_nodes)                                      \
-  /* Worked out by launch_sample(). */                                                                                 \
-  X(int, nodes) X(int, first_id) X(int, end_id) X(int, is_special) X(int, num_resident) X(int, head_start_ns) X(int, tune_a) X(int, tune_b) \
+  X(int, first_id) X(int, end_id) X(int, nodes) X(int, dtype)                                                          \
+  X(int*, records) X(i64, record_words) X(const u32*, bitmask) X(int*, scores) X(int, num_slots) X(int, vocab_size)    \
+  X(int, num_rows) X(float, greedy_below) X(int, is_special) X(int, mode) X(int, head_start_ns) X(int, num_sms)        \
   /* Fixed when the sampler is built. */                                                                               \
   X(int, device) X(int, max_nodes) X(int16_t*, beam_parents) X(int, beam_steps) X(int, max_edits)                      \
   X(int, max_beam_candidates) X(int, acceptance) X(int, relaxed_top_n) X(float, relaxed_margin)                        \
   /* Worked out by configure(): see memory.cuh. */                                                                     \
-  X(int, num_sms) X(int, max_cluster) X(int, shared_bytes) X(int, shared_edits) X(int, tables_spill)                   \
+  X(int, num_resident) X(int, max_cluster) X(int, shared_bytes) X(int, shared_edits) X(int, tables_spill)                   \
   X(i64, lease_bytes) X(i64, verdicts_at) X(i64, ratios_at) X(i64, beam_candidates_at) X(i64, leases_at)               \
   X(i64, workspace_bytes) X(char*, workspace)                                                                          \
   /* The step's other inputs. */                                                                                       \
-  X(void*, stream) X(int, mode) X(int, num_columns) X(int, vocab_offset) X(i64, bitmask_stride)                        \
+  X(void*, stream) X(int, num_entries) X(int, num_columns) X(int, vocab_offset) X(i64, bitmask_stride)                        \
   X(const int*, given_tokens) X(const float*, processed) X(const int*, processed_rows) X(int, num_processed)           \
   X(int, num_drafts) X(const int*, draft_ids) X(const int*, draft_parents) X(const int*, draft_columns)                \
   X(const char*, draft_rows) X(const i64*, draft_addresses) /* (address, rows) of each entry */                        \
@@ -71,8 +70,9 @@ using i64 = long long;
   /* A stateless launch's settings. */                                                                                 \
   X(int, flags) X(float, temperature) X(int, top_k) X(float, top_p) X(float, min_p)                                    \
   X(const float*, temperature_rows) X(const int*, top_k_rows) X(const float*, top_p_rows) X(const float*, min_p_rows)  \
-  X(u64, host_seed) X(const u64*, seeds) X(const u64*, offsets) X(int, num_seeds)                                      \
+  X(const u64*, seeds) X(const u64*, offsets) X(int, num_seeds)                                                        \
   /* The step's other outputs. */                                                                                      \
+  X(int*, new_tokens) X(int*, status) X(int*, beams) X(int*, accepted_tokens) X(int*, accepted_nodes)                  \
   X(int, num_top) X(int, scores_width) X(int, kept_width) X(int*, kept_ids) X(int*, indirection)
 // clang-format on
 

@@ -14,7 +14,8 @@ DEVICE int bytes_of(int dtype) { return dtype == kFloat32 ? 4 : 2; }
 
 // Whether `count` logits from `first` on, which lies at `address`, can be read by aligned loads.
 DEVICE bool is_whole(const void* address, u32 first, u32 count, Span span) {
-  return !UNLIKELY((reinterpret_cast<uintptr_t>(address) % 16 != 0) | (first < span.begin) | (first + count > span.end));
+  return !UNLIKELY((reinterpret_cast<uintptr_t>(address) % 16 != 0) | (first < span.begin) |
+                   (first + count > span.end));
 }
 
 // Eight logits as they lie in memory.
@@ -47,14 +48,16 @@ struct Vector {
       const u32* words = reinterpret_cast<const u32*>(address & ~uintptr_t{3});
 #pragma unroll
       for (int i = 0; i < kWords; ++i)
-        vector.words[i] = kIsFloat ? __ldg(words + i) : __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), address % 4 * 8);
+        vector.words[i] =
+            kIsFloat ? __ldg(words + i) : __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), address % 4 * 8);
     } else if (first < span.end) {  // cut by the span: shift the logits in one by one
 #pragma unroll 1
       for (u32 id = first; id < first + kVector; ++id) {
         const u32 bits = span.holds(id) ? __ldg(reinterpret_cast<const Bits*>(logits) + id) : kMinusInfinity;
 #pragma unroll
         for (int i = 0; i < kWords; ++i)
-          vector.words[i] = __funnelshift_rc(vector.words[i], i + 1 < kWords ? vector.words[i + 1] : bits, 8 * sizeof(T));
+          vector.words[i] =
+              __funnelshift_rc(vector.words[i], i + 1 < kWords ? vector.words[i + 1] : bits, 8 * sizeof(T));
       }
     }
     return vector;
@@ -138,7 +141,8 @@ using Floats = Vector<float>;
 // Returns use(the eight logits from `first` on), whatever their type.
 template <class Use>
 DEVICE auto with_vector(const char* logits, int dtype, u32 first, Span span, Use use) {
-  if (!UNLIKELY(dtype != kBfloat16)) return use(Vector<__nv_bfloat16>::load(reinterpret_cast<const __nv_bfloat16*>(logits), first, span));
+  if (!UNLIKELY(dtype != kBfloat16))
+    return use(Vector<__nv_bfloat16>::load(reinterpret_cast<const __nv_bfloat16*>(logits), first, span));
   if (dtype == kFloat16) return use(Vector<__half>::load(reinterpret_cast<const __half*>(logits), first, span));
   return use(Floats::load(reinterpret_cast<const float*>(logits), first, span));
 }
@@ -164,7 +168,7 @@ DEVICE u32 edit_index(Tables tables, u32 id) {
   return first_edit_of(tables, id / kStrip) + __popc(tables.edited()[id / kStrip] & ~(~0u << id % kStrip));
 }
 
-
+DEVICE u32 edited_bits(u32 first) { return reinterpret_cast<const u8*>(Tables::of_row().edited())[first / kVector]; }
 
 DEVICE float as_logprob(float logit) { return logit - row.shift_top - row.shift_log; }
 
@@ -203,7 +207,7 @@ DEVICE_CALL Floats adjusted_values(u32 first) {
   Floats values = load_floats(row.logits, row.dtype, first, row.span);
   if (row.plan.is_dense) values = dense_values(values, first);
   if (has_masks()) values = values.without(masked_bits(first / kStrip) >> first % kStrip);
-  const u32 edited = row.plan.has_edits ? reinterpret_cast<const u8*>(Tables::of_row().edited())[first / kVector] : 0;
+  const u32 edited = row.plan.has_edits ? edited_bits(first) : 0;
   if (edited) {
     const float* edit = row.edit_values + edit_index(Tables::of_row(), first);
 #pragma unroll
@@ -215,7 +219,8 @@ DEVICE_CALL Floats adjusted_values(u32 first) {
 
 DEVICE float adjusted_value(u32 id) {
   const Tables tables = Tables::of_row();
-  if (row.plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1) return row.edit_values[edit_index(tables, id)];
+  if (row.plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
+    return row.edit_values[edit_index(tables, id)];
   if (is_masked(id)) return -INFINITY;
   return UNLIKELY(row.plan.is_dense) ? dense_value(id) : load_float(row.logits, row.dtype, id);
 }
@@ -232,29 +237,20 @@ struct Reader {
   DEVICE float operator[](u32 id) const {
     return !span.holds(id) ? -INFINITY : UNLIKELY(adjusts) ? adjusted_value(id) : load_float(logits, dtype, id);
   }
-  DEVICE Floats eight(u32 first) const { return adjusts ? adjusted_values(first) : load_floats(logits, dtype, first, span); }
+  DEVICE Floats eight(u32 first) const {
+    return adjusts ? adjusted_values(first) : load_floats(logits, dtype, first, span);
+  }
 
   DEVICE void prefetch_strip(u32 strip) const {
     if (span.holds(strip * kStrip)) prefetch(logits + strip * kStrip * bytes_of(dtype));
   }
 
-  // A bit for each token of these vectors, within one strip, that may be `least` or more. That must be finite.
-  template <int kVectors>
+  // A bit for each of these eight that may be `least` or more, which must be finite.
   DEVICE u32 may_reach(u32 first, float least) const {
-    constexpr u32 kAll = ~0u >> (32 - kVectors * kVector);
-    if (UNLIKELY(adjusts && row.plan.is_dense)) return kAll;
-    u32 bits = 0;
-    if (kVectors > 1 && dtype == kBfloat16 && is_whole(logits + 2 * first, first, kVectors * kVector, span)) {
-      const auto* start = reinterpret_cast<const __nv_bfloat16*>(logits) + first;
-#pragma unroll  // with no branch between the loads, all are in flight at once
-      for (int v = 0; v < kVectors; ++v) bits |= Vector<__nv_bfloat16>::load_aligned(start + v * kVector).at_least(least) << v * kVector;
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kVectors * kVector; i += kVector)
-        bits |= with_vector(logits, dtype, first + i, span, [&](const auto& vector) { return vector.at_least(least); }) << i;
-    }
-    if (!adjusts || !row.plan.has_edits) return bits;
-    return bits | (Tables::of_row().edited()[first / kStrip] >> first % kStrip & kAll);
+    if (UNLIKELY(adjusts && row.plan.is_dense)) return 0xff;
+    const u32 bits =
+        with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
+    return UNLIKELY(adjusts && row.plan.has_edits) ? bits | edited_bits(first) : bits;
   }
 };
 

@@ -13,7 +13,7 @@ constexpr bool kTablesSpill = TRT_SAMPLER_TABLES_SPILL;
 
 constexpr int kListCapacity = 2048;  // bounds every "best n"; args.py holds the limits to it
 constexpr int kMaxPicked = 2048;     // past this many strips, walking all of them is as quick
-constexpr int kShortList = 128;  // up to here four threads a key sort the list, and one warp trims it
+constexpr int kShortList = 128;      // up to here four threads a key sort the list, and one warp trims it
 constexpr int kBins = 1024;
 constexpr int kStripsPerChunk = kChunk / kStrip;
 constexpr int kMaxListedBounds = 4 * kListCapacity;  // they borrow the list up to a vocabulary of 262,144
@@ -29,11 +29,13 @@ struct Pick {
 };
 
 // What one node decided. Under block verification a node learns only later whether its draft went on.
-struct Verdict {
+struct alignas(16) Verdict {
   Pick own, draft;
   int error;
-  int can_stop;
-  int num_candidates;  // of a beam
+  union {
+    int can_stop;
+    int num_candidates;  // of a beam
+  };
 };
 
 struct BeamCandidate {
@@ -62,12 +64,12 @@ struct Span {
 
 // What a block has to do with its row.
 struct Plan {
-  u32 active : 1;      // not padding, a finished sequence, or a node behind a draft that is no token
-  u32 streams : 1;     // the logits are needed
-  u32 adjusted : 1;    // they are not taken as they are
-  u32 has_edits : 1;   // see edits.cuh
-  u32 is_dense : 1;    // an adjustment touches every token
-  u32 shifted : 1;     // a beam's logits turn into logprobs first
+  u32 active : 1;     // not padding, a finished sequence, or a node behind a draft that is no token
+  u32 streams : 1;    // the logits are needed
+  u32 adjusted : 1;   // they are not taken as they are
+  u32 has_edits : 1;  // see edits.cuh
+  u32 is_dense : 1;   // an adjustment touches every token
+  u32 shifted : 1;    // a beam's logits turn into logprobs first
   u32 sums_raw : 1, sums_moment : 1, sums_kept : 1, bounds : 1;  // what the stream works out on the way
   u32 greedy : 1;
   u32 needs_kept : 1;  // the kept set's floor and mass, which a draw alone can often do without
@@ -124,7 +126,8 @@ struct alignas(16) Row {
   int num_edits;
 
   // The draw.
-  alignas(16) Plan plan;
+  alignas(16) u32 tops[2];  // by View, ordered
+  Plan plan;
   int position;  // of its token
   float inverse_temperature, raw_inverse_temperature;
   int score_flags, purpose;
@@ -133,8 +136,9 @@ struct alignas(16) Row {
   Kept kept;
 
   // Drafts.
-  int depth;  // how many lead to this node
+  int depth;  // how many lead to this node, or -1
   int rule, num_active;
+  bool is_chain;
   bool has_draft;  // whether a rule other than the strict one verifies `next_draft`
   int next_draft;
   const char* draft_row;
@@ -145,7 +149,7 @@ struct alignas(16) Row {
   int8_t parents[kMaxNodes], depths[kMaxNodes];  // by node; the depth is -1 where it is not active
 
   // What the ending has found.
-  u32 tops[2];  // by View, ordered
+
   Mass whole_mass;
   Softmax raw;
   float raw_entropy;
@@ -160,7 +164,7 @@ struct Scratch {
     Key list[kListCapacity];
     u32 tallies[kMaxSharedEdits];
     u16 bounds[kMaxListedBounds];
-    Verdict verdicts[kMaxNodes];
+    bool follows[kMaxNodes];
   };
   u32 bins[kBins], coarse_bins[32];
   union alignas(16) {
@@ -239,9 +243,7 @@ DEVICE void return_lease(const Launch& launch) {
   __syncthreads();  // no thread may still be using it
   if (threadIdx.x || !row.lease) return;
   __threadfence();
-  atomicExch(
-      reinterpret_cast<int*>(launch.workspace) + row.lease_index,
-      0);
+  atomicExch(reinterpret_cast<int*>(launch.workspace) + row.lease_index, 0);
 }
 
 }  // namespace trt_sampler

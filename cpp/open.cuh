@@ -27,7 +27,12 @@ struct Location {
       const int first = __ldg(launch.logits_rows + entry);
       index = first >= 0 && first < launch.num_rows - node ? first + node : -1;
     }
-    return {int(place), entry, node, index, launch.logits + index * launch.logits_stride, {u32(launch.first_id), u32(launch.end_id)}};
+    return {int(place),
+            entry,
+            node,
+            index,
+            launch.logits + index * launch.logits_stride,
+            {u32(launch.first_id), u32(launch.end_id)}};
   }
 };
 
@@ -42,7 +47,7 @@ DEVICE void read_stateless_settings(const Launch& launch, int entry) {
   header.flags = launch.flags, header.num_top = launch.num_top;
   const bool own_seed = launch.num_seeds > 1;
   const u64 offset = launch.seeds ? launch.offsets[own_seed ? entry : 0] : 0;
-  header.seed = launch.seeds ? launch.seeds[own_seed ? entry : 0] : launch.host_seed;
+  header.seed = launch.seeds ? launch.seeds[own_seed ? entry : 0] : 0;
   header.sample = own_seed ? 0 : entry;
   header.length = offset, row.purpose = offset >> 32 << 8;
   header.min_length = INT_MIN;
@@ -59,41 +64,55 @@ DEVICE const char* find_draft_row(const Launch& launch, int entry, int node) {
               : nullptr;
 }
 
-// Finds the nodes that can be reached, the path to this one, and the entry's rule. `row.drafts` has been read.
-// Returns whether this one can be reached.
-DEVICE bool trace_drafts(const Launch& launch) {
-  const int nodes = 1 + launch.num_drafts;
-  const int room = proposes(launch) ? kMaxNodes + 1 : row.header.max_length - row.header.length;
-  bool is_chain = true;
-  int num_active = 1;
-  row.depths[0] = 0;
-  #pragma unroll 1
-  for (int node = 1; node < nodes; ++node) {
-    const int parent = row.parents[node], draft = row.drafts[node];
-    const int depth = parent >= 0 && row.depths[parent] >= 0 ? row.depths[parent] + 1 : room;
-    const bool active = draft >= 0 && draft < launch.vocab_size && depth < room;
-    row.depths[node] = active ? depth : -1;
-    num_active += active, is_chain &= parent == node - 1;
-  }
-  int node = proposes(launch) ? nodes - 1 : row.node;
-  if (row.depths[node] < 0) return false;
-  row.depth = row.depths[node];
+// Reads the entry's drafts, by a warp. Node j follows draft j - 1.
+DEVICE void read_drafts(const Launch& launch, int entry) {
 #pragma unroll 1
-  for (; node > 0; node = row.parents[node]) row.path[row.depths[node] - 1] = row.drafts[node];
-  if (proposes(launch)) return true;
+  for (int node = 1 + lane(); node <= launch.num_drafts; node += 32) {
+    const i64 index = static_cast<i64>(entry) * launch.num_drafts + node - 1;
+    const int parent = launch.draft_parents ? launch.draft_parents[index] : node - 2;
+    row.drafts[node] = launch.draft_ids[index];
+    row.parents[node] = parent >= -1 && parent < node - 1 ? parent + 1 : -1;
+  }
+}
 
-  row.num_active = num_active;
-  if (!is_chain || num_active == 1 || (launch.mode != Mode::SAMPLE && launch.mode != Mode::WEIGH)) return true;
+// Finds the nodes that can be reached, and the path to this one, by a warp. A node is out of reach behind a draft that
+// is no token, and where no token could follow it.
+DEVICE void trace_drafts(const Launch& launch) {
+  const int own_node = proposes(launch) ? launch.num_drafts : row.node;
+  const int room = proposes(launch) ? kMaxNodes : row.header.max_length - row.header.length;
+  int num_active = 0;
+  bool is_chain = true;
+#pragma unroll 1
+  for (int node = lane(); node <= launch.num_drafts; node += 32) {
+    int depth = 0, other = node;
+#pragma unroll 1
+    for (; other > 0 && static_cast<u32>(row.drafts[other]) < launch.vocab_size; other = row.parents[other]) ++depth;
+    if (other || (node && depth >= room)) depth = -1;
+    row.depths[node] = depth;
+    num_active += depth >= 0, is_chain &= !node || row.parents[node] == node - 1;
+    if (node != own_node) continue;
+    row.depth = depth;
+#pragma unroll 1
+    for (other = node; depth > 0; other = row.parents[other]) row.path[--depth] = row.drafts[other];
+  }
+  num_active = Sum::in_warp(static_cast<u32>(num_active)), is_chain = __all_sync(kAllLanes, is_chain);
+  if (lane() == 0 && !proposes(launch)) row.num_active = num_active, row.is_chain = is_chain;
+  __syncwarp();
+}
+
+// Settles the entry's rule, and what this node verifies by it.
+DEVICE void plan_verification(const Launch& launch) {
+  if (!row.is_chain || row.num_active == 1 || (launch.mode != Mode::SAMPLE && launch.mode != Mode::WEIGH)) return;
   const bool by_probability = launch.acceptance == Acceptance::REJECTION || launch.acceptance == Acceptance::BLOCK;
-  if (by_probability && (is_greedy(launch, row.header) || !find_draft_row(launch, row.entry, 0))) return true;
+  if (by_probability && (is_greedy(launch, row.header) || !find_draft_row(launch, row.entry, 0))) return;
   row.rule = launch.acceptance;
-  if (row.node + 1 == num_active) return true;
-  if (by_probability) row.draft_row = find_draft_row(launch, row.entry, row.node);
-  row.has_draft = row.draft_row || row.rule == Acceptance::RELAXED;
-  row.next_draft = row.drafts[row.node + 1];
-  if (row.draft_row && !launch.draft_columns && row.next_draft < launch.draft_width)
-    prefetch(row.draft_row + row.next_draft * bytes_of(launch.draft_dtype));
-  return true;
+  if (row.node + 1 == row.num_active) return;
+  const char* draft_row = by_probability ? find_draft_row(launch, row.entry, row.node) : nullptr;
+  const int draft = row.drafts[row.node + 1];
+  row.draft_row = draft_row, row.next_draft = draft,
+  row.has_draft = draft_row || launch.acceptance == Acceptance::RELAXED;
+  if (draft_row && !launch.draft_columns && draft < launch.draft_width)
+    prefetch(draft_row + draft * bytes_of(launch.draft_dtype));
 }
 
 enum Need { kNothing, kEnding, kLogits };
@@ -105,11 +124,13 @@ DEVICE Need plan_special(const Launch& launch) {
   if (launch.mode == Mode::STATELESS) read_stateless_settings(launch, row.entry);
   if (launch.processed_rows && row.logits_row >= 0) {
     const int index = launch.processed_rows[row.logits_row];
-    if (index >= 0 && index < launch.num_processed) row.processed = launch.processed + static_cast<i64>(index) * launch.vocab_size;
+    if (index >= 0 && index < launch.num_processed)
+      row.processed = launch.processed + static_cast<i64>(index) * launch.vocab_size;
   }
   if (header.flags & Flag::BEAM && launch.mode == Mode::SAMPLE) return row.node ? kNothing : kLogits;
   if (header.flags & Flag::BEAM && proposes(launch)) return kNothing;
-  if (launch.num_drafts && !trace_drafts(launch)) return kNothing;
+  if (row.depth < 0) return kNothing;
+  plan_verification(launch);
   if (is_bare) {
     header.flags = header.top_k = header.num_biases = header.ngram = header.allowed_at = header.min_length = 0;
     header.top_p = 1, header.min_p = header.top_p_decay = 0, header.embedding_bias = nullptr;
@@ -137,7 +158,8 @@ DEVICE void plan_row(const Launch& launch) {
   const bool greedy = is_greedy(launch, header), is_wide = !greedy & !header.top_k;
   const bool is_processed = row.processed, has_embedding_bias = header.embedding_bias;
   const bool changes_values = (header.flags & Flag::PENALTIES) | header.num_biases;
-  const bool has_edits = changes_values | (header.flags & Flag::BAD_WORDS) | header.ngram | (position < header.min_length);
+  const bool has_edits =
+      changes_values | (header.flags & Flag::BAD_WORDS) | header.ngram | (position < header.min_length);
   const bool shifted = is_beam & !is_processed & (changes_values | has_embedding_bias);
   const bool needs_kept = (flags & (Flag::PROCESSED | Flag::KEPT_IDS)) | row.has_draft;
   const bool scores_raw = (flags & (Flag::LOGPROBS | Flag::ENTROPY)) != 0 & !(flags & Flag::PROCESSED);
@@ -146,7 +168,8 @@ DEVICE void plan_row(const Launch& launch) {
   Plan plan{};
   plan.active = true, plan.streams = streams, plan.is_beam = is_beam, plan.greedy = greedy;
   plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_processed | shifted | has_embedding_bias;
-  plan.adjusted = !shifted & (has_edits | is_processed | has_embedding_bias | (launch.bitmask != nullptr) | (header.allowed_at != 0));
+  plan.adjusted = !shifted & (has_edits | is_processed | has_embedding_bias | (launch.bitmask != nullptr) |
+                              (header.allowed_at != 0));
   plan.sums_raw = is_beam | scores_raw | ((flags & Flag::RAW_LOGPROB) != 0);
   plan.sums_moment = scores_raw & ((flags & Flag::ENTROPY) != 0);
   plan.sums_kept = is_wide & !(header.min_p > 0) & (needs_kept | (header.top_p < 1) | (header.top_p_decay != 0));
@@ -169,17 +192,10 @@ DEVICE void open_row(const Launch& launch, const Location& at, int slot) {
   __syncwarp();
   int* record = is_slot(launch, slot) ? record_of(launch, slot) : nullptr;
   const u64 copy = record ? __ldcg(reinterpret_cast<const u64*>(record) + lane()) : 0;
-  if (UNLIKELY(launch.is_special)) {
-#pragma unroll 1
-    for (int node = 1 + lane(); node <= launch.num_drafts; node += 32) {
-      const i64 index = static_cast<i64>(at.entry) * launch.num_drafts + node - 1;
-      const int parent = launch.draft_parents ? launch.draft_parents[index] : node - 2;
-      row.drafts[node] = launch.draft_ids[index];
-      row.parents[node] = parent >= -1 && parent < node - 1 ? parent + 1 : -1;
-    }
-  }
+  if (UNLIKELY(launch.is_special)) read_drafts(launch, at.entry);
   if (lane() == 0) {  // while the header is on its way
-    row.logits = at.logits, row.span = at.span, row.dtype = launch.dtype, row.num_chunks = Tables::chunks_of(launch.vocab_size);
+    row.logits = at.logits, row.span = at.span, row.dtype = launch.dtype,
+    row.num_chunks = Tables::chunks_of(launch.vocab_size);
     row.record = record, row.slot = slot, row.entry = at.entry, row.node = at.node, row.place = at.place;
     row.logits_row = at.logits_row;
     if (launch.bitmask) row.bitmask = launch.bitmask + at.logits_row * launch.bitmask_stride;
@@ -187,6 +203,7 @@ DEVICE void open_row(const Launch& launch, const Location& at, int slot) {
   }
   reinterpret_cast<u64*>(&row)[lane()] = copy;
   __syncwarp();
+  if (UNLIKELY(launch.is_special) && launch.num_drafts) trace_drafts(launch);
   if (lane() == 0 && (record || launch.mode == Mode::STATELESS)) plan_row(launch);
 }
 

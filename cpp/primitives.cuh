@@ -58,8 +58,6 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
-
-
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE float fast_exp2(float x) {
@@ -119,14 +117,17 @@ DEVICE T block_reduce(T x) {
 DEVICE u32 warp_inclusive_sum(u32 x) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2)
-    asm volatile("{.reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t;}" : "+r"(x) : "r"(distance));
+    asm volatile("{.reg .pred p; .reg .u32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t;}"
+                 : "+r"(x)
+                 : "r"(distance));
   return x;
 }
 
 // In pieces that cannot overflow, whose shuffles overlap.
 DEVICE u64 warp_inclusive_sum(u64 x) {
   constexpr u32 kPiece = (1u << 26) - 1;
-  const u64 low = warp_inclusive_sum(static_cast<u32>(x) & kPiece), middle = warp_inclusive_sum(static_cast<u32>(x >> 26) & kPiece);
+  const u64 low = warp_inclusive_sum(static_cast<u32>(x) & kPiece),
+            middle = warp_inclusive_sum(static_cast<u32>(x >> 26) & kPiece);
   return low + (middle << 26) + (static_cast<u64>(warp_inclusive_sum(static_cast<u32>(x >> 52))) << 52);
 }
 

@@ -65,8 +65,10 @@ DEVICE void for_own_bounds(Strips strips, Key floor, Softmax softmax, Visit visi
 #pragma unroll 1
   for (u32 first = row.span.first_strip() + threadIdx.x * kVector; first < end; first += kThreads * kVector) {
     const uint4 words = *reinterpret_cast<const uint4*>(tables.bounds() + first);
-    Bounds bounds{{{words.x, words.y, words.z, words.w}}, softmax.scaled(unordered(tables.summaries()[first / kStripsPerChunk].top))};
-    if (UNLIKELY(floor > kAnyFinite)) bounds.above_chunk = bounds.above_chunk.without(strips_below(strips, floor, first));
+    Bounds bounds{{{words.x, words.y, words.z, words.w}},
+                  softmax.scaled(unordered(tables.summaries()[first / kStripsPerChunk].top))};
+    if (UNLIKELY(floor > kAnyFinite))
+      bounds.above_chunk = bounds.above_chunk.without(strips_below(strips, floor, first));
     if (bounds.chunk > -INFINITY) visit(bounds, first);
   }
 }
@@ -78,7 +80,8 @@ DEVICE_CALL void make_bounds(Noise noise) {
 #pragma unroll 1
   for (u32 strip = row.span.first_strip() + threadIdx.x; strip < row.span.end_strip(); strip += kThreads) {
     const u32 chunk_top = tables.summaries()[strip / kStripsPerChunk].top;
-    tables.bounds()[strip] = strip_bound(noise, strip, min(tables.best(kAdjusted)[strip] << 16 | 0xffffu, chunk_top), chunk_top);
+    tables.bounds()[strip] =
+        strip_bound(noise, strip, min(tables.best(kAdjusted)[strip] << 16 | 0xffffu, chunk_top), chunk_top);
   }
 }
 
@@ -96,7 +99,8 @@ DEVICE float score_for_best(Strips strips, Key floor, Softmax softmax, u32 count
 
 // The best score among the picked strips' tokens whose own bound reaches `least_score`.
 template <class Handicap>
-DEVICE Key race_in_picked(Picked picked, float least_score, Key floor, Softmax softmax, const Noise& noise, Handicap handicap) {
+DEVICE Key race_in_picked(Picked picked, float least_score, Key floor, Softmax softmax, const Noise& noise,
+                          Handicap handicap) {
   const Reader reader(kAdjusted);
   Key best = 0;
   for_vectors(picked, reader, [&](u32 first) {
@@ -104,10 +108,11 @@ DEVICE Key race_in_picked(Picked picked, float least_score, Key floor, Softmax s
     const float below_top = __fdividef(least_score - Noise::lift(strip_hash), softmax.inverse_temperature);
     const float least = fmaxf(__fadd_rd(softmax.top, below_top), value_of(floor));
 #pragma unroll 1
-    for (u32 bits = reader.may_reach<1>(first, least); bits; bits &= bits - 1) {
+    for (u32 bits = reader.may_reach(first, least); bits; bits &= bits - 1) {
       const u32 id = first + __ffs(bits) - 1;
       const Key token = make_key(reader[id], id);
-      if (token >= floor && value_of(token) >= least) best = max(best, score_of(token, softmax, noise, handicap, strip_hash));
+      if (token >= floor && value_of(token) >= least)
+        best = max(best, score_of(token, softmax, noise, handicap, strip_hash));
     }
   });
   return block_reduce<Max>(best);
@@ -118,7 +123,7 @@ DEVICE Key race_in_picked(Picked picked, float least_score, Key floor, Softmax s
 template <class Handicap>
 DEVICE int race_in_strips(Strips strips, Key floor, const Noise& noise, Handicap handicap) {
   constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
-  
+
   const Softmax softmax{unordered(strips.top), row.inverse_temperature};
   float least = kLikelyEnough;
 #pragma unroll 1

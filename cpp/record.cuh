@@ -45,7 +45,7 @@ DEVICE int finish_reason(int token, int first = 0, int stride = 1) {
     const Word word = word_at(index);
     if (word.last == token && is_due(word)) return word.kind;
   }
-  return row.position + 1 >= row.header.max_length ? FinishReason::LENGTH : 0;
+  return row.record && row.position + 1 >= row.header.max_length ? FinishReason::LENGTH : 0;
 }
 
 // The same, shared among a warp. The lesser reason wins, and 0 is the greatest.
@@ -60,7 +60,7 @@ DEVICE_CALL void decay_top_p() {
   for (int index = header.num_words - 1; index >= 0; --index) {  // reset ids come last
     const Word word = word_at(index);
     if (word.kind != WordKind::TOP_P_RESET) break;
-    #pragma unroll 1
+#pragma unroll 1
     for (int position = header.prompt_length + threadIdx.x; position < row.position; position += kThreads)
       if (token_at(position) == word.last) since = max(since, position + 1);
   }

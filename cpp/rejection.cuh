@@ -56,7 +56,7 @@ DEVICE_CALL bool passes(float chance) {
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
 DEVICE float draft_ratio(const Residual& residual) {
-  const float q = residual.q(row.next_draft), value = value_at(kAdjusted, row.next_draft);
+  const float value = Reader(kAdjusted)[row.next_draft], q = residual.q(row.next_draft);
   if (!(q > 0 && q < INFINITY)) return NAN;
   return row.kept.holds(make_key(value, row.next_draft)) ? residual.p(value) / q : 0;
 }
@@ -85,7 +85,8 @@ DEVICE int draw_residual(const Residual& residual) {
 // Whether block verification may end at this node, which has a draft.
 DEVICE_CALL bool can_stop_before_draft(Residual residual) {
   if (row.node == 0 || !(residual.weight > 0)) return row.node == 0;
-  const Mass left = sum_kept([&](float value, int id) { return to_mass(residual.softmax.weight(value) * residual.fraction(value, id)); });
+  const Mass left = sum_kept(
+      [&](float value, int id) { return to_mass(residual.softmax.weight(value) * residual.fraction(value, id)); });
   const float mass = from_mass(left) / residual.total;
   return left && passes(mass / (mass + (1 - residual.weight)));
 }

@@ -57,7 +57,8 @@ DEVICE int write_row_scores(const Launch& launch, int sorted) {
   const int num_top = min(row.header.num_top, launch.num_top);
   if (sorted < num_top) sorted = sort_best(Strips::of(view), max(num_top, 24), kAnyFinite);
 
-  const int named_at = ScoreColumn::TOP + 2 * launch.num_top, num_named = min(row.header.num_named, launch.scores_width - named_at);
+  const int named_at = ScoreColumn::TOP + 2 * launch.num_top,
+            num_named = min(row.header.num_named, launch.scores_width - named_at);
   const int first = kThreads - 1 - threadIdx.x;  // warp 0 has the token to see to
   if (first >= max(max(num_top, num_named), 1)) return sorted;
   const Scored scored = Scored::of_row();
@@ -66,7 +67,8 @@ DEVICE int write_row_scores(const Launch& launch, int sorted) {
 #pragma unroll 1
   for (int index = first; index < num_top; index += kThreads) {
     out[ScoreColumn::TOP + 2 * index] = index < sorted ? id_of(scratch.list[index]) : -1;
-    out[ScoreColumn::TOP + 2 * index + 1] = __float_as_int(index < sorted ? scored.logprob(scratch.list[index]) : -INFINITY);
+    out[ScoreColumn::TOP + 2 * index + 1] =
+        __float_as_int(index < sorted ? scored.logprob(scratch.list[index]) : -INFINITY);
   }
 #pragma unroll 1
   for (int index = first; index < num_named; index += kThreads)
@@ -93,7 +95,8 @@ DEVICE_CALL void score_pick(Pick& pick, int sorted) {
     if (threadIdx.x == 0) pick.rank = 1 + ahead;
   }
   if (flags & Flag::RAW_LOGPROB) {
-    const Softmax raw = row.raw.inverse_temperature == 1 ? row.raw : softmax_by_pass(row.logits, row.dtype, row.span, 1);
+    const Softmax raw =
+        row.raw.inverse_temperature == 1 ? row.raw : softmax_by_pass(row.logits, row.dtype, row.span, 1);
     if (threadIdx.x == 0) pick.raw_logprob = raw.logprob(value_at(kRaw, token));
   }
 }

@@ -39,7 +39,7 @@ DEVICE_CALL void nominate(const Launch& launch, int error) {
 DEVICE_CALL int elect(const Launch& launch) {
   constexpr u32 kErrorLimit = 256;
   u32 first_error = 0;  // counted down from the limit, so that the least wins
-  #pragma unroll 1
+#pragma unroll 1
   for (int item = threadIdx.x; item < launch.num_shards * launch.num_candidates; item += kThreads) {
     const int* shard = nominations_of(launch, item / launch.num_candidates, row.place);
     const int index = item % launch.num_candidates;
@@ -61,7 +61,7 @@ DEVICE_CALL int elect(const Launch& launch) {
   const Key floor = min_p_floor(softmax.top);
   if (row.header.top_k) count = min(count, row.header.top_k);
   u32 reached = 0;
-  #pragma unroll 1
+#pragma unroll 1
   for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch.list[index] >= floor;
   trim_any_list(block_reduce<Sum>(reached), 0, softmax, 0);
   return race_in_list(softmax, row.noise(), NoHandicap{});

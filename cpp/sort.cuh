@@ -18,9 +18,9 @@ DEVICE int sort_short_list(u32 count) {
     for (u32 first = threadIdx.x % 4; first < count; first += 32) {
 #pragma unroll
       for (u32 i = 0; i < 32; i += 4) {
- const Key other = scratch.list[first + i];  // past the count it is stale, and harmless to read
- if ((first + i < count) & (other > key)) ++place;
-}
+        const Key other = scratch.list[first + i];  // past the count it is stale, and harmless to read
+        if ((first + i < count) & (other > key)) ++place;
+      }
     }
     place += __shfl_xor_sync(kAllLanes, place, 1);
     place += __shfl_xor_sync(kAllLanes, place, 2);
@@ -49,7 +49,7 @@ DEVICE_CALL int sort_long_list(u32 count) {
     for (int i = 0; i < kEach; ++i)
       if (threadIdx.x + i * kThreads < count) visit(i);
   };
-    for_own([&](int i) {
+  for_own([&](int i) {
     keys[i] = scratch.list[threadIdx.x + i * kThreads];
     bins[i] = spread_value(keys[i], id_shift);
     high = max(high, bins[i]), low_inverted = max(low_inverted, ~bins[i]);
@@ -60,7 +60,9 @@ DEVICE_CALL int sort_long_list(u32 count) {
 
   // Logits crowd towards the least, which the square evens out. Within an octave or two their bits are even enough.
   const bool by_bits = high - low < 1 << 24;
-  const auto depth = [&](u32 value) { return by_bits ? static_cast<float>(high - value) : unordered(high) - unordered(value); };
+  const auto depth = [&](u32 value) {
+    return by_bits ? static_cast<float>(high - value) : unordered(high) - unordered(value);
+  };
   const float scale = __fdividef(1, depth(low));
   for_own([&](int i) {
     const float fraction = depth(bins[i]) * scale;  // a NaN converts to bin 0

@@ -42,7 +42,8 @@ struct Chunk {
 // of four strips, so they trade maxima until each holds one.
 template <class T>
 DEVICE float own_strip_top(const Chunk<T>& chunk) {
-  const auto a = chunk.vectors[0].top(), b = chunk.vectors[1].top(), c = chunk.vectors[2].top(), d = chunk.vectors[3].top();
+  const auto a = chunk.vectors[0].top(), b = chunk.vectors[1].top(), c = chunk.vectors[2].top(),
+             d = chunk.vectors[3].top();
   const bool far = lane() & 2, odd = lane() & 1;
   if constexpr (Vector<T>::kIsFloat) {
     const float first = max_or_nan(far ? c : a, __shfl_xor_sync(kAllLanes, far ? a : c, 2));
@@ -80,19 +81,26 @@ DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax) {
 }
 
 // The clamp keeps a chunk that is all -inf from making NaNs.
-DEVICE Softmax below(u32 top, float inverse_temperature) { return {unordered(max(top, kOrderedLowest)), inverse_temperature}; }
+DEVICE Softmax below(u32 top, float inverse_temperature) {
+  return {unordered(max(top, kOrderedLowest)), inverse_temperature};
+}
 
 // How far a strip's best score can be above its chunk's top.
 DEVICE u16 strip_bound(const Noise& noise, u32 strip, u32 top, u32 chunk_top) {
-  return __half_as_ushort(__float2half_ru(below(chunk_top, row.inverse_temperature).scaled(unordered(top)) + Noise::lift(noise.hash(strip))));
+  return __half_as_ushort(__float2half_ru(below(chunk_top, row.inverse_temperature).scaled(unordered(top)) +
+                                          Noise::lift(noise.hash(strip))));
 }
 
 // Which chunks a warp streams: the cluster's blocks take turns, 16 chunks each.
 struct Share {
   u32 first, stride;
 
-  static DEVICE Share of(u32 rank, u32 blocks, Span span) { return {span.first_chunk() + rank * kWarps + warp(), blocks * kWarps}; }
-  static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) { return (chunk - span.first_chunk()) / kWarps & (blocks - 1); }
+  static DEVICE Share of(u32 rank, u32 blocks, Span span) {
+    return {span.first_chunk() + rank * kWarps + warp(), blocks * kWarps};
+  }
+  static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) {
+    return (chunk - span.first_chunk()) / kWarps & (blocks - 1);
+  }
 };
 
 enum Adjustments { kNone, kSparse, kDense };
@@ -107,7 +115,9 @@ DEVICE uint2 summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan
   if (UNLIKELY(plan.sums_moment)) {  // in one walk with the sum, or the compiler would hold every weight for a second
     const Softmax softmax = below(summary.raw_top, row.raw_inverse_temperature);
     float sums[2] = {}, moment = 0;
-    for_own_tokens(chunk, [&](float value, int chain) { sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value)); });
+    for_own_tokens(chunk, [&](float value, int chain) {
+      sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value));
+    });
     summary.raw_sum = Sum::in_warp(sums[0] + sums[1]), moment = Sum::in_warp(moment);
     if (lane() == 0) tables.moments()[index] = moment;
   } else if (plan.sums_raw) {
@@ -144,6 +154,7 @@ DEVICE uint2 summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan
   }
   tables.best(kAdjusted)[strip] = top >> 16;
   if (lane() == 0) tables.summaries()[index] = summary;
+  if (lane() < 2) atomicMax(&row.tops[lane()], lane() == kRaw ? summary.raw_top : summary.top);
   return {top, summary.top};
 }
 
@@ -172,7 +183,8 @@ DEVICE_CALL void stream(Share share) {
     } else {
       Chunk<float> chunk;
 #pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = load_floats(logits, row.dtype, first_id_in(index, v), span);
+      for (int v = 0; v < kVectorsPerLane; ++v)
+        chunk.vectors[v] = load_floats(logits, row.dtype, first_id_in(index, v), span);
       return chunk;
     }
   };
@@ -196,26 +208,35 @@ DEVICE void stream_row(bool alone) {
 
 // The leader copies the other blocks' parts of the tables into its own.
 DEVICE void collect_tables(u32 blocks) {
-  const Plan plan = row.plan;
   const Tables tables = Tables::of_row();
   const Span span = row.span;
+  const auto store = [](void* own, uint4 words) { *static_cast<uint4*>(own) = words; };
+  const Plan plan = row.plan;
+  const uint4 tops = Cluster::read(row.tops, threadIdx.x & (blocks - 1), threadIdx.x - 1 < blocks - 1);
 #pragma unroll 1
   for (u32 strip = span.first_strip() + threadIdx.x * 8; strip < span.end_strip(); strip += kThreads * 8) {
     const u32 chunk = strip / kStripsPerChunk, rank = Share::rank_for(chunk, blocks, span);
     if (rank == 0) continue;
     const bool has_summary = strip % kStripsPerChunk == 0;
-    uint4 *best = reinterpret_cast<uint4*>(tables.best(kAdjusted) + strip), *raw = reinterpret_cast<uint4*>(tables.best(kRaw) + strip);
-    uint4 *bounds = reinterpret_cast<uint4*>(tables.bounds() + strip), *summary = reinterpret_cast<uint4*>(tables.summaries() + chunk);
-    uint4 copies[4] = {Cluster::read(best, rank)};
-    if (plan.adjusted) copies[1] = Cluster::read(raw, rank);
-    if (plan.bounds) copies[2] = Cluster::read(bounds, rank);
-    if (has_summary) copies[3] = Cluster::read(summary, rank);
-    *best = copies[0];
-    if (plan.adjusted) *raw = copies[1];
-    if (plan.bounds) *bounds = copies[2];
-    if (has_summary) *summary = copies[3];
-    if (has_summary & plan.sums_moment) tables.moments()[chunk] = Cluster::read(tables.moments() + chunk, rank);
+    u16 *best = tables.best(kAdjusted) + strip, *raw = tables.best(kRaw) + strip, *bounds = tables.bounds() + strip;
+    const uint4 of_best = Cluster::read(best, rank), of_raw = Cluster::read(raw, rank, plan.adjusted);
+    const uint4 of_bounds = Cluster::read(bounds, rank, plan.bounds);
+    const uint4 summary = Cluster::read(tables.summaries() + chunk, rank, has_summary);
+    store(best, of_best);
+    if (plan.adjusted) store(raw, of_raw);
+    if (plan.bounds) store(bounds, of_bounds);
+    if (!has_summary) continue;
+    store(tables.summaries() + chunk, summary);
+    if (UNLIKELY(row.plan.sums_moment)) {  // these lie four to a read
+      const uint4 moments = Cluster::read(tables.moments() + chunk / 4 * 4, rank);
+      tables.moments()[chunk] = __uint_as_float(chunk & 2   ? (chunk & 1 ? moments.w : moments.z)
+                                                : chunk & 1 ? moments.y
+                                                            : moments.x);
+    }
   }
+  if (warp()) return;
+  const u32 top = Max::in_warp(tops.x), raw_top = Max::in_warp(tops.y);
+  if (lane() == 0) row.tops[kAdjusted] = max(row.tops[kAdjusted], top), row.tops[kRaw] = max(row.tops[kRaw], raw_top);
 }
 
 // Calls visit(summary, index) for this lane's share of the chunks, four at a time.
@@ -234,7 +255,9 @@ DEVICE void for_summaries(Visit visit) {
 DEVICE void sum_whole_mass(u32 top) {
   const Softmax softmax{unordered(top), row.inverse_temperature};
   Mass mass = 0;
-  for_summaries([&](ChunkSummary chunk, u32) { mass += to_mass(chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest)))); });
+  for_summaries([&](ChunkSummary chunk, u32) {
+    mass += to_mass(chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest))));
+  });
   mass = Sum::in_warp(mass);
   if (lane() == 0) row.whole_mass = mass;
 }
@@ -246,7 +269,8 @@ DEVICE void sum_raw_softmax(u32 raw_top) {
   for_summaries([&](ChunkSummary chunk, u32 index) {
     const float bits = softmax.bits(unordered(max(chunk.raw_top, kOrderedLowest)));
     sum += chunk.raw_sum * fast_exp2(bits);
-    if (has_moments && chunk.raw_top) moment += Tables::of_row().moments()[index] * fast_exp2(bits) + chunk.raw_sum * moment_of(bits);
+    if (has_moments && chunk.raw_top)
+      moment += Tables::of_row().moments()[index] * fast_exp2(bits) + chunk.raw_sum * moment_of(bits);
   });
   sum = fmaxf(Sum::in_warp(sum), 1.f);  // 0 only for a row that is all -inf
   softmax.log_sum = fast_log(sum);
@@ -254,26 +278,17 @@ DEVICE void sum_raw_softmax(u32 raw_top) {
   if (lane() == 0) row.raw = softmax, row.raw_entropy = entropy;
 }
 
-struct Tops {
-  u32 adjusted, raw;  // ordered
+// Why the streamed row can give no token, or 0.
+DEVICE int streamed_error() {
+  if (row.tops[kRaw] >= kOrderedInfinity) return RowError::RAW_NOT_FINITE;
+  if ((row.tops[kAdjusted] >= kOrderedInfinity) | (row.error != 0)) return RowError::ADJUSTED_NOT_FINITE;
+  return row.tops[kAdjusted] < kOrderedLowest ? RowError::NOTHING_LEFT : 0;
+}
 
-  // Why the row can give no token, or 0.
-  DEVICE int error() const {
-    if (raw >= kOrderedInfinity) return RowError::RAW_NOT_FINITE;
-    if (adjusted >= kOrderedInfinity || row.error) return RowError::ADJUSTED_NOT_FINITE;
-    return adjusted < kOrderedLowest ? RowError::NOTHING_LEFT : 0;
-  }
-};
-
-// Sums up the chunks. Each warp gets the tops at once; `row` has them and the sums after the next barrier.
-DEVICE Tops summarize_row(Plan plan) {
-  Tops tops{};
-  for_summaries([&](ChunkSummary chunk, u32) { tops = {max(tops.adjusted, chunk.top), max(tops.raw, chunk.raw_top)}; });
-  tops = {Max::in_warp(tops.adjusted), Max::in_warp(tops.raw)};
-  if (threadIdx.x == 0) row.tops[kAdjusted] = tops.adjusted, row.tops[kRaw] = tops.raw;
-  if (UNLIKELY(plan.sums_kept) && warp() == kWarps - 1) sum_whole_mass(tops.adjusted);
-  if (UNLIKELY(plan.sums_raw) && warp() == kWarps - 2) sum_raw_softmax(tops.raw);
-  return tops;
+// Adds up the chunks' sums, which `row` has after the next barrier.
+DEVICE_CALL void sum_chunks() {
+  if (row.plan.sums_kept && warp() == kWarps - 1) sum_whole_mass(row.tops[kAdjusted]);
+  if (row.plan.sums_raw && warp() == kWarps - 2) sum_raw_softmax(row.tops[kRaw]);
 }
 
 // The softmax of some other row, by a pass of this block alone. A NaN in the row gives a NaN sum.
@@ -282,7 +297,8 @@ DEVICE_CALL Softmax softmax_by_pass(const char* logits, int dtype, Span span, fl
   float sum = 0;
 #pragma unroll 1
   for (int first = threadIdx.x * kVector; first < span.end; first += kThreads * kVector) {
-    if (first + 4 * kThreads * kVector < span.end) prefetch(logits + (first + 4 * kThreads * kVector) * bytes_of(dtype));
+    if (first + 4 * kThreads * kVector < span.end)
+      prefetch(logits + (first + 4 * kThreads * kVector) * bytes_of(dtype));
     const Floats values = load_floats(logits, dtype, first, span);
     const float before = mine.top;
     mine.top = fmaxf(before, values.top());

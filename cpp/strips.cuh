@@ -61,7 +61,8 @@ DEVICE void for_own_entries(Strips strips, Visit visit) {
   for (u32 first = row.span.first_strip() / 2 + threadIdx.x; first < end; first += Entries::kCount / 2 * kThreads) {
     Entries entries{{}, 2 * first};
 #pragma unroll
-    for (int i = 0; i < Entries::kCount / 2; ++i) entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
+    for (int i = 0; i < Entries::kCount / 2; ++i)
+      entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
     visit(entries);
   }
 }
@@ -92,7 +93,9 @@ struct Picked {
   static DEVICE Picked so_far() {
     __syncthreads();
     const u32 count = scratch.num_picked;
-    return count <= kMaxPicked ? Picked{count, -1} : Picked{row.span.end_strip() - row.span.first_strip(), static_cast<int>(row.span.first_strip())};
+    return count <= kMaxPicked
+               ? Picked{count, -1}
+               : Picked{row.span.end_strip() - row.span.first_strip(), static_cast<int>(row.span.first_strip())};
   }
 };
 
@@ -121,8 +124,7 @@ DEVICE void for_vectors(Picked picked, const Reader& reader, Visit visit) {
   constexpr int kPerStrip = kStrip / kVector;
   if (UNLIKELY(picked.count > kFewStrips)) {  // a thread's reads wait for each other, so start them all
 #pragma unroll 1
-    for (u32 index = threadIdx.x; index < picked.count; index += kThreads)
-      reader.prefetch_strip(picked[index]);
+    for (u32 index = threadIdx.x; index < picked.count; index += kThreads) reader.prefetch_strip(picked[index]);
   }
 #pragma unroll 1
   for (u32 index = threadIdx.x / kPerStrip; index < picked.count; index += kThreads / kPerStrip)
@@ -136,7 +138,8 @@ DEVICE void for_vectors_reaching(Strips strips, Key floor, Visit visit) {
   if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
   __syncthreads();
   const Reader reader(strips.view);
-  for_vectors(pick_reaching(strips, floor, floor >> 32 == strips.top), reader, [&](u32 first) { visit(reader.eight(first), first); });
+  for_vectors(pick_reaching(strips, floor, floor >> 32 == strips.top), reader,
+              [&](u32 first) { visit(reader.eight(first), first); });
 }
 
 // The sum of term(value, id) over the tokens with a key of `floor` or more.
@@ -178,27 +181,44 @@ DEVICE bool list_tokens(const Reader& reader, u32 first, u32 bits, Key floor) {
 }
 
 // Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
-// A count past the capacity means that some are lost. Four lanes a strip are quickest for a few strips.
+// A count past the capacity means that the list is of no use. Four lanes read each strip.
 DEVICE int list_from_few(View view, Picked picked, Key floor) {
   const Reader reader(view);
   const u32 first = picked[threadIdx.x / 4] * kStrip + threadIdx.x % 4 * kVector;
-  if (threadIdx.x / 4 < picked.count) list_tokens(reader, first, reader.may_reach<1>(first, value_of(floor)), floor);
+  if (threadIdx.x / 4 < picked.count) list_tokens(reader, first, reader.may_reach(first, value_of(floor)), floor);
   __syncthreads();
   return scratch.num_listed;
 }
 
-// A lane a strip does the least work for many.
 DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
   const Reader reader(view);
+  // Where comparing raw logits is the whole test, list the ids first and fetch their values together afterwards: so
+  // many strips push each other out of the cache, and fetching one by one would wait for L2 each time.
+  const bool ids_first = !reader.adjusts && static_cast<u32>(floor) % kVector == 0;
+  bool has_room = true;
+  for_vectors(picked, reader, [&](u32 first) {
+    if (!has_room) return;
+    // Ties past the floor's id do not count.
+    u32 bits = reader.may_reach(first, unordered((floor >> 32) + (first > static_cast<u32>(id_of(floor)))));
+    if (!ids_first) {
+      has_room = list_tokens(reader, first, bits, floor);
+    } else if (bits) {
+      int at = atomicAdd(&scratch.num_listed, __popc(bits));
+      has_room = at + __popc(bits) <= kListCapacity;
 #pragma unroll 1
-  for (u32 index = threadIdx.x; index < picked.count; index += kThreads) {
-    if (index + kThreads < picked.count) reader.prefetch_strip(picked[index + kThreads]);
-    const u32 first = picked[index] * kStrip;
-    const float least = unordered((floor >> 32) + (first > static_cast<u32>(id_of(floor))));  // later ties do not count
-    if (!list_tokens(reader, first, reader.may_reach<kStrip / kVector>(first, least), floor)) break;
+      for (; has_room && bits; bits &= bits - 1) scratch.list[at++] = first + __ffs(bits) - 1;
+    }
+  });
+  __syncthreads();
+  const int count = scratch.num_listed;
+  if (!ids_first || count > kListCapacity) return count;
+#pragma unroll 2
+  for (int index = threadIdx.x; index < count; index += kThreads) {
+    const u32 id = scratch.list[index];
+    scratch.list[index] = make_key(load_float(reader.logits, reader.dtype, id), id);
   }
   __syncthreads();
-  return scratch.num_listed;
+  return count;
 }
 
 }  // namespace trt_sampler

@@ -13,13 +13,25 @@ DEVICE int best_token(u32 top) {
   const u32 first_strip = __reduce_min_sync(kAllLanes, chunk) * kStripsPerChunk;
   const Reader reader(kAdjusted);
 #pragma unroll 1
-  for (u32 strips = __ballot_sync(kAllLanes, Tables::of_row().best(kAdjusted)[first_strip + lane()] == top >> 16); strips; strips &= strips - 1) {
+  for (u32 strips = __ballot_sync(kAllLanes, Tables::of_row().best(kAdjusted)[first_strip + lane()] == top >> 16);
+       strips; strips &= strips - 1) {
     const u32 first = (first_strip + __ffs(strips) - 1) * kStrip;
     const u32 equal = __ballot_sync(kAllLanes, reader[first + lane()] == unordered(top));
     if (equal) return first + __ffs(equal) - 1;
   }
   return -1;
 }
+
+// Bins that are even in value, counted down from the row's top.
+struct ValueBins {
+  float top, per_unit;
+
+  DEVICE u32 of(float value) const { return __float2uint_rz((top - value) * per_unit); }
+  // Every value in this bin or an earlier one reaches it, whatever the rounding.
+  DEVICE Key floor_through(u32 bin) const {
+    return max(kAnyFinite, floor_at(ordered(__fsub_rd(top, __fdividef(bin + 1.01f, per_unit)))));
+  }
+};
 
 // Counts each strip into bin_of(entry, strip).
 template <class BinOf>
@@ -37,7 +49,25 @@ DEVICE_CALL int list_afresh(Strips strips, Key floor) {
   if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
   __syncthreads();
   const Picked picked = pick_reaching(strips, floor, static_cast<u32>(floor) != 0);
-  return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor) : list_from_few(strips.view, picked, floor);
+  return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor)
+                                   : list_from_few(strips.view, picked, floor);
+}
+
+// For a floor that too many tokens reach, as when the best tokens share their strips. It counts the tokens themselves.
+DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
+  const float top = unordered(strips.top), least = value_of(floor);
+  const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
+  reset_scratch();
+  for_vectors_reaching(strips, floor, [&](const Floats& values, u32) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      if (values[i] >= least) count_in_bin(bins.of(values[i]));
+  });
+  __syncthreads();
+  const Crossing crossing = Crossing::at(k);
+  if (crossing.found()) floor = max(floor, bins.floor_through(crossing.bin));
+  const int count = crossing.found() && crossing.through <= kListCapacity ? list_afresh(strips, floor) : INT_MAX;
+  return count <= kListCapacity ? count : min(list_afresh(strips, find_cutoff(strips, floor, k, false)), kListCapacity);
 }
 
 // For rows whose k-th best strip is far below the best, or tied with many others.
@@ -60,42 +90,49 @@ DEVICE int list_best_slowly(Strips strips, u32 k, Key floor) {
     const u32 needed = k - coarse.before - fine.before, strip_shift = max(27 - __clz(row.num_chunks - 1), 0);
     reset_scratch();
     count_strips(strips, [&](u32 other, u32 strip) { return other == entry ? strip >> strip_shift : kBins; });
-    for (u32 tried = needed / kStrip + 1;; tried = min(6 * tried, needed)) {
+    for (u32 tried = needed / kStrip + 1;;) {
       const u32 end_strip = (Crossing::at(tried).bin + 1) << strip_shift;
       const Key guess = max(floor, make_key(tied_value, end_strip * kStrip - 1));
       const int count = list_afresh(strips, guess);
-      if (count > kListCapacity) return list_afresh(strips, find_cutoff(strips, guess, k, false));
+      if (count > kListCapacity) return list_best_of_crowd(strips, k, guess);
       if (count >= k || guess == floor) return count;
       if (tried >= needed) break;
+      const u32 found = max(count - static_cast<int>(k - needed), 1);  // about how many ties those strips held
+      tried = min(max(tried * needed / found * 5 / 4, tried + tried / 2) + 2, needed);
     }
   }
   const int count = list_afresh(strips, floor);
-  return count <= kListCapacity ? count : list_afresh(strips, find_cutoff(strips, floor, k, false));
+  return count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor);
 }
 
-// A floor that k tokens reach, and few more, from one histogram over the eight octaves below the top. It is 0 for a
-// row where that is not enough. The scratch must be clear.
+// A floor that k tokens reach, and few more, from one histogram of the strips. It is 0 for a row where that is not
+// enough. The scratch must be clear.
 DEVICE Key floor_for_best(Strips strips, u32 k) {
-  const u32 top = strips.top >> 16;
+  const ValueBins bins{unordered(strips.top), 32};  // a model's k-th logit is within 32 of its best
+  const auto bin_of = [&](u32 entry, u32) { return bins.of(unordered(entry << 16)); };
   if (!UNLIKELY(k > kThreads / 4)) {  // so few that it is enough to count each thread's best
     u32 best = 0;
     for_own_entries(strips, [&](const Entries& entries) { best = max(best, entries.greatest()); });
-    if (best >= kOrderedLowest >> 16) count_in_bin(top - best);
+    if (best >= kOrderedLowest >> 16) count_in_bin(bin_of(best, 0));
     __syncthreads();
   } else {
-    count_strips(strips, [&](u32 entry, u32) { return top - entry; });
+    count_strips(strips, bin_of);
   }
   const Crossing crossing = Crossing::at(k);
-  return crossing.found() && crossing.through <= k + k / 4 + 64 ? floor_at((top - crossing.bin) << 16) : 0;
+  return crossing.found() && crossing.through <= k + k / 4 + 64 ? bins.floor_through(crossing.bin) : 0;
 }
 
 DEVICE_CALL int sort_best_slowly(Strips strips, u32 k, Key floor) {
-  return sort_list(min(list_best_slowly(strips, k, floor), kListCapacity));
+  return sort_list(list_best_slowly(strips, k, floor));
 }
 
-DEVICE_CALL int sort_best_from_many(Strips strips, u32 k, Key floor, Picked picked, Key least) {
-  const int count = list_from_many(strips.view, picked, least);
-  return count <= kListCapacity ? sort_list(count) : sort_best_slowly(strips, k, floor);
+// `count` is what listing the tokens that reach `floor` returned.
+DEVICE_CALL int sort_listed(Strips strips, u32 k, Key floor, int count) {
+  return sort_list(count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor));
+}
+
+DEVICE_CALL int sort_best_from_many(Strips strips, u32 k, Key floor, Picked picked) {
+  return sort_listed(strips, k, floor, list_from_many(strips.view, picked, floor));
 }
 
 // Sorts the best tokens that reach `floor` into the list: k of them or more, if there are that many. Calls
@@ -105,10 +142,10 @@ DEVICE int with_best(Strips strips, u32 k, Key floor, Short when_short, Sorted w
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
   if (UNLIKELY(!enough)) return when_sorted(sort_best_slowly(strips, k, floor));
   const Picked picked = pick_reaching(strips, least, false);
-  if (UNLIKELY(picked.count > kFewStrips)) return when_sorted(sort_best_from_many(strips, k, floor, picked, least));
+  if (UNLIKELY(picked.count > kFewStrips)) return when_sorted(sort_best_from_many(strips, k, least, picked));
   const int count = list_from_few(strips.view, picked, least);
   if (!UNLIKELY(count > kShortList)) return when_short(count);
-  return when_sorted(count <= kListCapacity ? sort_long_list(count) : sort_best_slowly(strips, k, floor));
+  return when_sorted(sort_listed(strips, k, least, count));
 }
 
 // The same from any state of the scratch. Returns how many are sorted.

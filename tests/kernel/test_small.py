@@ -25,6 +25,12 @@ DRAWS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _own_kernels_only(mocker):
+    """FlashInfer's kernels are not under test here, and racecheck does not survive its warm-up."""
+    mocker.patch("trt_sampler.sampling_utils.warm_up_flashinfer", return_value=False)
+
+
 @pytest.mark.parametrize(
     ("pattern", "dtype", "extra_rows"),
     [("real", torch.bfloat16, 0), ("tied", torch.float32, 0), ("narrow", torch.float16, 140)],
