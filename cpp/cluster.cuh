@@ -45,4 +45,11 @@ struct Cluster {
 #endif
 };
 
+// The launch may overlap the end of the kernel before it, so nothing may touch global memory before this.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 }  // namespace trt_sampler

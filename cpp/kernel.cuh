@@ -88,6 +88,9 @@ DEVICE void copy_launch(const Launch& launch) {
 }
 
 DEVICE void open_and_stream(const Launch& launch) {
+  if (warp() != 0) copy_launch(launch);
+  clear_scratch();
+  await_previous_kernel();
   const Cluster cluster;
   const Location at = Location::of(launch, cluster.index);
   const Share share = Share::of(cluster.rank, cluster.size, at.span);
@@ -98,8 +101,7 @@ DEVICE void open_and_stream(const Launch& launch) {
   const int slot = launch.slots ? __ldg(launch.slots + at.entry) : -1;
   Chunk<__nv_bfloat16> first_chunk{};
   if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
-  if (warp() != 0) copy_launch(launch);
-  clear_scratch();
+
   if (warp() == 0) open_row(launch, at, slot);
   __syncthreads();
 

@@ -46,7 +46,8 @@ int configure(Launch& launch) {
   const int room = (shared_tables <= for_two ? for_two : most) - shared_tables;
   launch.shared_edits = std::min({launch.max_edits, kMaxSharedEdits, room / 4});
   launch.shared_bytes = shared_tables + 4 * launch.shared_edits;
-  launch.max_cluster = has_clusters && kernel.ptxVersion >= 90 && !launch.tables_spill ? 8 : 1;  // the portable limit
+  launch.is_hopper_or_later = has_clusters && kernel.ptxVersion >= 90;
+  launch.max_cluster = launch.is_hopper_or_later && !launch.tables_spill ? 8 : 1;  // the portable limit
 
   int blocks_per_sm;
   TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, kernel_of(launch), kThreads, launch.shared_bytes));
@@ -80,16 +81,20 @@ int launch_sample(Launch launch) {
     launch.bitmask = nullptr, launch.processed_rows = nullptr;
 
   const bool takes_turns = launch.num_resident == 2 * launch.num_sms && rows > 2 * launch.num_resident;
-  launch.head_start_ns = takes_turns ? std::min((launch.end_id - launch.first_id) * bytes / 32, 8000) : 0;
+  // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.
+  launch.head_start_ns = takes_turns ? std::min((launch.end_id - launch.first_id) * bytes / 26, 10000) : 0;
   const u32 size = cluster_size(launch, rows);
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {1, size, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;  // see await_previous_kernel()
+  attributes[1].val.clusterDim = {1, size, 1};
+  const u32 num_attributes = launch.is_hopper_or_later ? 1 + (size > 1) : 0;
   const cudaLaunchConfig_t config{dim3(rows, size),
                                   dim3(kThreads),
                                   static_cast<size_t>(launch.shared_bytes),
                                   static_cast<cudaStream_t>(launch.stream),
-                                  &cluster,
-                                  size > 1};
+                                  attributes,
+                                  num_attributes};
   void* arguments[] = {&launch};
   return cudaLaunchKernelExC(&config, kernel_of(launch), arguments);
 }

@@ -57,11 +57,11 @@ using i64 = long long;
   X(int, device) X(int, max_nodes) X(int16_t*, beam_parents) X(int, beam_steps) X(int, max_edits)                      \
   X(int, max_beam_candidates) X(int, acceptance) X(int, relaxed_top_n) X(float, relaxed_margin)                        \
   /* Worked out by configure(): see memory.cuh. */                                                                     \
-  X(int, num_resident) X(int, max_cluster) X(int, shared_bytes) X(int, shared_edits) X(int, tables_spill)                   \
+  X(int, num_resident) X(int, max_cluster) X(int, shared_bytes) X(int, shared_edits) X(int, tables_spill)              \
   X(i64, lease_bytes) X(i64, verdicts_at) X(i64, ratios_at) X(i64, beam_candidates_at) X(i64, leases_at)               \
-  X(i64, workspace_bytes) X(char*, workspace)                                                                          \
+  X(i64, workspace_bytes) X(char*, workspace) X(int, is_hopper_or_later)                                               \
   /* The step's other inputs. */                                                                                       \
-  X(void*, stream) X(int, num_entries) X(int, num_columns) X(int, vocab_offset) X(i64, bitmask_stride)                        \
+  X(void*, stream) X(int, num_entries) X(int, num_columns) X(int, vocab_offset) X(i64, bitmask_stride)                 \
   X(const int*, given_tokens) X(const float*, processed) X(const int*, processed_rows) X(int, num_processed)           \
   X(int, num_drafts) X(const int*, draft_ids) X(const int*, draft_parents) X(const int*, draft_columns)                \
   X(const char*, draft_rows) X(const i64*, draft_addresses) /* (address, rows) of each entry */                        \

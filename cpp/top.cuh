@@ -53,7 +53,8 @@ DEVICE_CALL int list_afresh(Strips strips, Key floor) {
                                    : list_from_few(strips.view, picked, floor);
 }
 
-// For a floor that too many tokens reach, as when the best tokens share their strips. It counts the tokens themselves.
+// For a floor that too many tokens reach, as when the best share their strips or k exceeds the strips. It counts
+// tokens.
 DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   const float top = unordered(strips.top), least = value_of(floor);
   const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
@@ -66,7 +67,7 @@ DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   __syncthreads();
   const Crossing crossing = Crossing::at(k);
   if (crossing.found()) floor = max(floor, bins.floor_through(crossing.bin));
-  const int count = crossing.found() && crossing.through <= kListCapacity ? list_afresh(strips, floor) : INT_MAX;
+  const int count = !crossing.found() || crossing.through <= kListCapacity ? list_afresh(strips, floor) : INT_MAX;
   return count <= kListCapacity ? count : min(list_afresh(strips, find_cutoff(strips, floor, k, false)), kListCapacity);
 }
 
@@ -101,8 +102,7 @@ DEVICE int list_best_slowly(Strips strips, u32 k, Key floor) {
       tried = min(max(tried * needed / found * 5 / 4, tried + tried / 2) + 2, needed);
     }
   }
-  const int count = list_afresh(strips, floor);
-  return count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor);
+  return list_best_of_crowd(strips, k, floor);
 }
 
 // A floor that k tokens reach, and few more, from one histogram of the strips. It is 0 for a row where that is not
