@@ -33,15 +33,14 @@ struct Cluster {
     return words;
   }
 
-  // No block may leave while the leader still reads its memory. The leader itself need not wait.
-  DEVICE void part() const {
-    __cluster_barrier_arrive_relaxed();
-    if (rank) __cluster_barrier_wait();
-  }
+  // No block may leave while the leader still reads its memory. The leader has done so long before it leaves itself.
+  static DEVICE void release() { __cluster_barrier_arrive_relaxed(); }
+  static DEVICE void leave() { __cluster_barrier_wait(); }
 #else
   static DEVICE void share() {}
   static DEVICE uint4 read(const void*, u32, bool = true) { return {}; }
-  DEVICE void part() const {}
+  static DEVICE void release() {}
+  static DEVICE void leave() {}
 #endif
 };
 

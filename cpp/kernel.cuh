@@ -122,7 +122,7 @@ __global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_consta
   if (!kTablesSpill && cluster.size > 1) {  // even for an idle row, so that all blocks pass the same barriers
     cluster.share();
     if (cluster.rank == 0 && row.plan.streams) collect_tables(cluster.size);
-    cluster.part();
+    cluster.release();
   }
   if (cluster.rank == 0) {
     __syncthreads();
@@ -130,6 +130,7 @@ __global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_consta
     if (UNLIKELY(row.plan.streams & (row.plan.sums_kept | row.plan.sums_raw))) sum_chunks();
     lead(shared_launch);
   }
+  if (!kTablesSpill && cluster.size > 1) cluster.leave();
   if (UNLIKELY(row.lease)) return_lease(shared_launch);
 }
 

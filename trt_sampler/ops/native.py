@@ -186,6 +186,8 @@ class NativeKernels:
         logits = torch.zeros(1, self._base.vocab_size, dtype=torch.float32, device=self._device)
         self.run(Job(Mode.SAMPLE, StepInputs(logits=logits, slots=slots), StepOutputs(new_tokens=slots.clone())))
         self.trace_beams(slots, slots.clone()[None])
+        if self._base.num_slots:  # a stateless call, which has none, must not wait even the first time
+            torch.cuda.current_stream(self._device).synchronize()
 
 
 def _bind_outputs(launch: Any, out: StepOutputs) -> None:
