@@ -99,7 +99,8 @@ def _run(options, argv):
 
 def _versions():
     wanted = {"flashinfer-python", "vllm", "triton"}
-    return {name: found.version for name in sorted(wanted) for found in [*metadata.distributions(name=name)][:1]}
+    found = ((name, package.version) for name in sorted(wanted) for package in [*metadata.distributions(name=name)][:1])
+    return {name: version for name, version in found if version}
 
 
 if __name__ == "__main__":
