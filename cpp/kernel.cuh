@@ -68,6 +68,7 @@ DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
   }
 }
 
+// These two are calls so that nothing stays in registers across the draw.
 DEVICE_CALL void conclude(const Launch& launch, int token) {
   if (UNLIKELY(!row.plan.is_plain)) return end_row(launch, token, 0);
   if (warp() == 0) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);

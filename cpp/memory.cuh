@@ -149,7 +149,6 @@ struct alignas(16) Row {
   int8_t parents[kMaxNodes], depths[kMaxNodes];  // by node; the depth is -1 where it is not active
 
   // What the ending has found.
-
   Mass whole_mass;
   Softmax raw;
   float raw_entropy;

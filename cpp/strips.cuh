@@ -2,7 +2,7 @@
 #pragma once
 
 #include "histogram.cuh"
-#include "stream.cuh"
+#include "totals.cuh"
 
 namespace trt_sampler {
 

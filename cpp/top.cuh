@@ -44,6 +44,7 @@ DEVICE void count_strips(Strips strips, BinOf bin_of) {
   __syncthreads();
 }
 
+// Lists the tokens that reach `floor`, from any state of the scratch. It leaves the bins alone.
 DEVICE_CALL int list_afresh(Strips strips, Key floor) {
   __syncthreads();  // the counters may still be being read
   if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
@@ -53,8 +54,7 @@ DEVICE_CALL int list_afresh(Strips strips, Key floor) {
                                    : list_from_few(strips.view, picked, floor);
 }
 
-// For a floor that too many tokens reach, as when the best share their strips or k exceeds the strips. It counts
-// tokens.
+// Counts tokens instead of strips, for rows whose best tokens share their strips, or that have fewer than k strips.
 DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   const float top = unordered(strips.top), least = value_of(floor);
   const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
