@@ -26,7 +26,7 @@ LAYERS = [
     {"output_buffer", "outputs", "routing", "stateless", "step_checks"},
     {"state"},
     {"sampling_utils"},
-    {"ops"},
+    {"ops", "sizing"},
     {"args", "params", "step"},
     {"layout"},
     {"checks", "constants", "progress", "transfer"},

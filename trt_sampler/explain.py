@@ -17,6 +17,7 @@ from trt_sampler.layout import bitmask_words
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
+from trt_sampler.sizing import list_limits
 
 MAX_TOP = 1024
 
@@ -86,14 +87,14 @@ def explain(
     if not isinstance(logits, Tensor) or logits.dim() != 1:
         raise checks.wrong_type("logits", logits, "a tensor of shape [vocab_size]")
     names, settings, masks = zip(*_stages(params, bitmasks or {}, len(logits)), strict=True)
+    limits: dict[str, Any] = {**list_limits([params]), "max_logprobs": top, "max_logprob_token_ids": 2 * top + 1}
     sampler = TorchSampler(
         TorchSampler.Args(
             vocab_size=len(logits),
             max_num_sequences=len(names),
             max_seq_len=len(prompt_ids) + len(output_ids) + 1,
-            max_logprobs=top,
-            max_logprob_token_ids=2 * top + 1,
             device="cpu",
+            **limits,
         )
     )
     seed = sampler.seed if params.seed is None else params.seed

@@ -92,3 +92,16 @@ def test_answers_keep_the_files_order_and_bad_lines_cost_no_other(command, tmp_p
     assert (status, records[0]["id"], records[3]["seed"]) == (1, "long", 3)
     assert [number for number in range(1, 8) if f"{path}, line {number}: " in err] == [2, 3, 5, 6]
     assert "answered 3 of 7 lines" in err
+
+
+@pytest.mark.model
+def test_the_sampler_is_sized_to_the_lines(command, tmp_path):
+    lines = [{"logprobs": 40}, {"stop_token_ids": list(range(1, 257))}, {"logprobs": 2049}]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(json.dumps({"prompt": "a", **line}) for line in lines))
+    logprobs, stops, too_many = map(
+        json.loads, command("generate", "--input", path, "--max-tokens", 1).out.splitlines()
+    )
+    assert len(logprobs["outputs"][0]["top_logprobs"][0]) == 40
+    assert len(stops["outputs"][0]["token_ids"]) == 1
+    assert too_many["error"] == "logprobs asks for 2049, more than Args.max_logprobs=2048"

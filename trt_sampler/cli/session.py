@@ -13,6 +13,7 @@ from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import CachedModel, Executor, Generation
 from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN
 from trt_sampler.integrations.xgrammar import SchemaCompiler
+from trt_sampler.sizing import list_limits
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 
 _WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Session:
-    """Loads the models and builds an executor that is wide enough for these requests."""
+    """Loads the models and builds an executor that is large enough for these requests."""
 
     def __init__(self, args: argparse.Namespace, requests: Sequence[Settings]) -> None:
         drafting = args.prompt_lookup or args.draft_model
@@ -83,6 +84,7 @@ class Session:
             acceptance=args.acceptance or "strict",
             backend=args.backend,
             on_build_failure=args.on_build_failure,
+            **list_limits(params),
         )
         device = self.executor.sampler.device
         kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)

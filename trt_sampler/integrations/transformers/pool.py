@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from trt_sampler.args import Args, largest
-from trt_sampler.params import as_ids
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
+from trt_sampler.sizing import list_needs
 
 _idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(list)
 
@@ -41,14 +41,10 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
 
 def _needs(requests: list[Request]) -> dict[str, int]:
     params = requests[0].params
-    words = params.bad_token_ids or ()
     longest = max(len(request.prompt_ids) for request in requests) + (params.max_tokens or 0)
     return {
         "max_num_sequences": len(requests) * params.num_slots,
         "max_seq_len": min(longest, largest("max_seq_len")),
         "max_beam_width": params.num_slots if params.use_beam_search else 1,
-        "max_logit_bias": len(params.logit_bias or ()),
-        "max_stop_words": len(params.end_ids),
-        "max_bad_words": len(words),
-        "max_word_tokens": sum(len(as_ids(word)) for word in words),
+        **list_needs(params),
     }
