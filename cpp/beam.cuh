@@ -233,7 +233,7 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
   for (int i = 0; i < kBeamsPerThread; ++i) {
     const int beam = threadIdx.x + i * kThreads, entry = group.first_entry + beam;
     if (beam >= beams) break;
-    const int slot = group.slot(beam), parent = beam < running ? scratch.beams.chosen[beam] : Constant::PAD_TOKEN;
+    const int slot = group.slot(beam), parent = beam < running ? scratch.beams.chosen[beam] : kPadToken;
     Header& header = header_of(launch, slot);
     record_of(launch, slot)[row.header.tokens_at + row.header.length] = next[i].token;
     header.length = row.header.length + 1, header.cumulative = next[i].cumulative;

@@ -36,6 +36,8 @@ std::string describe() {
   group = #name;                    \
   values
   TRT_SAMPLER_ENUMS(DESCRIBE_ENUM, DESCRIBE_VALUE)
+#define DESCRIBE_CONSTANT(type, name, value) text += "Constant " #name " " #value "\n";
+  TRT_SAMPLER_CONSTANTS(DESCRIBE_CONSTANT)
 #define DESCRIBE_HEADER(type, name) text += field_line<type>("Header", #name, offsetof(Header, name));
   TRT_SAMPLER_HEADER(DESCRIBE_HEADER)
 #define DESCRIBE_LAUNCH(type, name) text += field_line<type>("Launch", #name, offsetof(Launch, name));

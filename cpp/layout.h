@@ -1,5 +1,5 @@
-// What the kernel shares with Python. Each list below declares a type and also describes it to
-// trt_sampler/ops/native.py, which builds its Launch from that and checks the rest against layout.py.
+// What the kernel shares with Python. Each list below makes its declarations and also describes them to
+// trt_sampler/ops/native.py, which builds its Launch from that and checks the rest against Python's own.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +28,14 @@ using i64 = long long;
   ENUM(ScoreColumn, X(LOGPROB, 0) X(RANK, 1) X(RAW_LOGPROB, 2) X(ENTROPY, 3) X(KEPT_COUNT, 4) X(NAMED_AT, 5)           \
                     X(TOP, 6))                                                                                         \
   ENUM(BeamColumn, X(CUMULATIVE, 0) X(LOGPROB, 1) X(ENDED_REASON, 2) X(ENDED_PARENT, 3) X(ENDED_TOKEN, 4)              \
-                   X(ENDED_CUMULATIVE, 5) X(ENDED_LOGPROB, 6) X(ENDED_SCORE, 7))                                       \
-  ENUM(Constant, X(PAD_TOKEN, -1))
+                   X(ENDED_CUMULATIVE, 5) X(ENDED_LOGPROB, 6) X(ENDED_SCORE, 7))
+
+#define TRT_SAMPLER_CONSTANTS(X)                                                                                       \
+  X(int, kBfloat16, 0) X(int, kFloat16, 1) X(int, kFloat32, 2) X(int, kPadToken, -1)                                   \
+  X(int, kStrip, 32)          /* tokens that share a bound and a hash; part of the noise layout */                     \
+  X(int, kListCapacity, 2048) /* bounds every "best n" */                                                              \
+  X(float, kHottest, 1e30)    /* a temperature whose reciprocal is still a normal number */                            \
+  X(int, kMaxNodes, 128) X(int, kMaxBeams, 1024)
 
 // The fixed part of a slot's record. layout.py says what each field means.
 #define TRT_SAMPLER_HEADER(X)                                                                                          \
@@ -91,7 +97,8 @@ struct Launch {
   TRT_SAMPLER_LAUNCH(TRT_SAMPLER_DECLARE_FIELD)
 };
 
-enum Dtype : int { kBfloat16, kFloat16, kFloat32 };
+#define TRT_SAMPLER_DECLARE_CONSTANT(type, name, value) constexpr type name = value;
+TRT_SAMPLER_CONSTANTS(TRT_SAMPLER_DECLARE_CONSTANT)
 
 constexpr int kBeamColumns = BeamColumn::ENDED_SCORE + 1;
 constexpr int kStatusRows = StatusRow::PARENT + 1;

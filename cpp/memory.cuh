@@ -11,15 +11,12 @@ namespace trt_sampler {
 #endif
 constexpr bool kTablesSpill = TRT_SAMPLER_TABLES_SPILL;
 
-constexpr int kListCapacity = 2048;  // bounds every "best n"; args.py holds the limits to it
-constexpr int kMaxPicked = 2048;     // past this many strips, walking all of them is as quick
-constexpr int kShortList = 128;      // up to here four threads a key sort the list, and one warp trims it
+constexpr int kMaxPicked = 2048;  // past this many strips, walking all of them is as quick
+constexpr int kShortList = 128;   // up to here four threads a key sort the list, and one warp trims it
 constexpr int kBins = 1024;
 constexpr int kStripsPerChunk = kChunk / kStrip;
 constexpr int kMaxListedBounds = 4 * kListCapacity;  // they borrow the list up to a vocabulary of 262,144
-constexpr int kMaxNodes = 128;
-constexpr int kMaxBeams = 1024;
-constexpr int kMaxSharedEdits = 2 * kListCapacity;  // their tallies borrow the list
+constexpr int kMaxSharedEdits = 2 * kListCapacity;   // their tallies borrow the list
 
 // A token, with what commit needs to know about it.
 struct Pick {

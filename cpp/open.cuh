@@ -6,8 +6,6 @@
 
 namespace trt_sampler {
 
-constexpr float kHottest = 1e30f;  // its reciprocal is still a normal number
-
 constexpr int kAnyScore = Flag::LOGPROBS | Flag::RAW_LOGPROB | Flag::ENTROPY | Flag::KEPT_IDS;
 
 DEVICE bool is_greedy(const Launch& launch, const Header& header) {

@@ -20,7 +20,6 @@ namespace trt_sampler {
 constexpr int kThreads = 512;  // two blocks fit an SM, so one streams while the other selects
 constexpr int kWarps = kThreads / 32;
 constexpr int kVector = 8;    // tokens in a 16-byte load of 16-bit logits
-constexpr int kStrip = 32;    // tokens that share a bound and a hash; part of the noise layout
 constexpr int kChunk = 1024;  // tokens that a warp streams at once: four loads in flight a thread
 constexpr u32 kAllLanes = ~0u;
 constexpr float kLog2e = 1.44269504089f, kLn2 = 0.69314718056f;

@@ -18,7 +18,7 @@ __global__ void trace_beams_kernel(const __grid_constant__ Launch launch) {
   }
   int* out = launch.indirection + static_cast<i64>(blockIdx.x) * launch.num_columns;
   for (int position = threadIdx.x; position < launch.num_columns; position += blockDim.x)
-    out[position] = position < length ? 0 : Constant::PAD_TOKEN;
+    out[position] = position < length ? 0 : kPadToken;
   __syncthreads();  // the path overwrites some of those zeros
   if (threadIdx.x || !launch.beam_steps) return;
   int ancestor = blockIdx.x;

@@ -33,3 +33,10 @@ def test_a_library_with_other_enums_is_refused(monkeypatch):
     monkeypatch.setattr(layout, "Mode", IntEnum("Mode", [mode.name for mode in layout.Mode]))
     with pytest.raises(RuntimeError, match=r"another version: its Mode differs.*pip install"):
         native.Extension(native.LIBRARY)
+
+
+@pytest.mark.parametrize("name", native._CONSTANTS)
+def test_a_library_with_another_constant_is_refused(monkeypatch, name):
+    monkeypatch.setitem(native._CONSTANTS, name, 12345)
+    with pytest.raises(RuntimeError, match=rf"another version: its {name} differs.*pip install"):
+        native.Extension(native.LIBRARY)

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from trt_sampler import layout
-from trt_sampler.args import Args
-from trt_sampler.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.args import MAX_SORTED, Args, largest
+from trt_sampler.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD, MAX_TEMPERATURE
 from trt_sampler.layout import Acceptance, Header, Mode
+from trt_sampler.ops.reference.noise import STRIP
 from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs
 from trt_sampler.transfer import upload
 
@@ -25,6 +26,17 @@ LIBRARY = Path(__file__).with_name("libtrt_sampler.so")
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps .` in the source tree."
 _C_TYPES = {"p": ctypes.c_uint64, "q": ctypes.c_int64, "i": ctypes.c_int32, "f": ctypes.c_float}
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_CONSTANTS = {
+    "kBfloat16": _DTYPES[torch.bfloat16],
+    "kFloat16": _DTYPES[torch.float16],
+    "kFloat32": _DTYPES[torch.float32],
+    "kPadToken": BEAM_SEARCH_PAD_TOKEN,
+    "kStrip": STRIP,
+    "kListCapacity": MAX_SORTED,
+    "kHottest": MAX_TEMPERATURE,
+    "kMaxNodes": 1 + largest("max_draft_len"),
+    "kMaxBeams": largest("max_beam_width"),
+}
 
 
 class Extension:
@@ -258,21 +270,19 @@ def _structure(fields: list[list[str]]) -> type[ctypes.Structure]:
 
 
 def _check_agreement(described: dict[str, list[list[str]]], launch: Any) -> None:
-    """A library built from other sources must fail here, and not by misreading a record."""
-    found = {
+    """A library built from other sources must fail here, and not by misreading a record or overrunning a list."""
+    constants = {name: float(value) for name, value in described.get("Constant", ())}
+    found: dict[str, object] = {name: constants.get(name) for name in _CONSTANTS} | {
         "Launch": [(name, int(offset)) for name, _, offset in described["Launch"]],
         "Header": [(name, _C_TYPES[kind], int(offset)) for name, kind, offset in described["Header"]],
     }
-    expected = {
+    expected: dict[str, object] = _CONSTANTS | {
         "Launch": [(name, getattr(launch, name).offset) for name, _ in launch._fields_],
         "Header": [(field[0], field[1], getattr(Header, field[0]).offset) for field in Header._fields_],
     }
-    for group in described.keys() - {"Architecture", *found}:
+    for group in described.keys() - {"Architecture", "Constant", *found}:
         found[group] = [(name, int(value)) for name, value in described[group]]
-        if group == "Constant":
-            expected[group] = [("PAD_TOKEN", BEAM_SEARCH_PAD_TOKEN)]
-        else:
-            expected[group] = [(member.name, member.value) for member in getattr(layout, group, ())]
+        expected[group] = [(member.name, member.value) for member in getattr(layout, group, ())]
     for group in found:
         if found[group] != expected[group]:
             raise RuntimeError(f"the CUDA extension is from another version: its {group} differs. {_REBUILD}")
