@@ -14,6 +14,7 @@ T = TypeVar("T")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+TOP_K_DTYPES = (torch.int32, torch.int64)
 
 
 class WrongType(TypeError, ValueError):
@@ -119,3 +120,13 @@ def tensor(
         raise ValueError(f"{name} must have shape [{expected}], got {list(actual)}")
     if contiguous and not value.is_contiguous():
         raise ValueError(f"{name} must be contiguous, got strides {value.stride()}")
+
+
+def per_row(name: str, value: Any, rows: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
+    """A tensor with one value for each of `rows`, on their device."""
+    tensor(name, value, (rows.shape[0],), rows.device, dtypes, contiguous=False)
+    return value
+
+
+def floats_per_row(name: str, value: Any, rows: torch.Tensor) -> torch.Tensor:
+    return per_row(name, value, rows, (*FLOAT_DTYPES, torch.float64)).detach().float()

@@ -209,6 +209,11 @@ def is_greedy(temperature: float, top_k: int, top_p: float, min_p: float) -> boo
     return top_k == 1 or not samples
 
 
+def top_k_or_off(top_k: int | None, vocab_size: int) -> int:
+    """`top_k` as a header holds it: 0 where it is unset, below 1, or cuts nothing."""
+    return top_k if top_k is not None and 0 < top_k < vocab_size else 0
+
+
 def bitmask_words(vocab_size: int) -> int:
     return (vocab_size + 31) // 32
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from trt_sampler import checks, sampling_utils
 from trt_sampler.args import MAX_SORTED, Args
 from trt_sampler.constants import MAX_TEMPERATURE, MAX_VOCAB_SIZE
-from trt_sampler.layout import Flag, Mode, ScoreColumn, StatusRow
+from trt_sampler.layout import Flag, Mode, ScoreColumn, StatusRow, top_k_or_off
 from trt_sampler.state.draw import round_top_p
 from trt_sampler.state.scores import MODE_FLAGS
 from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs
@@ -159,27 +159,23 @@ def _outputs(tensors: list[Tensor], num_top: int) -> StepOutputs:
 
 def _real(name: str, value: Any, logits: Tensor, *, off: float, most: float) -> tuple[Tensor | None, float]:
     if isinstance(value, Tensor):
-        return _per_row(name, value, logits, (*checks.FLOAT_DTYPES, torch.float64)).detach().float(), off
+        return checks.floats_per_row(name, value, logits), off
     return None, off if value is None else checks.real(name, value, 0, most)
 
 
 def _top_k(value: Any, logits: Tensor) -> tuple[Tensor | None, int]:
     vocab_size = logits.shape[1]
     if isinstance(value, Tensor):
-        _per_row("top_k", value, logits, (torch.int32, torch.int64))
+        checks.per_row("top_k", value, logits, checks.TOP_K_DTYPES)
         return value if value.dtype == torch.int32 else value.clamp(0, vocab_size).int(), 0
     top_k = 0 if value is None else checks.integer("top_k", value, -1, 2**63 - 1)
-    return None, top_k if 0 < top_k < vocab_size else 0
+    return None, top_k_or_off(top_k, vocab_size)
 
 
 def _randomness(
     logits: Tensor, generator: Generator | None, seed: Tensor | None, offset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     if isinstance(seed, Tensor) and seed.numel() != 1:
-        return _per_row("seed", seed, logits, (torch.int64,)), _per_row("offset", offset, logits, (torch.int64,))
+        dtypes = (torch.int64,)
+        return checks.per_row("seed", seed, logits, dtypes), checks.per_row("offset", offset, logits, dtypes)
     return sampling_utils.seed_and_offset(logits.device, generator, seed, offset)
-
-
-def _per_row(name: str, value: Any, logits: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    checks.tensor(name, value, (logits.shape[0],), logits.device, dtypes, contiguous=False)
-    return value

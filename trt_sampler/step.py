@@ -53,6 +53,11 @@ class StepInputs:
     def num_nodes(self) -> int:
         return 1 if self.draft_ids is None else 1 + self.draft_ids.shape[1]
 
+    @property
+    def draft_distributions(self) -> Tensor | Sequence[Tensor | None] | None:
+        """Whichever of `draft_probs` and `draft_logits` was given."""
+        return self.draft_logits if self.draft_probs is None else self.draft_probs
+
 
 @dataclass(kw_only=True, slots=True)
 class StepOutputs:

@@ -49,7 +49,7 @@ def check_inputs(
         checks.tensor("processed_rows", batch.processed_rows, (len(logits),), device)
     if batch.draft_parents is not None:
         checks.tensor("draft_parents", batch.draft_parents, (size, batch.num_nodes - 1), device)
-    if batch.draft_probs is not None or batch.draft_logits is not None:
+    if batch.draft_distributions is not None:
         batch = _check_draft_distributions(batch, args.vocab_size, device)
     return batch if logits is batch.logits else replace(batch, logits=logits)
 

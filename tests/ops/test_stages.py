@@ -172,14 +172,14 @@ def test_top_k_max_changes_nothing_without_ties(device, top_k_max):
         ({"logits": [[1.0]]}, r"logits .*\[\[1.0\]\]"),
         ({"temperatures": -1.0}, "temperature .* -1.0"),
         ({"temperatures": NAN}, "temperature .* nan"),
-        ({"temperatures": torch.ones(2, 1)}, r"temperature .* shape \[2, 1\]"),
+        ({"temperatures": torch.ones(2, 1)}, r"temperature must have shape \[2\], got \[2, 1\]"),
         ({"top_k": -2}, "top_k .* -2"),
         ({"top_k": 2.5}, "top_k .* 2.5"),
         ({"top_k": True}, "top_k .* True"),
         ({"top_k": torch.ones(2)}, "top_k .*float32"),
         ({"top_p": 1.5}, "top_p .* 1.5"),
-        ({"top_p": torch.ones(3)}, r"top_p .* shape \[3\]"),
-        ({"top_p": torch.ones(2, device="meta")}, "top_p .* on meta"),
+        ({"top_p": torch.ones(3)}, r"top_p must have shape \[2\], got \[3\]"),
+        ({"top_p": torch.ones(2, device="meta")}, "top_p must be on device cpu, got meta"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -13,7 +13,7 @@ from trt_sampler import checks, stateless
 from trt_sampler.args import MAX_SORTED, Args
 from trt_sampler.integrations.collective import Collective, Group, as_collective, broadcast_seed, stack_integers
 from trt_sampler.integrations.shard_scores import write_shard_scores
-from trt_sampler.layout import Flag, RowError
+from trt_sampler.layout import Flag, RowError, top_k_or_off
 from trt_sampler.params import SamplingParams
 from trt_sampler.plan import Plan
 from trt_sampler.request import Request
@@ -156,15 +156,15 @@ class ShardedSampler(TorchSampler):
             return _WHOLE_ROW
         if params.greedy:
             return _MIN_CANDIDATES
-        if params.top_k and 0 < params.top_k < self.vocab_size:
-            return params.top_k if params.top_k <= self._max_top_k else _WHOLE_ROW
+        if top_k := top_k_or_off(params.top_k, self.vocab_size):
+            return top_k if top_k <= self._max_top_k else _WHOLE_ROW
         unfiltered = params.top_p in (None, 1) and params.top_p_decay in (None, 1) and not params.min_p
         return _MIN_CANDIDATES if unfiltered else _WHOLE_ROW
 
     def _route(self, batch: StepInputs) -> list[int]:
         """For each entry, how many candidates it needs from a shard, or `_WHOLE_ROW`."""
         size, rule = len(batch.slots), self.args.acceptance
-        given = batch.draft_logits if batch.draft_probs is None else batch.draft_probs
+        given = batch.draft_distributions
         relaxed, weighed = rule == "relaxed" and batch.num_nodes > 1, rule != "strict" and given is not None
         if batch.host_slots is None:
             if relaxed or weighed:

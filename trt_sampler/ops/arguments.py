@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trt_sampler import checks
 from trt_sampler.constants import MAX_TEMPERATURE
+from trt_sampler.layout import top_k_or_off
 
 TopK = int | Tensor | None
 TopP = float | Tensor | None
@@ -21,7 +22,6 @@ MIN_TOP_P = 1e-20
 # At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes
 # spends at most twice the row's mass, so this p is never reached.
 _TOP_P_OFF = 16.0
-_K_DTYPES = (torch.int32, torch.int64)
 
 
 def checked_rows(name: str, rows: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def checked_rows(name: str, rows: Tensor) -> Tensor:
 
 def sanitize_top_k(top_k: Tensor, vocab_size: int) -> Tensor:
     """A new int32 tensor with `vocab_size` for every k that means "off": below 1, or past the vocabulary."""
-    if not isinstance(top_k, Tensor) or top_k.dtype not in _K_DTYPES:
+    if not isinstance(top_k, Tensor) or top_k.dtype not in checks.TOP_K_DTYPES:
         raise ValueError(f"top_k must be an int32 or int64 tensor, got {_describe(top_k)}")
     return torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).to(torch.int32)
 
@@ -44,13 +44,12 @@ def top_k_per_row(top_k: TopK, rows: Tensor) -> Tensor | None:
     """int32 [rows] in [1, vocab], or None if the host can tell that top-k is off."""
     vocab_size = rows.shape[1]
     if isinstance(top_k, Tensor):
-        _check_per_row("top_k", top_k, rows, _K_DTYPES)
-        return sanitize_top_k(top_k, vocab_size)
+        return sanitize_top_k(checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES), vocab_size)
     if top_k is None:
         return None
     if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
         raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {top_k!r}")
-    if not 0 < top_k < vocab_size:
+    if not top_k_or_off(top_k, vocab_size):
         return None
     return rows.new_full(rows.shape[:1], top_k, dtype=torch.int32)
 
@@ -101,19 +100,10 @@ def _checked_counter(name: str, value: Tensor | None, device: torch.device) -> T
 
 def _floats_per_row(name: str, value: float | Tensor, rows: Tensor, most: float) -> Tensor:
     if isinstance(value, Tensor):
-        _check_per_row(name, value, rows, (*checks.FLOAT_DTYPES, torch.float64))
-        return value.detach().float()
+        return checks.floats_per_row(name, value, rows)
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
         raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {value!r}")
     return rows.new_full(rows.shape[:1], min(value, MAX_TEMPERATURE), dtype=torch.float32)
-
-
-def _check_per_row(name: str, value: Tensor, rows: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    if value.shape != rows.shape[:1] or value.device != rows.device or value.dtype not in dtypes:
-        raise ValueError(
-            f"{name} must have shape [{len(rows)}], be on {rows.device} and have a dtype in {dtypes}, "
-            f"got {_describe(value)}"
-        )
 
 
 def _describe(value: object) -> str:

@@ -230,7 +230,7 @@ def _bind_drafts(launch: Any, batch: StepInputs) -> Tensor | None:
         launch.draft_parents = batch.draft_parents.data_ptr()
     if batch.draft_columns is not None:
         launch.draft_columns = batch.draft_columns.data_ptr()
-    given = batch.draft_logits if batch.draft_probs is None else batch.draft_probs
+    given = batch.draft_distributions
     if isinstance(given, Tensor):
         launch.draft_rows, launch.draft_dtype, launch.draft_width = (
             given.data_ptr(),

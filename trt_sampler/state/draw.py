@@ -3,7 +3,7 @@
 import numpy as np
 
 from trt_sampler.args import Args
-from trt_sampler.layout import fp32
+from trt_sampler.layout import fp32, top_k_or_off
 from trt_sampler.params import SamplingParams
 from trt_sampler.state.record import Record
 
@@ -18,7 +18,7 @@ def encode(record: Record, params: SamplingParams, args: Args) -> None:
     if params.greedy or params.use_beam_search:
         return  # temperature 0
     header.temperature = 1.0 if params.temperature is None else params.temperature
-    header.top_k = params.top_k if params.top_k and 0 < params.top_k < args.vocab_size else 0
+    header.top_k = top_k_or_off(params.top_k, args.vocab_size)
     header.min_p = params.min_p or 0.0
     if params.top_p is not None:
         header.top_p = round_top_p(params.top_p)

@@ -125,10 +125,7 @@ class ReferenceKernels:
                     tree,
                     partial(verify.relaxed_token, tree, top_n=args.relaxed_topk, margin=args.relaxed_delta),
                 )
-            filters, given = (
-                tree.nodes[0].filters,
-                batch.draft_logits if batch.draft_probs is None else batch.draft_probs,
-            )
+            filters, given = tree.nodes[0].filters, batch.draft_distributions
             rows = None if given is None else given[entry]
             if rule is not Acceptance.STRICT and rows is not None and not filters.greedy:
                 distribution = cache(partial(self._draft_distribution, batch, rows, filters.temperature))
