@@ -258,6 +258,11 @@ def test_a_sampler_grows_no_further_than_its_limits(mocker):
     request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(3000), 1.0), max_tokens=1))
     with pool.admitted([request], 3000, torch.device("cpu")) as sampler:
         assert sampler.args.max_logit_bias == 4095
+    build = mocker.spy(pool, "TorchSampler")
+    request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(4096), 1.0), max_tokens=1))
+    with pytest.raises(ValueError, match="max_logit_bias=4095"), pool.admitted([request], 3000, torch.device("cpu")):
+        pass
+    assert build.call_count == 0
 
 
 @pytest.mark.parametrize("beams", [1, 3])

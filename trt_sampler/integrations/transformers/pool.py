@@ -24,7 +24,7 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
     except IndexError:
         sampler = None
     args = sampler.args if sampler else Args(vocab_size=vocab_size, max_num_sequences=8, device=device)
-    short = {name: need for name, need in _needs(requests).items() if need > getattr(args, name)}
+    short = {name: need for name, need in _needs(requests).items() if min(need, largest(name)) > getattr(args, name)}
     if short or sampler is None:
         rounded = {name: min(1 << (need - 1).bit_length(), largest(name)) for name, need in short.items()}
         sampler = TorchSampler(replace(args, **rounded))  # type: ignore[arg-type]
@@ -41,10 +41,9 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
 
 def _needs(requests: list[Request]) -> dict[str, int]:
     params = requests[0].params
-    longest = max(len(request.prompt_ids) for request in requests) + (params.max_tokens or 0)
     return {
         "max_num_sequences": len(requests) * params.num_slots,
-        "max_seq_len": min(longest, largest("max_seq_len")),
+        "max_seq_len": max(len(request.prompt_ids) for request in requests) + (params.max_tokens or 0),
         "max_beam_width": params.num_slots if params.use_beam_search else 1,
         **list_needs(params),
     }
