@@ -9,7 +9,7 @@ import gc
 import pstats
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import nullcontext
 from statistics import median
 
 import torch
@@ -22,7 +22,7 @@ from tests.benchmarks.rows import Rows
 from tests.benchmarks.targets import Target, save_targets
 from tests.benchmarks.timing import Timer, describe
 from tests.benchmarks.workloads import HISTORY, PENALTIES, PROMPT, TOP_K_50, WORKLOADS
-from tests.support import make_sampler
+from tests.support import make_sampler, no_sync
 from trt_sampler import Request, SamplingParams, StepInputs
 
 EVERYTHING = {
@@ -190,15 +190,8 @@ class Host:
         sampler = self._sampler(*args)
         return sampler, torch.cuda.memory_allocated() - before
 
-    @contextmanager
     def _no_sync(self):
-        if self._on_gpu:
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            if self._on_gpu:
-                torch.cuda.set_sync_debug_mode("default")
+        return no_sync() if self._on_gpu else nullcontext()
 
 
 class Stopwatch:
