@@ -256,7 +256,7 @@ DEVICE_CALL void restream_as_logprobs(const Launch& launch) {
     row.shift_top = row.raw.top, row.shift_log = row.raw.log_sum, row.plan.adjusted = true, row.tops[kAdjusted] = 0;
   __syncthreads();
   if (row.plan.has_edits) build_edits(launch);
-  stream_row(true);
+  stream_row();
   __syncthreads();
 }
 

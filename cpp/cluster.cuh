@@ -33,21 +33,27 @@ struct Cluster {
     return words;
   }
 
-  // No block may leave while the leader still reads its memory. The leader has done so long before it leaves itself.
-  static DEVICE void release() { __cluster_barrier_arrive_relaxed(); }
-  static DEVICE void leave() { __cluster_barrier_wait(); }
+  // No block may leave while the leader still reads its memory.
+  static DEVICE void part() { __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait(); }
 #else
   static DEVICE void share() {}
+  static DEVICE void part() {}
   static DEVICE uint4 read(const void*, u32, bool = true) { return {}; }
-  static DEVICE void release() {}
-  static DEVICE void leave() {}
 #endif
 };
 
-// The launch may overlap the end of the kernel before it, so nothing may touch global memory before this.
+// The launch may overlap the end of the kernel before it, so what is read from global memory before this may be
+// stale, and nothing may be written.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, if it was launched so. It still waits for this one to end before it reads.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

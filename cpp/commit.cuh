@@ -10,36 +10,55 @@ DEVICE void set_status(const Launch& launch, int which, int entry, int value) {
   if (launch.status) launch.status[static_cast<i64>(which) * launch.num_entries + entry] = value;
 }
 
-// Writes all of an entry's outputs but its scores, by one warp: for one token, or with a count of 0 for none.
-DEVICE void write_entry(const Launch& launch, int count, int token, int finish, int error) {
-  const int index = lane(), entry = row.entry;
-  if (index == 0) launch.new_tokens[entry] = token;
-  const int status = index == StatusRow::COUNT    ? count
-                     : index == StatusRow::FINISH ? finish
-                     : index == StatusRow::ERROR  ? error
-                                                  : 0;
-  if (index < kStatusRows) set_status(launch, index, entry, status);
-  if (launch.beams && index < kBeamColumns) launch.beams[static_cast<i64>(entry) * kBeamColumns + index] = 0;
-  if (!launch.accepted_tokens && !launch.accepted_nodes) return;
-#pragma unroll 1
-  for (int node = index; node < launch.nodes; node += 32) {
-    if (launch.accepted_tokens) launch.accepted_tokens[entry * launch.nodes + node] = node < count ? token : -1;
-    if (launch.accepted_nodes) launch.accepted_nodes[entry * launch.nodes + node] = node < count ? 0 : -1;
-  }
-}
+// An entry's outputs, but for its scores. It reads all that it needs at once, since no read can pass a store.
+struct EntryOutputs {
+  int entry, nodes;
+  int *new_token, *status, *beams, *accepted_tokens, *accepted_nodes;  // this lane's, or null
 
-DEVICE void advance_record(int count, int finish) {
-  Header& header = *reinterpret_cast<Header*>(row.record);
-  header.length = row.header.length + count, header.finish = finish;
+  static DEVICE EntryOutputs of_row(const Launch& launch) {
+    const i64 entry = row.entry, index = lane();
+    int *const tokens = launch.new_tokens, *const status = launch.status, *const beams = launch.beams;
+    const i64 in_status = index * launch.num_entries + entry;
+    return {row.entry,
+            launch.nodes,
+            index == 0 ? tokens + entry : nullptr,
+            (status != nullptr) & (index < kStatusRows) ? status + in_status : nullptr,
+            (beams != nullptr) & (index < kBeamColumns) ? beams + entry * kBeamColumns + index : nullptr,
+            launch.accepted_tokens,
+            launch.accepted_nodes};
+  }
+
+  // By one warp: for one token, or with a count of 0 for none.
+  DEVICE void write(int count, int token, int finish, int error) const {
+    const int index = lane();
+    if (new_token) *new_token = token;
+    if (status)
+      *status = index == StatusRow::COUNT    ? count
+                : index == StatusRow::FINISH ? finish
+                : index == StatusRow::ERROR  ? error
+                                             : 0;
+    if (beams) *beams = 0;
+    if (!accepted_tokens && !accepted_nodes) return;
+#pragma unroll 1
+    for (int node = index; node < nodes; node += 32) {
+      if (accepted_tokens) accepted_tokens[entry * nodes + node] = node < count ? token : -1;
+      if (accepted_nodes) accepted_nodes[entry * nodes + node] = node < count ? 0 : -1;
+    }
+  }
+};
+
+DEVICE void set_progress(int* record, int length, int finish) {
+  Header& header = *reinterpret_cast<Header*>(record);
+  header.length = length, header.finish = finish;
 }
 
 // The commit of an entry with one node, by one warp.
 DEVICE void commit_alone(const Launch& launch, int token, int finish, int error) {
-  if (row.record && lane() == 0) {
-    row.record[row.header.tokens_at + row.header.length] = token;
-    advance_record(!error, finish);
-  }
-  write_entry(launch, !error, token, finish, error);
+  const EntryOutputs outputs = EntryOutputs::of_row(launch);
+  int* const record = row.record;
+  const int length = row.header.length, place = row.header.tokens_at + length;
+  if ((record != nullptr) & (lane() == 0)) record[place] = token, set_progress(record, length + !error, finish);
+  outputs.write(!error, token, finish, error);
 }
 
 DEVICE void write_pick_scores(const Launch& launch, const Pick& pick, int place) {
@@ -104,19 +123,19 @@ DEVICE void commit_path(const Launch& launch) {
     if (row.score_flags) write_pick_scores(launch, pick, first_place + node);
   }
   if (node != last) return;
-  advance_record(depth + !mine.error, pick.finish);
+  set_progress(row.record, row.header.length + depth + !mine.error, pick.finish);
   launch.new_tokens[row.entry] = !mine.error ? pick.token : depth ? leading.token : 0;
   set_status(launch, StatusRow::COUNT, row.entry, depth + !mine.error);
   set_status(launch, StatusRow::FINISH, row.entry, pick.finish);
   set_status(launch, StatusRow::ERROR, row.entry, mine.error);
 }
 
-// Commits `row.verdict`, which thread 0 has written. With several nodes, write_entry() has cleared the outputs.
+// Commits `row.verdict`, which thread 0 has written. With several nodes, clear_outputs() has cleared the outputs.
 DEVICE void commit(const Launch& launch) {
   if (row.num_active > 1) {
     if (threadIdx.x == 0) verdicts_of(launch, row.slot)[row.node] = row.verdict;
     if (arrives_last(header_of(launch, row.slot).arrivals, row.num_active)) commit_path(launch);
-  } else if (warp() == 0) {
+  } else if (is_warp(0)) {
     __syncwarp();
     const Verdict& verdict = row.verdict;
     commit_alone(launch, verdict.own.token, verdict.own.finish, verdict.error);

@@ -50,7 +50,7 @@ DEVICE void add_to_bin(int bin, Mass weight) {
 
 // The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. Uses the list.
 DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass) {
-  const Softmax softmax{unordered(strips.top), row.inverse_temperature};
+  const Softmax softmax = strips.softmax();
   const Key top = make_key(strips.top, 0);
   // Weights vanish 30 temperatures below the top, and logits rarely spread over more than 64.
   const float spread = fminf(by_mass ? 30 / softmax.inverse_temperature : 64, value_of(top) - value_of(floor));
@@ -76,7 +76,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass)
       for (int index = threadIdx.x; index < listed; index += kThreads) count(scratch.list[index]);
     } else {
       bool overflowed = false;
-      for_vectors_reaching(strips, binning.low, [&](const Floats& values, u32 first) {
+      for_vectors(strips, pick_afresh(strips, binning.low), [&](const Floats& values, u32 first) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           const Key key = make_key(values[i], first + i);

@@ -1,18 +1,21 @@
 // The plain draw, by the quickest route that a row's filters allow. All routes give the same token.
 #pragma once
 
+#include "nucleus.cuh"
 #include "race.cuh"
 
 namespace trt_sampler {
 
 // One warp finds the kept set while four others score the list. Warp 0 gets the token.
-DEVICE int draw_from_short_list(u32 sorted, u32 k, Softmax softmax) {
+DEVICE int draw_from_short_list(u32 sorted) {
   sort_short_list(sorted);
-  const u32 count = min(sorted, k), index = threadIdx.x - 32;
-  if (warp() == 0) trim_list<true>(count, sorted, softmax, 0);
-  if (index < count) scratch.scores[index] = score_of(scratch.list[index], softmax, row.noise(), NoHandicap{});
+  const Softmax softmax = row.softmax();
+  const u32 count = min(sorted, row.header.top_k), index = threadIdx.x - 32;
+  if (is_warp(0)) trim_list<true>(count, sorted, softmax, 0);
+  if (index < count)
+    scratch.scores[index] = score_of(scratch.list[index], softmax, row.noise(row.purpose), NoHandicap{});
   __syncthreads();
-  if (warp()) return -1;
+  if (!is_warp(0)) return -1;
   const u32 kept = row.kept.count;
   Key best = 0;
 #pragma unroll
@@ -20,34 +23,20 @@ DEVICE int draw_from_short_list(u32 sorted, u32 k, Softmax softmax) {
   return id_of(Max::in_warp(best));
 }
 
-DEVICE_CALL int draw_from_sorted_list(u32 sorted) {
+DEVICE_CALL int draw_from_long_list(u32 count) {
+  const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, row.header.top_k), sorted, row.softmax(), 0);
   __syncthreads();
-  return row.draft_row ? -1 : race_in_list(row.softmax(), row.noise(), NoHandicap{});
+  return row.draft_row ? -1 : race_in_list(row.softmax(), row.purpose, NoHandicap{});
 }
 
 DEVICE_CALL int draw_from_wide_kept() {
   __syncthreads();  // for what sum_chunks() found
   find_wide_kept();
-  return row.draft_row ? -1 : race_in_kept(row.noise(), NoHandicap{});  // verification has a race of its own
+  return row.draft_row ? -1 : race_in_kept(row.purpose, NoHandicap{});  // verification has a race of its own
 }
 
-enum Membership { kKept, kDropped, kTooClose };
-
-// Whether top-p keeps this token, by a sum in floats. A close call is left to the exact route.
-DEVICE Membership top_p_membership(Key key) {
-  constexpr float kDoubt = 0x1p-13f;  // above the error of a float sum of 2,048 terms a thread
-  const Strips strips = Strips::of(kAdjusted);
-  const Softmax softmax = row.softmax();
-  const float total = from_mass(mass_after_min_p(strips, min_p_floor(softmax.top))), target = row.header.top_p * total;
-  if (total - softmax.weight(value_of(key)) < target - total * kDoubt) return kKept;  // even if all others are ahead
-  const float ahead = sum_reaching<float>(strips, key + 1, [&](float value, int) { return softmax.weight(value); });
-  return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
-}
-
-DEVICE_CALL int race_above(Key floor) {
-  return race_in_strips(Strips::of(kAdjusted), floor, row.noise(), NoHandicap{});
-}
+DEVICE int race_above(Key floor) { return race_in_strips(floor, row.purpose, NoHandicap{}); }
 
 // Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
 // kept itself, and if it is not, every kept token is ahead of it.
@@ -70,7 +59,7 @@ DEVICE int draw() {
   const Plan plan = row.plan;
   const u32 top = row.tops[kAdjusted];
   if (plan.greedy) {
-    const int token = warp() ? -1 : best_token(top);
+    const int token = is_warp(0) ? best_token(top) : -1;
     if (plan.needs_kept && threadIdx.x == 0) row.kept = {make_key(top, token), to_mass(1)};
     return token;
   }
@@ -82,9 +71,8 @@ DEVICE int draw() {
   }
   const u32 k = row.header.top_k;
   if (!k || k > kListCapacity) return draw_from_wide_kept();
-  return with_best(
-      strips, k, floor, [&](int count) { return draw_from_short_list(count, k, row.softmax()); },
-      [](int count) { return draw_from_sorted_list(count); });
+  const int count = list_best(strips, k, floor);
+  return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
 }
 
 }  // namespace trt_sampler

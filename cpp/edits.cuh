@@ -136,7 +136,6 @@ DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
     const u32 index = edit_index(tables, pair[0]);
     values[index] = penalized(pair[0], unedited(pair[0]) + __int_as_float(pair[1]), tallies[index]);
   }
-  __syncthreads();
 }
 
 DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
@@ -152,10 +151,11 @@ DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
   fill_edits<true>(Tables::of_row(), count, row.edit_values, tallies);
 }
 
+// A barrier must follow.
 DEVICE_CALL void build_edits(const Launch& launch) {
   const Tables tables = Tables::of_row();
   const int shared_edits = launch.shared_edits;
-  float* values = reinterpret_cast<float*>(dynamic_memory) + (kTablesSpill ? 0 : Tables::bytes(tables.chunks) / 4);
+  float* values = reinterpret_cast<float*>(sized_memory()) + (kTablesSpill ? 0 : Tables::bytes(tables.chunks) / 4);
 #pragma unroll 1
   for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads)
     reinterpret_cast<uint4*>(tables.edited())[i] = {};

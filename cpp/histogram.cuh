@@ -5,11 +5,13 @@
 
 namespace trt_sampler {
 
-// Clears the bins and both counters. A row starts so; the common paths rely on that, and save two barriers.
+// Clears the bins, both counters and the best score. A row starts so; the common paths rely on that, and save two
+// barriers.
 DEVICE void clear_scratch() {
-  reinterpret_cast<uint2*>(scratch.bins)[threadIdx.x] = {};
-  if (threadIdx.x < 32) scratch.coarse_bins[threadIdx.x] = 0;
-  if (threadIdx.x == 0) scratch.num_listed = scratch.num_picked = 0;
+  const u32 index = thread();
+  reinterpret_cast<uint2*>(scratch.bins)[index] = {};
+  if (index < 32) scratch.coarse_bins[index] = 0;
+  if (index == 0) scratch.num_listed = scratch.num_picked = scratch.best_score = 0;
   static_assert(kBins == 2 * kThreads && kBins == 32 * 32);
 }
 

@@ -23,10 +23,12 @@ DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
   constexpr int kEach = kListCapacity / kThreads;
   static_assert(kShortList == 32 * kEach);
   const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
+  float values[kEach];  // past the count they are stale; reading them anyway keeps the four free of branches
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) values[i] = value_of(scratch.list[first + i]);
   Mass through[kEach], mine = 0, ahead, listed;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    through[i] = mine += first + i < count ? softmax.mass(value_of(scratch.list[first + i])) : 0;
+  for (int i = 0; i < kEach; ++i) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
   if constexpr (kOneWarp) {
     ahead = warp_inclusive_sum(mine) - mine;
     listed = __shfl_sync(kAllLanes, ahead + mine, 31);

@@ -1,9 +1,9 @@
 // The fused kernel: from logits to committed tokens in one launch, for any mix of settings.
 //
-// A cluster of blocks takes one row. It opens the row (open.cuh), prepares the few tokens that bias, penalties and
-// bans touch (edits.cuh), and streams the logits once (stream.cuh). Its first block then takes the row's ending:
-// greedy or a draw (draw.cuh), a draft's verification (rejection.cuh), beam candidates (beam.cuh) or a shard's
-// nominations (shards.cuh). Scores (scores.cuh) and the commit (commit.cuh) come last.
+// A cluster of blocks takes one row. It opens and plans the row (open.cuh, plan.cuh), prepares the few tokens that
+// bias, penalties and bans touch (edits.cuh), and streams the logits once (stream.cuh). Its first block then takes the
+// row's ending: greedy or a draw (draw.cuh), a draft's verification (rejection.cuh), beam candidates (beam.cuh) or a
+// shard's nominations (shards.cuh). Scores (scores.cuh) and the commit (commit.cuh) come last.
 //
 // Invariant: a row's token depends on its logits and its record alone, never on the batch or the launch shape.
 #pragma once
@@ -35,7 +35,7 @@ DEVICE void decide(const Launch& launch, int error) {
   // Only a slot that is in the batch twice can leave a row without a token.
   if (!error && (verified.token < 0 || verified.token >= launch.vocab_size)) error = RowError::NOTHING_LEFT;
   const bool may_pass_draft = verifies && by_block;
-  if (warp() == 0) {
+  if (is_warp(0)) {
     const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(verified.token);
     const int draft_finish = may_pass_draft ? finish_reason_by_warp(row.next_draft) : 0;
     if (lane() == 0)
@@ -48,16 +48,9 @@ DEVICE void decide(const Launch& launch, int error) {
   if (may_pass_draft) score_pick(row.verdict.draft, sorted);
 }
 
-// Every ending but the plain one. Warp 0 has the plain draw's token.
-DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
-  if (launch.mode == Mode::NOMINATE) {
-    if (threadIdx.x < 2 && !row.plan.active) nominations_of(launch, 0, row.place)[threadIdx.x] = 0;
-  } else if (row.node == 0 && warp() == 1 && (!row.plan.active || row.plan.is_beam || row.num_active > 1)) {
-    write_entry(launch, 0, 0, 0, 0);  // whatever is emitted comes after a barrier, and overwrites this
-  }
-  if (!row.plan.active) return;
-  if (threadIdx.x == 0 && row.plan.draws) row.token = token;
-  __syncthreads();
+// Every ending but the plain one.
+DEVICE_CALL void end_row(const Launch& launch) {
+  const int error = row.plan.streams ? streamed_error() : row.error;
   if (row.plan.is_beam) return end_beam_row(launch);
   if (launch.mode == Mode::NOMINATE) return nominate(launch, error);
   decide(launch, error);
@@ -68,16 +61,35 @@ DEVICE_CALL void end_row(const Launch& launch, int token, int error) {
   }
 }
 
-// These two are calls so that nothing stays in registers across the draw.
-DEVICE_CALL void conclude(const Launch& launch, int token) {
-  if (UNLIKELY(!row.plan.is_plain)) return end_row(launch, token, 0);
-  if (warp() == 0) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);
+// Writes the outputs of a row that gives nothing. Whatever it does give comes after a barrier, and overwrites this.
+DEVICE void clear_outputs(const Launch& launch) {
+  if (launch.mode == Mode::NOMINATE) {
+    if (threadIdx.x < 2 && !row.plan.active) nominations_of(launch, 0, row.place)[threadIdx.x] = 0;
+  } else if (row.node == 0 && warp() == 1 && (!row.plan.active || row.plan.is_beam || row.num_active > 1)) {
+    EntryOutputs::of_row(launch).write(0, 0, 0, 0);
+  }
 }
 
-DEVICE_CALL void lead(const Launch& launch) {
-  const int error = row.plan.streams ? streamed_error() : row.error;
-  if (UNLIKELY(error || !row.plan.draws)) return end_row(launch, -1, error);
-  conclude(launch, draw());
+// What only some rows need before their ending.
+DEVICE_CALL void prepare_ending() {
+  if (UNLIKELY(row.plan.decays)) decay_top_p();
+  if (row.plan.streams) sum_chunks();
+}
+
+// The first block's work once the tables are whole.
+DEVICE void lead(const Launch& launch) {
+  if (row.plan.decays | row.plan.sums_kept | row.plan.sums_raw) prepare_ending();
+  if (LIKELY(row.plan.draws & !streamed_error())) {
+    const int token = draw();
+    if (LIKELY(row.plan.is_plain)) {
+      if (is_warp(0)) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);
+      return;
+    }
+    if (threadIdx.x == 0) row.token = token;
+  }
+  clear_outputs(launch);
+  __syncthreads();
+  if (row.plan.active) end_row(launch);
 }
 
 // A warp for each line of the constant cache, so that their misses overlap.
@@ -89,21 +101,29 @@ DEVICE void copy_launch(const Launch& launch) {
 }
 
 DEVICE void open_and_stream(const Launch& launch) {
-  if (warp() != 0) copy_launch(launch);
+  const Cluster cluster;
+  const bool opens = is_warp(0);
+  Location at = Location::of(launch, cluster.index);
+  const Share share = Share::of(cluster.rank, cluster.size, at.span);
+  const Streamer streamer = Streamer::of(launch);
+  Guess guess{};
+  if (opens) {
+    guess = prepare_row(launch, at);
+  } else {
+    copy_launch(launch);
+  }
   clear_scratch();
   await_previous_kernel();
-  const Cluster cluster;
-  const Location at = Location::of(launch, cluster.index);
-  const Share share = Share::of(cluster.rank, cluster.size, at.span);
-  const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span); };
 
-  // The header is two dependent loads away. The common case starts on its logits meanwhile.
+  if (UNLIKELY(launch.logits_rows)) at.look_up_logits(launch);
+  if (opens) read_row(launch, at, guess);
+  // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
+  // for its loads together.
+  const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span, streamer); };
   const bool starts_early = (launch.dtype == kBfloat16) & (at.logits_row >= 0);
-  const int slot = launch.slots ? __ldg(launch.slots + at.entry) : -1;
   Chunk<__nv_bfloat16> first_chunk{};
   if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
-
-  if (warp() == 0) open_row(launch, at, slot);
+  if (opens) settle_row(launch);
   __syncthreads();
 
   const Plan plan = row.plan;
@@ -111,10 +131,10 @@ DEVICE void open_and_stream(const Launch& launch) {
   // Blocks that start together also finish streaming together, and memory then idles while they all select. So in a
   // long launch each SM's first block gets a head start on its second, and from then on they take turns.
   if (UNLIKELY(launch.head_start_ns) && blockIdx.x - launch.num_sms < launch.num_sms) __nanosleep(launch.head_start_ns);
-  if ((row.dtype == kBfloat16) & !plan.adjusted)
+  if ((launch.dtype == kBfloat16) & !plan.adjusted)
     return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
   if (plan.adjusted & plan.has_edits) build_edits(shared_launch);
-  stream_row(false);
+  stream_row();
 }
 
 __global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_constant__ Launch launch) {
@@ -123,15 +143,11 @@ __global__ __launch_bounds__(kThreads, 2) void sample_kernel(const __grid_consta
   if (!kTablesSpill && cluster.size > 1) {  // even for an idle row, so that all blocks pass the same barriers
     cluster.share();
     if (cluster.rank == 0 && row.plan.streams) collect_tables(cluster.size);
-    cluster.release();
+    cluster.part();
   }
-  if (cluster.rank == 0) {
-    __syncthreads();
-    if (UNLIKELY(row.plan.active & (row.header.top_p_decay != 0))) decay_top_p();
-    if (UNLIKELY(row.plan.streams & (row.plan.sums_kept | row.plan.sums_raw))) sum_chunks();
-    lead(shared_launch);
-  }
-  if (!kTablesSpill && cluster.size > 1) cluster.leave();
+  __syncthreads();
+  admit_next_kernel();
+  if (cluster.rank == 0) lead(shared_launch);
   if (UNLIKELY(row.lease)) return_lease(shared_launch);
 }
 

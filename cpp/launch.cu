@@ -35,19 +35,21 @@ int configure(Launch& launch) {
   TRY(cudaDeviceGetAttribute(&per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, launch.device));
   TRY(cudaDeviceGetAttribute(&reserved, cudaDevAttrReservedSharedMemoryPerBlock, launch.device));
   TRY(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, launch.device));
+  TRY(cudaDeviceGetAttribute(&launch.l2_bytes, cudaDevAttrL2CacheSize, launch.device));
   TRY(cudaFuncGetAttributes(&kernel, kernel_with_shared_tables()));
   const int most = per_block - kernel.sharedSizeBytes, for_two = per_sm / 2 - reserved - kernel.sharedSizeBytes;
 
   // The edits take what the tables leave, without costing the SM its second block.
-  const int tables = Tables::bytes(Tables::chunks_of(launch.vocab_size));
-  launch.tables_spill = tables > most;
+  const int tables = Tables::bytes(Tables::chunks_of(launch.vocab_size)), fixed = sizeof(Fixed);
+  launch.tables_spill = fixed + tables > most;
   TRY(cudaFuncSetAttribute(kernel_of(launch), cudaFuncAttributeMaxDynamicSharedMemorySize, most));
-  const int shared_tables = launch.tables_spill ? 0 : tables;
-  const int room = (shared_tables <= for_two ? for_two : most) - shared_tables;
+  const int shared_tables = launch.tables_spill ? 0 : tables, taken = fixed + shared_tables;
+  const int room = (taken <= for_two ? for_two : most) - taken;
   launch.shared_edits = std::min({launch.max_edits, kMaxSharedEdits, room / 4});
-  launch.shared_bytes = shared_tables + 4 * launch.shared_edits;
+  launch.shared_bytes = taken + 4 * launch.shared_edits;
   launch.is_hopper_or_later = has_clusters && kernel.ptxVersion >= 90;
-  launch.max_cluster = launch.is_hopper_or_later && !launch.tables_spill ? 8 : 1;  // the portable limit
+  // The portable limit. 16 would save a lone row up to 0.6 us, but cannot launch on a stream of a green context.
+  launch.max_cluster = launch.is_hopper_or_later && !launch.tables_spill ? 8 : 1;
 
   int blocks_per_sm;
   TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, kernel_of(launch), kThreads, launch.shared_bytes));
@@ -80,9 +82,11 @@ int launch_sample(Launch launch) {
   if (launch.mode == Mode::PROPOSE_TEMPERED || launch.mode == Mode::PROPOSE_PLAIN)
     launch.bitmask = nullptr, launch.processed_rows = nullptr;
 
+  const int row_bytes = (launch.end_id - launch.first_id) * bytes;
+  launch.exceeds_l2 = static_cast<i64>(rows) * row_bytes > launch.l2_bytes;
   const bool takes_turns = launch.num_resident == 2 * launch.num_sms && rows > 2 * launch.num_resident;
   // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.
-  launch.head_start_ns = takes_turns ? std::min((launch.end_id - launch.first_id) * bytes / 26, 10000) : 0;
+  launch.head_start_ns = takes_turns ? std::min(row_bytes / 26, 10000) : 0;
   const u32 size = cluster_size(launch, rows);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};

@@ -53,19 +53,20 @@ using i64 = long long;
 
 // One launch. step.py says what each tensor holds; a null pointer is a tensor that was not given.
 #define TRT_SAMPLER_LAUNCH(X)                                                                                          \
-  /* What a block needs first fills two lines of the constant cache, in the order that it needs them. */               \
-  /* launch_sample() works out first_id, end_id, nodes, is_special and head_start_ns. */                               \
+  /* What a block needs first lies together in the constant cache, in the order that it needs them. */                 \
+  /* launch_sample() works out first_id, end_id, nodes, is_special, head_start_ns and exceeds_l2. */                   \
   X(const char*, logits) X(i64, logits_stride) X(const int*, logits_rows) X(const int*, slots)                         \
   X(int, first_id) X(int, end_id) X(int, nodes) X(int, dtype)                                                          \
   X(int*, records) X(i64, record_words) X(const u32*, bitmask) X(int*, scores) X(int, num_slots) X(int, vocab_size)    \
   X(int, num_rows) X(float, greedy_below) X(int, is_special) X(int, mode) X(int, head_start_ns) X(int, num_sms)        \
+  X(int, exceeds_l2)                                                                                                   \
   /* Fixed when the sampler is built. */                                                                               \
   X(int, device) X(int, max_nodes) X(int16_t*, beam_parents) X(int, beam_steps) X(int, max_edits)                      \
   X(int, max_beam_candidates) X(int, acceptance) X(int, relaxed_top_n) X(float, relaxed_margin)                        \
   /* Worked out by configure(): see memory.cuh. */                                                                     \
   X(int, num_resident) X(int, max_cluster) X(int, shared_bytes) X(int, shared_edits) X(int, tables_spill)              \
   X(i64, lease_bytes) X(i64, verdicts_at) X(i64, ratios_at) X(i64, beam_candidates_at) X(i64, leases_at)               \
-  X(i64, workspace_bytes) X(char*, workspace) X(int, is_hopper_or_later)                                               \
+  X(i64, workspace_bytes) X(char*, workspace) X(int, is_hopper_or_later) X(int, l2_bytes)                              \
   /* The step's other inputs. */                                                                                       \
   X(void*, stream) X(int, num_entries) X(int, num_columns) X(int, vocab_offset) X(i64, bitmask_stride)                 \
   X(const int*, given_tokens) X(const float*, processed) X(const int*, processed_rows) X(int, num_processed)           \

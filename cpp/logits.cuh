@@ -18,6 +18,11 @@ DEVICE bool is_whole(const void* address, u32 first, u32 count, Span span) {
                    (first + count > span.end));
 }
 
+// Whether each vector is aligned, and is either all inside the span or all outside.
+DEVICE bool is_regular(const void* logits, Span span) {
+  return !UNLIKELY(reinterpret_cast<uintptr_t>(logits) % 16 | (span.begin | span.end) % kVector);
+}
+
 // Eight logits as they lie in memory.
 template <class T>
 struct Vector {
@@ -29,15 +34,26 @@ struct Vector {
 
   u32 words[kWords];
 
-  static DEVICE Vector load_aligned(const T* address) {
+  // read(address) gives 16 bytes.
+  template <class Read>
+  static DEVICE Vector load_aligned(const T* address, Read read) {
     Vector vector;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 part = __ldg(reinterpret_cast<const uint4*>(address) + i / 4);
+      const uint4 part = read(reinterpret_cast<const uint4*>(address) + i / 4);
       vector.words[i] = part.x, vector.words[i + 1] = part.y, vector.words[i + 2] = part.z,
       vector.words[i + 3] = part.w;
     }
     return vector;
+  }
+
+  static DEVICE Vector load_aligned(const T* address) {
+    return load_aligned(address, [](const uint4* part) { return __ldg(part); });
+  }
+
+  // For a regular row. It has no branch, so several can be in flight at once.
+  static DEVICE Vector load_regular(const T* logits, u32 first, Span span) {
+    return span.holds(first) ? load_aligned(logits + first) : Vector{}.without(0xff);
   }
 
   static DEVICE Vector load(const T* logits, u32 first, Span span) {
@@ -98,6 +114,13 @@ struct Vector {
       for (int i = 0; i < kWords; ++i) bits |= __hge2_mask(pair(i), both) & 0x20001u << 2 * i;
       return (bits | bits >> 16) & 0xff;
     }
+  }
+
+  // A bit for each token whose key is `floor` or more, where the first token's id is `first`.
+  DEVICE u32 reaching(Key floor, u32 first) const {
+    const u32 bits = at_least(value_of(floor)), last = id_of(floor);
+    if (LIKELY(last >= first + kVector - 1)) return bits;
+    return at_least(unordered((floor >> 32) + 1)) | (last < first ? 0 : bits & ~(~1u << (last - first)));
   }
 
   // With -inf for each logit whose bit is set in the low byte.
@@ -239,6 +262,24 @@ struct Reader {
   }
   DEVICE Floats eight(u32 first) const {
     return adjusts ? adjusted_values(first) : load_floats(logits, dtype, first, span);
+  }
+
+  // Calls visit(vector, i) for the vector at first_of(i), for each i below 4. It may skip one that is past the span.
+  template <class FirstOf, class Visit>
+  DEVICE void for_four(FirstOf first_of, Visit visit) const {
+    if (!adjusts && dtype == kBfloat16 && is_regular(logits, span)) {
+      Vector<__nv_bfloat16> vectors[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        vectors[i] =
+            Vector<__nv_bfloat16>::load_regular(reinterpret_cast<const __nv_bfloat16*>(logits), first_of(i), span);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(vectors[i], i);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i)
+        if (first_of(i) < span.end) visit(eight(first_of(i)), i);
+    }
   }
 
   DEVICE void prefetch_strip(u32 strip) const {

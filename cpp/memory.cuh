@@ -73,6 +73,7 @@ struct Plan {
   u32 draws : 1;       // the ending starts with the plain draw
   u32 is_plain : 1;    // and commits that token at once
   u32 is_beam : 1;
+  u32 decays : 1;  // top-p
 };
 
 // The kept set: the tokens with a key of `floor` or more.
@@ -151,7 +152,7 @@ struct alignas(16) Row {
   float raw_entropy;
   Verdict verdict;
 
-  DEVICE Noise noise() const { return {header.seed, u32(position), u32(header.sample), u32(purpose)}; }
+  DEVICE Noise noise(u32 purpose) const { return {header.seed, u32(position), u32(header.sample), purpose}; }
   DEVICE Softmax softmax() const { return {unordered(tops[kAdjusted]), inverse_temperature}; }
 };
 
@@ -171,13 +172,23 @@ struct Scratch {
     } beams;
   };
   int num_listed, num_picked;
+  u32 best_score;  // ordered
 };
 
-[[maybe_unused]] static __shared__ Row row;
-[[maybe_unused]] static __shared__ Scratch scratch;
-// A call could reach the kernel's parameter only through L2, so calls get this copy.
-[[maybe_unused]] static __shared__ Launch shared_launch;
-extern __shared__ uint4 dynamic_memory[];  // the tables, unless they spill, and then the edits' values
+// One allocation with the tables. In a cluster each allocation's address takes instructions to work out, and registers.
+struct alignas(16) Fixed {
+  Row row;
+  Scratch scratch;
+  Launch launch;  // a call could reach the kernel's parameter only through L2
+};
+extern __shared__ Fixed shared_memory[];
+// A reference to shared memory cannot be a constant, so these names are macros.
+#define row (shared_memory->row)
+#define scratch (shared_memory->scratch)
+#define shared_launch (shared_memory->launch)
+
+// The tables, unless they spill, and then the edits' values.
+DEVICE char* sized_memory() { return reinterpret_cast<char*>(shared_memory + 1); }
 
 // The row's tables. They lie in shared memory, or in the block's lease where the vocabulary is too large for that.
 struct Tables {
@@ -188,9 +199,7 @@ struct Tables {
   static __host__ __device__ int bytes(int chunks) {
     return (chunks * (kBoundsAt + (chunks * kStripsPerChunk > kMaxListedBounds ? 64 : 0) + 4) + 15) / 16 * 16;
   }
-  static DEVICE Tables of_row() {
-    return {kTablesSpill ? row.lease : reinterpret_cast<char*>(dynamic_memory), row.num_chunks};
-  }
+  static DEVICE Tables of_row() { return {kTablesSpill ? row.lease : sized_memory(), row.num_chunks}; }
 
   // By strip: the high half of its ordered maximum. A row that is not adjusted has only the first.
   DEVICE u16* best(View view) const { return at<u16>(64 * view); }

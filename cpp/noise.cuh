@@ -10,9 +10,7 @@ namespace trt_sampler {
 
 struct Noise {
   u64 seed;
-  u32 position, sample, purpose;
-
-  DEVICE int kind() const { return purpose & 0xff; }  // a Purpose; the bits above it hold a depth
+  u32 position, sample, purpose;  // a Purpose, with a depth above its low byte
 
   // Philox4x32-10. Only two words of the result are ever used.
   DEVICE uint2 hash(u32 index) const {

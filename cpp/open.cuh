@@ -1,16 +1,10 @@
-// Opening a row: warp 0 reads the slot's header and works out what the block has to do.
+// Opening a row: warp 0 finds its logits, reads its slot's header and has it planned, in three steps between which the
+// block starts on other things.
 #pragma once
 
-#include "logits.cuh"
-#include "record.cuh"
+#include "plan.cuh"
 
 namespace trt_sampler {
-
-constexpr int kAnyScore = Flag::LOGPROBS | Flag::RAW_LOGPROB | Flag::ENTROPY | Flag::KEPT_IDS;
-
-DEVICE bool is_greedy(const Launch& launch, const Header& header) {
-  return (header.top_k == 1) | !((header.temperature >= launch.greedy_below) & (header.top_p > 0) & (header.min_p < 1));
-}
 
 // What every thread can know without the header, and so can start loading by.
 struct Location {
@@ -20,47 +14,21 @@ struct Location {
 
   static DEVICE Location of(const Launch& launch, u32 place) {
     const int entry = launch.nodes == 1 ? place : place / launch.nodes, node = place - entry * launch.nodes;
-    int index = place;
-    if (launch.logits_rows) {
-      const int first = __ldg(launch.logits_rows + entry);
-      index = first >= 0 && first < launch.num_rows - node ? first + node : -1;
-    }
     return {int(place),
             entry,
             node,
-            index,
-            launch.logits + index * launch.logits_stride,
+            int(place),
+            launch.logits + place * launch.logits_stride,
             {u32(launch.first_id), u32(launch.end_id)}};
   }
-};
 
-DEVICE void read_stateless_settings(const Launch& launch, int entry) {
-  Header& header = row.header;
-  header.temperature = launch.temperature_rows ? launch.temperature_rows[entry] : launch.temperature;
-  if (header.temperature > kHottest) header.temperature = kHottest;
-  header.top_k = launch.top_k_rows ? launch.top_k_rows[entry] : launch.top_k;
-  if (header.top_k != 1 && (header.top_k < 0 || header.top_k >= launch.vocab_size)) header.top_k = 0;
-  header.top_p = launch.top_p_rows ? launch.top_p_rows[entry] : launch.top_p;
-  header.min_p = launch.min_p_rows ? launch.min_p_rows[entry] : launch.min_p;
-  header.flags = launch.flags, header.num_top = launch.num_top;
-  const bool own_seed = launch.num_seeds > 1;
-  const u64 offset = launch.seeds ? launch.offsets[own_seed ? entry : 0] : 0;
-  header.seed = launch.seeds ? launch.seeds[own_seed ? entry : 0] : 0;
-  header.sample = own_seed ? 0 : entry;
-  header.length = offset, row.purpose = offset >> 32 << 8;
-  header.min_length = INT_MIN;
-}
-
-// The distribution of the draft after `node`, or null.
-DEVICE const char* find_draft_row(const Launch& launch, int entry, int node) {
-  const char* rows = launch.draft_rows;
-  if (launch.draft_addresses) {
-    rows = reinterpret_cast<const char*>(launch.draft_addresses[2 * entry]);
-    if (node >= launch.draft_addresses[2 * entry + 1]) return nullptr;
+  // For a launch that says where each entry's rows are.
+  DEVICE void look_up_logits(const Launch& launch) {
+    const int first = __ldg(launch.logits_rows + entry);
+    logits_row = first >= 0 && first < launch.num_rows - node ? first + node : -1;
+    logits = launch.logits + logits_row * launch.logits_stride;
   }
-  return rows ? rows + (entry * launch.draft_entry_stride + node * launch.draft_stride) * bytes_of(launch.draft_dtype)
-              : nullptr;
-}
+};
 
 // Reads the entry's drafts, by a warp. Node j follows draft j - 1.
 DEVICE void read_drafts(const Launch& launch, int entry) {
@@ -73,136 +41,59 @@ DEVICE void read_drafts(const Launch& launch, int entry) {
   }
 }
 
-// Finds the nodes that can be reached, and the path to this one, by a warp. A node is out of reach behind a draft that
-// is no token, and where no token could follow it.
-DEVICE void trace_drafts(const Launch& launch) {
-  const int own_node = proposes(launch) ? launch.num_drafts : row.node;
-  const int room = proposes(launch) ? kMaxNodes : row.header.max_length - row.header.length;
-  int num_active = 0;
-  bool is_chain = true;
-#pragma unroll 1
-  for (int node = lane(); node <= launch.num_drafts; node += 32) {
-    int depth = 0, other = node;
-#pragma unroll 1
-    for (; other > 0 && static_cast<u32>(row.drafts[other]) < launch.vocab_size; other = row.parents[other]) ++depth;
-    if (other || (node && depth >= room)) depth = -1;
-    row.depths[node] = depth;
-    num_active += depth >= 0, is_chain &= !node || row.parents[node] == node - 1;
-    if (node != own_node) continue;
-    row.depth = depth;
-#pragma unroll 1
-    for (other = node; depth > 0; other = row.parents[other]) row.path[--depth] = row.drafts[other];
+// The kernel before may yet write the slots, so one read while it runs is only a guess. But a right guess lets the
+// header be fetched together with the true slot, and not after it.
+struct Guess {
+  int slot;
+  int* record;  // null for what is no slot
+
+  static DEVICE Guess of(const Launch& launch, int slot) {
+    return {slot, is_slot(launch, slot) ? record_of(launch, slot) : nullptr};
   }
-  num_active = Sum::in_warp(static_cast<u32>(num_active)), is_chain = __all_sync(kAllLanes, is_chain);
-  if (lane() == 0 && !proposes(launch)) row.num_active = num_active, row.is_chain = is_chain;
-  __syncwarp();
-}
+  DEVICE const u64* own_part() const { return reinterpret_cast<const u64*>(record) + lane(); }
+  DEVICE u64 read() const { return record ? __ldcg(own_part()) : 0; }
+};
 
-// Settles the entry's rule, and what this node verifies by it.
-DEVICE void plan_verification(const Launch& launch) {
-  if (!row.is_chain || row.num_active == 1 || (launch.mode != Mode::SAMPLE && launch.mode != Mode::WEIGH)) return;
-  const bool by_probability = launch.acceptance == Acceptance::REJECTION || launch.acceptance == Acceptance::BLOCK;
-  if (by_probability && (is_greedy(launch, row.header) || !find_draft_row(launch, row.entry, 0))) return;
-  row.rule = launch.acceptance;
-  if (row.node + 1 == row.num_active) return;
-  const char* draft_row = by_probability ? find_draft_row(launch, row.entry, row.node) : nullptr;
-  const int draft = row.drafts[row.node + 1];
-  row.draft_row = draft_row, row.next_draft = draft,
-  row.has_draft = draft_row || launch.acceptance == Acceptance::RELAXED;
-  if (draft_row && !launch.draft_columns && draft < launch.draft_width)
-    prefetch(draft_row + draft * bytes_of(launch.draft_dtype));
-}
-
-enum Need { kNothing, kEnding, kLogits };
-
-// All that the common launch does without: the other modes, drafts, given tokens and processors' rows.
-DEVICE Need plan_special(const Launch& launch) {
-  Header& header = row.header;
-  const bool is_bare = launch.mode == Mode::PROPOSE_TEMPERED || launch.mode == Mode::PROPOSE_PLAIN;
-  if (launch.mode == Mode::STATELESS) read_stateless_settings(launch, row.entry);
-  if (launch.processed_rows && row.logits_row >= 0) {
-    const int index = launch.processed_rows[row.logits_row];
-    if (index >= 0 && index < launch.num_processed)
-      row.processed = launch.processed + static_cast<i64>(index) * launch.vocab_size;
-  }
-  if (header.flags & Flag::BEAM && launch.mode == Mode::SAMPLE) return row.node ? kNothing : kLogits;
-  if (header.flags & Flag::BEAM && proposes(launch)) return kNothing;
-  if (row.depth < 0) return kNothing;
-  plan_verification(launch);
-  if (is_bare) {
-    header.flags = header.top_k = header.num_biases = header.ngram = header.allowed_at = header.min_length = 0;
-    header.top_p = 1, header.min_p = header.top_p_decay = 0, header.embedding_bias = nullptr;
-    if (launch.mode == Mode::PROPOSE_PLAIN) header.temperature = 1;
-    row.purpose = Purpose::DRAFT | row.depth << 8;
-  }
-  if (launch.mode == Mode::WEIGH) return row.rule != Acceptance::BLOCK ? kNothing : row.has_draft ? kLogits : kEnding;
-  if (launch.mode == Mode::ELECT || header.flags & Flag::BEAM) return kEnding;
-  if (launch.given_tokens && !row.has_draft) {
-    row.token = launch.given_tokens[row.place];
-    row.is_given = row.token >= 0 && row.token < launch.vocab_size;
-  }
-  return row.is_given && !(launch.scores && header.flags & kAnyScore) ? kEnding : kLogits;
-}
-
-// By one thread, with `row` cleared and the header in place. Plain `&` and `|` keep it free of branches.
-DEVICE void plan_row(const Launch& launch) {
-  const Need need = row.header.finish ? kNothing : UNLIKELY(launch.is_special) ? plan_special(launch) : kLogits;
-  if (need == kNothing) return;
-  const Header header = row.header;
-  const int position = header.length + row.depth;
-  const int flags = (launch.scores != nullptr) & ((header.flags & kAnyScore) != 0) ? header.flags : 0;
-  const bool is_beam = (header.flags & Flag::BEAM) != 0 & (!launch.is_special || launch.mode == Mode::SAMPLE);
-  const bool wanted = (need == kLogits) & (header.cumulative > -INFINITY), streams = wanted & (row.logits_row >= 0);
-  const bool greedy = is_greedy(launch, header), is_wide = !greedy & !header.top_k;
-  const bool is_processed = row.processed, has_embedding_bias = header.embedding_bias;
-  const bool changes_values = (header.flags & Flag::PENALTIES) | header.num_biases;
-  const bool has_edits =
-      changes_values | (header.flags & Flag::BAD_WORDS) | header.ngram | (position < header.min_length);
-  const bool shifted = is_beam & !is_processed & (changes_values | has_embedding_bias);
-  const bool needs_kept = (flags & (Flag::PROCESSED | Flag::KEPT_IDS)) | row.has_draft;
-  const bool scores_raw = (flags & (Flag::LOGPROBS | Flag::ENTROPY)) != 0 & !(flags & Flag::PROCESSED);
-  const bool draws = streams & !is_beam & !row.is_given & (!launch.is_special || launch.mode != Mode::NOMINATE);
-
-  Plan plan{};
-  plan.active = true, plan.streams = streams, plan.is_beam = is_beam, plan.greedy = greedy;
-  plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_processed | shifted | has_embedding_bias;
-  plan.adjusted = !shifted & (has_edits | is_processed | has_embedding_bias | (launch.bitmask != nullptr) |
-                              (header.allowed_at != 0));
-  plan.sums_raw = is_beam | scores_raw | ((flags & Flag::RAW_LOGPROB) != 0);
-  plan.sums_moment = scores_raw & ((flags & Flag::ENTROPY) != 0);
-  plan.sums_kept = is_wide & !(header.min_p > 0) & (needs_kept | (header.top_p < 1) | (header.top_p_decay != 0));
-  plan.bounds = draws & is_wide & !needs_kept;
-  plan.needs_kept = needs_kept, plan.draws = draws;
-  plan.is_plain = draws & !flags & (row.num_active <= 1) & (!launch.is_special || launch.mode == Mode::SAMPLE);
-  const float inverse_temperature = greedy ? 1 : __fdividef(1, header.temperature);
-  row.plan = plan, row.position = position, row.score_flags = flags;
-  row.inverse_temperature = inverse_temperature;
-  row.raw_inverse_temperature = flags & Flag::TEMPERED ? inverse_temperature : 1;
-  if (wanted & !streams) row.error = RowError::MISPLACED;
-  if (header.allowed_at) row.allowed = reinterpret_cast<const u32*>(row.record + header.allowed_at);
-}
-
-// By warp 0. A barrier must follow.
-DEVICE void open_row(const Launch& launch, const Location& at, int slot) {
+// This can run while the kernel before still does.
+DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
+  const int slot = launch.slots ? __ldcv(launch.slots + at.entry) : -1;
   constexpr int kCopied = offsetof(Row, logits), kCleared = offsetof(Row, drafts);
   static_assert(kCopied == 32 * sizeof(u64) && kCleared - kCopied <= 32 * sizeof(uint4));
   if (lane() < (kCleared - kCopied) / sizeof(uint4)) reinterpret_cast<uint4*>(&row.logits)[lane()] = {};
   __syncwarp();
-  int* record = is_slot(launch, slot) ? record_of(launch, slot) : nullptr;
-  const u64 copy = record ? __ldcg(reinterpret_cast<const u64*>(record) + lane()) : 0;
-  if (UNLIKELY(launch.is_special)) read_drafts(launch, at.entry);
-  if (lane() == 0) {  // while the header is on its way
-    row.logits = at.logits, row.span = at.span, row.dtype = launch.dtype,
-    row.num_chunks = Tables::chunks_of(launch.vocab_size);
-    row.record = record, row.slot = slot, row.entry = at.entry, row.node = at.node, row.place = at.place;
-    row.logits_row = at.logits_row;
+  if (lane() == 0) {
+    row.span = at.span, row.dtype = launch.dtype, row.num_chunks = Tables::chunks_of(launch.vocab_size);
+    row.entry = at.entry, row.node = at.node, row.place = at.place;
+  }
+  const Guess guess = Guess::of(launch, slot);
+  if (guess.record) prefetch(guess.own_part());
+  return guess;
+}
+
+DEVICE void read_row(const Launch& launch, const Location& at, Guess guess) {
+  u64 copy = guess.read();
+  const int slot = launch.slots ? __ldcg(launch.slots + at.entry) : -1;
+  if (lane() == 0) {  // while these are on their way
+    row.logits = at.logits, row.logits_row = at.logits_row;
     if (launch.bitmask) row.bitmask = launch.bitmask + at.logits_row * launch.bitmask_stride;
     if (kTablesSpill) take_lease(launch);
   }
+  if (UNLIKELY(launch.is_special)) read_drafts(launch, at.entry);
+  if (UNLIKELY(slot != guess.slot)) guess = Guess::of(launch, slot), copy = guess.read();
   reinterpret_cast<u64*>(&row)[lane()] = copy;
+  if (lane() == 0) row.slot = slot, row.record = guess.record;
   __syncwarp();
-  if (UNLIKELY(launch.is_special) && launch.num_drafts) trace_drafts(launch);
-  if (lane() == 0 && (record || launch.mode == Mode::STATELESS)) plan_row(launch);
+}
+
+// A barrier must follow.
+DEVICE void settle_row(const Launch& launch) {
+  if (is_simple(launch)) {
+    if (lane() == 0) plan_row<true>(launch);
+    return;
+  }
+  __syncwarp();  // the header has been read, and may now be changed
+  if (launch.num_drafts) trace_drafts(launch);
+  if (lane() == 0 && (row.record || launch.mode == Mode::STATELESS)) plan_row<false>(launch);
 }
 
 }  // namespace trt_sampler

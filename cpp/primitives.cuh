@@ -8,9 +8,11 @@
 #include "layout.h"
 
 #define DEVICE __device__ __forceinline__
+#define LIKELY(condition) __builtin_expect(static_cast<bool>(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
 // For rare paths. A call spills the registers that live across it, even where it is not taken, so the common paths
-// make calls only where nothing lives: what must last is kept in shared memory.
+// make calls only where nothing lives: what must last is kept in shared memory. A call is also compiled for
+// split warps, with more checks and registers, unless a barrier shows at every call site that they are whole.
 #define DEVICE_CALL [[maybe_unused]] static __device__ __noinline__
 
 namespace trt_sampler {
@@ -27,11 +29,17 @@ constexpr float kLog2e = 1.44269504089f, kLn2 = 0.69314718056f;
 DEVICE u32 lane() { return threadIdx.x % 32; }
 
 // Read afresh each time: the compiler would otherwise keep `warp() == 0` for the whole kernel, in local memory.
-DEVICE u32 warp() {
-  u32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread / 32;
+DEVICE u32 thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
 }
+DEVICE u32 warp() { return thread() / 32; }
+
+// These two need all lanes. They prove to the compiler that a warp stays together, which spares it a check before
+// each shuffle and vote that follows.
+DEVICE u32 whole_warp() { return __shfl_sync(kAllLanes, warp(), 0); }
+DEVICE bool is_warp(u32 index) { return __any_sync(kAllLanes, warp() == index); }
 
 // Floats as unsigned ints in the same order. Adding 0 turns -0 into 0, and any NaN into the one above +inf.
 DEVICE u32 ordered(float value) {

@@ -9,6 +9,8 @@
 
 namespace trt_sampler {
 
+// Key 0, for no score yet, has a value of NaN: no comparison with it holds, and fmaxf() passes over it.
+
 // A race may take a handicap: handicap(value, id) <= 0 is added to a token's score, and -inf takes it out.
 struct NoHandicap {
   DEVICE float operator()(float, int) const { return 0; }
@@ -29,11 +31,11 @@ DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, Handicap han
 
 // Each race returns the winner's id, or -1 if there is none.
 template <class Handicap>
-DEVICE_CALL int race_in_list(Softmax softmax, Noise noise, Handicap handicap) {
+DEVICE_CALL int race_in_list(Softmax softmax, u32 purpose, Handicap handicap) {
   Key best = 0;
 #pragma unroll 1
   for (int index = threadIdx.x; index < row.kept.count; index += kThreads)
-    best = max(best, score_of(scratch.list[index], softmax, noise, handicap));
+    best = max(best, score_of(scratch.list[index], softmax, row.noise(purpose), handicap));
   return id_of(block_reduce<Max>(best));
 }
 
@@ -51,15 +53,15 @@ struct Bounds {
 
 DEVICE u32 strips_below(Strips strips, Key floor, u32 first_strip) {
   const uint4 pairs = *reinterpret_cast<const uint4*>(strips.table() + first_strip);
-  u32 reach = Entries{{pairs.x, pairs.y, pairs.z, pairs.w}}.at_least(floor >> 48);
-#pragma unroll 1
-  for (u32 left = static_cast<u32>(floor) ? reach : 0; left; left &= left - 1)
-    if (strips.ceiling(first_strip + __ffs(left) - 1) < floor) reach ^= left & -left;
-  return ~reach;
+  const Entries entries{{pairs.x, pairs.y, pairs.z, pairs.w}};
+  if (!static_cast<u32>(floor)) return ~entries.at_least(floor >> 48);  // it splits no ties
+  return ~entries.within(strips.reach(floor), [&](u32 i) { return first_strip + i; });
 }
 
 template <class Visit>
-DEVICE void for_own_bounds(Strips strips, Key floor, Softmax softmax, Visit visit) {
+DEVICE void for_own_bounds(Key floor, Visit visit) {
+  const Strips strips = Strips::of(kAdjusted);
+  const Softmax softmax = strips.softmax();
   const Tables tables = Tables::of_row();
   const u32 end = row.span.end_strip();
 #pragma unroll 1
@@ -74,7 +76,8 @@ DEVICE void for_own_bounds(Strips strips, Key floor, Softmax softmax, Visit visi
 }
 
 // For a race whose noise the stream did not foresee, or after the list has taken the bounds' place.
-DEVICE_CALL void make_bounds(Noise noise) {
+DEVICE_CALL void make_bounds(u32 purpose) {
+  const Noise noise = row.noise(purpose);
   const Tables tables = Tables::of_row();
   __syncthreads();  // the list may still be being read
 #pragma unroll 1
@@ -85,78 +88,111 @@ DEVICE_CALL void make_bounds(Noise noise) {
   }
 }
 
-// A score that the bounds of about `count` threads reach, or -inf.
-DEVICE float score_for_best(Strips strips, Key floor, Softmax softmax, u32 count) {
-  constexpr float kHighest = 27, kBinsPerUnit = 16;  // -log E is at most 38 log 2
-  reset_scratch();
-  float best = -INFINITY;
-  for_own_bounds(strips, floor, softmax, [&](const Bounds& bounds, u32) { best = fmaxf(best, bounds.greatest()); });
-  count_in_bin(__float2uint_rz((kHighest - best) * kBinsPerUnit));
-  __syncthreads();
-  const Crossing crossing = Crossing::at(count);
-  return crossing.found() ? kHighest - (crossing.bin + 1) / kBinsPerUnit : -INFINITY;
-}
-
-// The best score among the picked strips' tokens whose own bound reaches `least_score`.
+// The greater of `best` and the scores of this warp's tokens in the few picked strips from `start` on. It may pass
+// over a token whose bound is below `least`, or below a score that the race has seen.
+//
+// Each lane scores one token: the one with the strip's least E if it can, which in a flat row comes close to the
+// strip's bound. That rules out most strips, and the warp takes the others one by one, a token a lane.
 template <class Handicap>
-DEVICE Key race_in_picked(Picked picked, float least_score, Key floor, Softmax softmax, const Noise& noise,
-                          Handicap handicap) {
+DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floor, u32 purpose, Handicap handicap) {
+  const u32 index = start + threadIdx.x / kLanesPerStrip;
+  if (!__any_sync(kAllLanes, index < picked.count)) return best;
   const Reader reader(kAdjusted);
-  Key best = 0;
-  for_vectors(picked, reader, [&](u32 first) {
-    const uint2 strip_hash = noise.hash(first / kStrip);
-    const float below_top = __fdividef(least_score - Noise::lift(strip_hash), softmax.inverse_temperature);
-    const float least = fmaxf(__fadd_rd(softmax.top, below_top), value_of(floor));
+  const u32 strip = picked[min(index, picked.count - 1)], first = own_vector_in(strip);
+  const uint2 strip_hash = row.noise(purpose).hash(strip);
+  const auto logit_for = [&, lift = Noise::lift(strip_hash)](float score) {
+    const Softmax softmax = row.softmax();
+    return fmaxf(__fadd_rd(softmax.top, __fdividef(score - lift, softmax.inverse_temperature)), value_of(floor));
+  };
+  const auto score = [&](u32 id, uint2 hash) {
+    const Key token = make_key(reader[id], id);
+    if (token >= floor) best = max(best, score_of(token, row.softmax(), row.noise(purpose), handicap, hash));
+  };
+  u32 left = index < picked.count ? reader.may_reach(first, logit_for(fmaxf(least, value_of(best)))) : 0;
+  const u32 luckiest = left & 1 << (strip_hash.y ^ first) % kStrip, tried = luckiest ? luckiest : left & -left;
+  left ^= tried;
+  if (tried) score(first + __ffs(tried) - 1, strip_hash);
 #pragma unroll 1
-    for (u32 bits = reader.may_reach(first, least); bits; bits &= bits - 1) {
-      const u32 id = first + __ffs(bits) - 1;
-      const Key token = make_key(reader[id], id);
-      if (token >= floor && value_of(token) >= least)
-        best = max(best, score_of(token, softmax, noise, handicap, strip_hash));
-    }
-  });
-  return block_reduce<Max>(best);
+  while (UNLIKELY(__any_sync(kAllLanes, left))) {
+    u32 seen = Max::in_warp(static_cast<u32>(best >> 32));
+    if (lane() == 0) seen = max(seen, atomicMax(&scratch.best_score, seen));
+    seen = __shfl_sync(kAllLanes, seen, 0);
+    if (left) left &= reader.may_reach(first, logit_for(unordered(seen)));
+    const u32 open = __ballot_sync(kAllLanes, left);
+    if (!open) break;
+    const auto of_open = [&](u32 word) { return __shfl_sync(kAllLanes, word, __ffs(open) - 1); };
+    const u32 next = of_open(strip);
+    if (next == strip) left = 0;
+    score(next * kStrip + lane(), {of_open(strip_hash.x), of_open(strip_hash.y)});
+  }
+  return best;
 }
 
-// Needs the bounds for this noise, and a clear scratch. It scores every token that could reach some score, and is
-// over if one does. If none does, it lowers that score.
-template <class Handicap>
-DEVICE int race_in_strips(Strips strips, Key floor, const Noise& noise, Handicap handicap) {
-  constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
+// A score that about 100 strips' bounds reach, or NaN: the second least of 32 groups' greatest, which the bins hold.
+DEVICE float score_of_few_strips() {
+  const u32 greatest = scratch.bins[lane()], least = __reduce_min_sync(kAllLanes, greatest);
+  const u32 second = __reduce_min_sync(kAllLanes, greatest > least ? greatest : ~0u);
+  return unordered(second == ~0u ? least : second);
+}
 
-  const Softmax softmax{unordered(strips.top), row.inverse_temperature};
-  float least = kLikelyEnough;
+// A round scores every token that could reach `least`, and the race is over if one does. If none does, this is what
+// the next round tries. Each step down of 2 brings in about seven times the tokens.
+DEVICE float lowered(float least, Key best) { return fmaxf(value_of(best), least - 2); }
+
+// The rounds after the first.
+template <class Handicap>
+DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handicap) {
+  constexpr int kMostSteps = 6;
 #pragma unroll 1
-  for (int round = 0;; ++round) {
-    for_own_bounds(strips, floor, softmax, [&](const Bounds& bounds, u32 first) {
-      pick(bounds.at_least(least), [&](u32 i) { return first + i; });
-    });
-    const Picked picked = Picked::so_far();
-    if (UNLIKELY(round == 0 && picked.count > kFewStrips)) {  // a flatter row, whose best score will be higher
-      least = fmaxf(least, score_for_best(strips, floor, softmax, kFewStrips / 2));
-    } else {
-      const Key best = race_in_picked(picked, least, floor, softmax, noise, handicap);
-      if ((best && value_of(best) >= least) || least == -INFINITY) return id_of(best);
-      // Each step down of 2 brings in about seven times the tokens.
-      least = fmaxf(best ? value_of(best) : -INFINITY, round < 6 ? least - 2 : -INFINITY);
-    }
+  for (int round = 1;; ++round) {
     __syncthreads();  // the count has been read
     if (threadIdx.x == 0) scratch.num_picked = 0;
     __syncthreads();
+    for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
+      pick(bounds.at_least(least), [&](u32 i) { return first + i; });
+    });
+    const Picked picked = Picked::so_far();
+    prefetch_many(picked, Reader(kAdjusted));
+    Key best = 0;
+#pragma unroll 1
+    for (u32 start = 0; start < picked.count; start += kFewStrips)
+      best = race_in_few(picked, start, best, least, floor, purpose, handicap);
+    best = block_reduce<Max>(best);
+    if (value_of(best) >= least || least == -INFINITY) return id_of(best);
+    least = lowered(round < kMostSteps ? least : -INFINITY, best);
   }
+}
+
+// Needs the bounds for this noise, and a clear scratch.
+template <class Handicap>
+DEVICE_CALL int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
+  constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
+
+  for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
+    const u32 bits = bounds.at_least(kLikelyEnough);
+    if (bits) atomicMax(&scratch.bins[lane()], ordered(bounds.greatest()));
+    pick(bits, [&](u32 i) { return first + i; }, kFewStrips);
+  });
+  __syncthreads();
+  const u32 count = scratch.num_picked;
+  if (UNLIKELY(count > kFewStrips))  // a flatter row, whose best score will be higher
+    return race_further(fmaxf(kLikelyEnough, score_of_few_strips()), floor, purpose, handicap);
+  const Key best = block_reduce<Max>(race_in_few({count, -1}, 0, 0, kLikelyEnough, floor, purpose, handicap));
+  if (LIKELY(value_of(best) >= kLikelyEnough)) return id_of(best);
+  return race_further(lowered(kLikelyEnough, best), floor, purpose, handicap);
 }
 
 // The same from any state of the scratch, over `row.kept`.
 template <class Handicap>
-DEVICE_CALL int race_in_wide_kept(Noise noise, Handicap handicap) {
-  make_bounds(noise);
+DEVICE_CALL int race_in_wide_kept(u32 purpose, Handicap handicap) {
+  make_bounds(purpose);
   reset_scratch();
-  return race_in_strips(Strips::of(kAdjusted), row.kept.floor, noise, handicap);
+  return race_in_strips(row.kept.floor, purpose, handicap);
 }
 
 template <class Handicap>
-DEVICE int race_in_kept(Noise noise, Handicap handicap) {
-  return row.kept.count ? race_in_list(row.softmax(), noise, handicap) : race_in_wide_kept(noise, handicap);
+DEVICE int race_in_kept(u32 purpose, Handicap handicap) {
+  return row.kept.count ? race_in_list(row.softmax(), purpose, handicap) : race_in_wide_kept(purpose, handicap);
 }
 
 }  // namespace trt_sampler

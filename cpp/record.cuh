@@ -54,7 +54,7 @@ DEVICE int finish_reason_by_warp(int token) {
 }
 
 // Replaces the header's top_p by its value at this position.
-DEVICE_CALL void decay_top_p() {
+DEVICE void decay_top_p() {
   const Header& header = row.header;
   u32 since = header.prompt_length;
   for (int index = header.num_words - 1; index >= 0; --index) {  // reset ids come last

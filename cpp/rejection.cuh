@@ -44,14 +44,10 @@ struct Residual {
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
 };
 
-DEVICE Noise noise_for(int purpose) {
-  Noise noise = row.noise();
-  noise.purpose = purpose | row.depth << 8;
-  return noise;
-}
+DEVICE u32 at_own_depth(int purpose) { return purpose | row.depth << 8; }
 
 DEVICE_CALL bool passes(float chance) {
-  return (noise_for(Purpose::ACCEPTANCE).hash(0).x + 0.5) * 0x1p-32 < chance;  // in double: never 0 or 1
+  return (row.noise(at_own_depth(Purpose::ACCEPTANCE)).hash(0).x + 0.5) * 0x1p-32 < chance;  // in double: never 0 or 1
 }
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
@@ -77,9 +73,9 @@ DEVICE float block_weight(const Launch& launch) {
 DEVICE bool can_stop_without_draft(const Launch& launch) { return row.node == 0 || passes(block_weight(launch)); }
 
 DEVICE int draw_residual(const Residual& residual) {
-  const int token = race_in_kept(noise_for(Purpose::RESIDUAL), residual);
+  const int token = race_in_kept(at_own_depth(Purpose::RESIDUAL), residual);
   // Empty if p and q agree to within rounding, or if q is no distribution.
-  return token >= 0 ? token : race_in_kept(noise_for(Purpose::RESIDUAL), NoHandicap{});
+  return token >= 0 ? token : race_in_kept(at_own_depth(Purpose::RESIDUAL), NoHandicap{});
 }
 
 // Whether block verification may end at this node, which has a draft.
@@ -105,7 +101,7 @@ DEVICE_CALL Verified verify_by_probability(const Launch& launch) {
     if (threadIdx.x == 0) ratios_of(launch, row.slot)[row.node] = ratio;
     return {};
   }
-  if (isnan(ratio)) return {race_in_kept(row.noise(), NoHandicap{}), by_block && can_stop_without_draft(launch)};
+  if (isnan(ratio)) return {race_in_kept(row.purpose, NoHandicap{}), by_block && can_stop_without_draft(launch)};
   if (by_block) residual.weight = block_weight(launch);
   const bool rejects = by_block ? can_stop_before_draft(residual) : !passes(ratio);
   return {rejects ? draw_residual(residual) : row.next_draft, rejects};

@@ -87,7 +87,7 @@ DEVICE_CALL void score_pick(Pick& pick, int sorted) {
     u32 ahead = 0;
     if (!sorted || key < scratch.list[sorted - 1]) {
       ahead = count_reaching(Strips::of(scored.view), key + 1);
-    } else if (warp() == 0) {
+    } else if (is_warp(0)) {
 #pragma unroll 1
       for (int index = lane(); index < sorted; index += 32) ahead += scratch.list[index] > key;
       ahead = Sum::in_warp(ahead);

@@ -21,7 +21,7 @@ DEVICE_CALL void nominate(const Launch& launch, int error) {
     count = min(sort_best(Strips::of(kAdjusted), header.top_k, kAnyFinite), header.top_k);
   } else if (!error) {
     set_kept(kAnyFinite, 0);
-    const int winner = row.plan.greedy ? -1 : race_in_wide_kept(row.noise(), NoHandicap{});
+    const int winner = row.plan.greedy ? -1 : race_in_wide_kept(row.purpose, NoHandicap{});
     if (warp()) return;
     const int best = best_token(row.tops[kAdjusted]);  // it fixes the row's maximum, which the winner is rescored by
     const int id = lane() ? winner : best;
@@ -64,7 +64,7 @@ DEVICE_CALL int elect(const Launch& launch) {
 #pragma unroll 1
   for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch.list[index] >= floor;
   trim_any_list(block_reduce<Sum>(reached), 0, softmax, 0);
-  return race_in_list(softmax, row.noise(), NoHandicap{});
+  return race_in_list(softmax, row.purpose, NoHandicap{});
 }
 
 }  // namespace trt_sampler

@@ -9,13 +9,14 @@ namespace trt_sampler {
 // Four threads a key count the keys ahead of it.
 DEVICE int sort_short_list(u32 count) {
   const u32 index = threadIdx.x / 4;
-  const bool warp_works = warp() * 8 < count;
+  const bool warp_works = __any_sync(kAllLanes, index < count);
   Key key = 0;
   int place = 0;
   if (warp_works) {
     if (index < count) key = scratch.list[index];
 #pragma unroll 1
-    for (u32 first = threadIdx.x % 4; first < count; first += 32) {
+    for (u32 start = 0; start < count; start += 32) {
+      const u32 first = start + threadIdx.x % 4;
 #pragma unroll
       for (u32 i = 0; i < 32; i += 4) {
         const Key other = scratch.list[first + i];  // past the count it is stale, and harmless to read
@@ -38,9 +39,33 @@ DEVICE u32 spread_value(Key key, int id_shift) {
   return (value & 0xffff0000u) | (on_grid == negative ? 0x8000 : 0) | (on_grid ? 0x7fff - id : low >> 1);
 }
 
+// A bitonic sort, which takes the same time whatever the keys.
+DEVICE_CALL int sort_by_network(u32 count) {
+  const u32 size = 2u << 31 - __clz(count - 1);
+#pragma unroll 1
+  for (u32 index = count + threadIdx.x; index < size; index += kThreads) scratch.list[index] = 0;
+  __syncthreads();
+#pragma unroll 1
+  for (u32 run = 2; run <= size; run *= 2) {
+#pragma unroll 1
+    for (u32 distance = run / 2; distance; distance /= 2) {
+#pragma unroll
+      for (u32 first = 0; first < kListCapacity / 2; first += kThreads) {
+        const u32 pair = first + threadIdx.x, low = 2 * pair - (pair & (distance - 1));
+        if (low >= size) break;
+        const Key a = scratch.list[low], b = scratch.list[low + distance];
+        if ((a < b) == !(low & run)) scratch.list[low] = b, scratch.list[low + distance] = a;
+      }
+      __syncthreads();
+    }
+  }
+  return count;
+}
+
 // A counting sort by value, and then each key counts those ahead of it in its bin.
 DEVICE_CALL int sort_long_list(u32 count) {
   constexpr int kEach = kListCapacity / kThreads;
+  constexpr u32 kCrowd = 96;  // counting in a fuller bin takes longer than the network
   const int id_shift = max(27 - __clz(row.num_chunks - 1), 0);  // leaves 15 bits
   Key keys[kEach] = {};
   u32 bins[kEach] = {}, places[kEach] = {}, high = 0, low_inverted = 0;
@@ -69,7 +94,8 @@ DEVICE_CALL int sort_long_list(u32 count) {
     bins[i] = min(__float2uint_rz((by_bits ? fraction : fraction * fraction) * (kBins - 1)), kBins - 1);
     places[i] = atomicAdd(&scratch.bins[bins[i]], 1);
   });
-  __syncthreads();
+  if (__syncthreads_or(max(max(places[0], places[1]), max(places[2], places[3])) >= kCrowd))
+    return sort_by_network(count);
   uint2& sizes = reinterpret_cast<uint2*>(scratch.bins)[threadIdx.x];
   u32 total;
   const u32 start = block_exclusive_sum(sizes.x + sizes.y, total), middle = start + sizes.x;

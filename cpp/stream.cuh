@@ -16,18 +16,44 @@ constexpr int kVectorsPerLane = kChunk / kVector / 32;
 DEVICE u32 first_id_in(u32 chunk, int vector) { return chunk * kChunk + (vector * 32 + lane()) * kVector; }
 DEVICE u32 own_strip_in(u32 chunk) { return chunk * kStripsPerChunk + lane() % 4 * 8 + lane() / 4; }
 
+// How the stream reads. A batch that is too large for L2 would push its own last rows out, which the LM head has just
+// left there, so it gives up what it has read first.
+struct Streamer {
+  u64 policy;
+
+  static DEVICE Streamer of(const Launch& launch) {
+    u64 normal, first;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    return {launch.exceeds_l2 ? first : normal};
+  }
+
+  DEVICE uint4 operator()(const uint4* address) const {
+    uint4 words;
+    asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address), "l"(policy));
+    return words;
+  }
+};
+
 // A lane's part of a chunk. The warp's loads are coalesced.
 template <class T>
 struct Chunk {
   Vector<T> vectors[kVectorsPerLane];
 
-  static DEVICE Chunk load(const char* address, u32 index, Span span) {
+  static DEVICE Chunk load(const char* address, u32 index, Span span, Streamer streamer) {
     const T* logits = reinterpret_cast<const T*>(address);
     Chunk chunk;
     if (is_whole(logits, index * kChunk, kChunk, span)) {
       const T* mine = logits + first_id_in(index, 0);
 #pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load_aligned(mine + v * 32 * kVector);
+      for (int v = 0; v < kVectorsPerLane; ++v)
+        chunk.vectors[v] = Vector<T>::load_aligned(mine + v * 32 * kVector, streamer);
+    } else if (is_regular(logits, span)) {
+#pragma unroll
+      for (int v = 0; v < kVectorsPerLane; ++v)
+        chunk.vectors[v] = Vector<T>::load_regular(logits, first_id_in(index, v), span);
     } else {
       const u32 ahead = index * kChunk + lane() * kStrip;  // these loads wait for each other, so start them all
       if (span.holds(ahead)) prefetch(logits + ahead);
@@ -96,7 +122,7 @@ struct Share {
   u32 first, stride;
 
   static DEVICE Share of(u32 rank, u32 blocks, Span span) {
-    return {span.first_chunk() + rank * kWarps + warp(), blocks * kWarps};
+    return {span.first_chunk() + rank * kWarps + whole_warp(), blocks * kWarps};
   }
   static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) {
     return (chunk - span.first_chunk()) / kWarps & (blocks - 1);
@@ -105,9 +131,13 @@ struct Share {
 
 enum Adjustments { kNone, kSparse, kDense };
 
-// Fills the tables for one chunk, all but the bounds. Returns the ordered top of the lane's strip, and the chunk's.
+struct Tops {
+  u32 strip, chunk, raw_chunk;  // ordered
+};
+
+// Fills the tables for one chunk, all but the bounds.
 template <Adjustments kAdjustments, class T>
-DEVICE uint2 summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan) {
+DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan) {
   const u32 strip = own_strip_in(index);
   u32 top = ordered(own_strip_top(chunk));
   ChunkSummary summary{};
@@ -154,8 +184,7 @@ DEVICE uint2 summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan
   }
   tables.best(kAdjusted)[strip] = top >> 16;
   if (lane() == 0) tables.summaries()[index] = summary;
-  if (lane() < 2) atomicMax(&row.tops[lane()], lane() == kRaw ? summary.raw_top : summary.top);
-  return {top, summary.top};
+  return {top, summary.top, summary.raw_top};
 }
 
 // `chunk` is the warp's first, and load(index) gives the others.
@@ -163,23 +192,31 @@ template <Adjustments kAdjustments, class T, class Load>
 DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
   const Plan plan = row.plan;
   const Tables tables = Tables::of_row();
+  u32 top = 0, raw_top = 0;
 #pragma unroll 1
   for (u32 index = share.first; index < end;) {
     const u32 strip = own_strip_in(index);
-    const uint2 tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
+    const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
     index += share.stride;
     if (index < end) chunk = load(index);
-    if (plan.bounds) tables.bounds()[strip] = strip_bound(row.noise(), strip, tops.x, tops.y);  // while the loads fly
+    top = max(top, tops.chunk), raw_top = max(raw_top, tops.raw_chunk);
+    if (plan.bounds)
+      tables.bounds()[strip] =
+          strip_bound(row.noise(row.purpose), strip, tops.strip, tops.chunk);  // while the loads fly
   }
+  if (lane() < 2) atomicMax(&row.tops[lane()], lane() == kRaw ? raw_top : top);
 }
 
 template <Adjustments kAdjustments, class T>
-DEVICE_CALL void stream(Share share) {
+DEVICE_CALL void stream() {
+  const bool alone = kAdjustments == kDense && row.plan.shifted;  // see restream_as_logprobs()
+  const Share share = alone ? Share::of(0, 1, row.span) : Share::of(Cluster().rank, Cluster().size, row.span);
   const char* logits = row.logits;
   const Span span = row.span;
+  const Streamer streamer = Streamer::of(shared_launch);
   const auto load = [&](u32 index) {
     if constexpr (kAdjustments != kDense) {
-      return Chunk<T>::load(logits, index, span);
+      return Chunk<T>::load(logits, index, span, streamer);
     } else {
       Chunk<float> chunk;
 #pragma unroll
@@ -192,18 +229,18 @@ DEVICE_CALL void stream(Share share) {
 }
 
 template <Adjustments kAdjustments>
-DEVICE void stream_any_dtype(Share share) {
-  if (row.dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>(share);
-  if (row.dtype == kFloat16) return stream<kAdjustments, __half>(share);
-  stream<kAdjustments, float>(share);
+DEVICE void stream_any_dtype() {
+  if (row.dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>();
+  if (row.dtype == kFloat16) return stream<kAdjustments, __half>();
+  stream<kAdjustments, float>();
 }
 
-// Streams this block's share of the row, or all of it.
-DEVICE void stream_row(bool alone) {
-  const Share share = alone ? Share::of(0, 1, row.span) : Share::of(Cluster().rank, Cluster().size, row.span);
-  if (!row.plan.adjusted) return stream_any_dtype<kNone>(share);
-  if (!row.plan.is_dense) return stream_any_dtype<kSparse>(share);
-  stream<kDense, float>(share);
+// Streams this block's share of the row.
+DEVICE void stream_row() {
+  __syncthreads();  // for the edits; it also shows the compiler that the warps are whole
+  if (!row.plan.adjusted) return stream_any_dtype<kNone>();
+  if (!row.plan.is_dense) return stream_any_dtype<kSparse>();
+  stream<kDense, float>();
 }
 
 // The leader copies the other blocks' parts of the tables into its own.
@@ -212,7 +249,9 @@ DEVICE void collect_tables(u32 blocks) {
   const Span span = row.span;
   const auto store = [](void* own, uint4 words) { *static_cast<uint4*>(own) = words; };
   const Plan plan = row.plan;
-  const uint4 tops = Cluster::read(row.tops, threadIdx.x & (blocks - 1), threadIdx.x - 1 < blocks - 1);
+  const u32 view = threadIdx.x % 2, other = threadIdx.x / 2 + 1;
+  const bool has_top = other < blocks;
+  const uint4 tops = Cluster::read(row.tops, other & (blocks - 1), has_top);
 #pragma unroll 1
   for (u32 strip = span.first_strip() + threadIdx.x * 8; strip < span.end_strip(); strip += kThreads * 8) {
     const u32 chunk = strip / kStripsPerChunk, rank = Share::rank_for(chunk, blocks, span);
@@ -234,9 +273,7 @@ DEVICE void collect_tables(u32 blocks) {
                                                             : moments.x);
     }
   }
-  if (warp()) return;
-  const u32 top = Max::in_warp(tops.x), raw_top = Max::in_warp(tops.y);
-  if (lane() == 0) row.tops[kAdjusted] = max(row.tops[kAdjusted], top), row.tops[kRaw] = max(row.tops[kRaw], raw_top);
+  if (has_top) atomicMax(&row.tops[view], view == kRaw ? tops.y : tops.x);
 }
 
 }  // namespace trt_sampler

@@ -8,6 +8,11 @@ namespace trt_sampler {
 
 constexpr u32 kFewStrips = kThreads / (kStrip / kVector);  // as many as the block reads at once
 
+// The least entry of a strip that may hold a key of some floor or more. Ties with the floor count only up to its id.
+struct Reach {
+  u32 last_strip, through_last, after_last;
+};
+
 // The strips of one view of the row, with that view's ordered maximum.
 struct Strips {
   View view;
@@ -23,11 +28,16 @@ struct Strips {
   // The bf16 number in a bucket: its least if positive, and its greatest if negative.
   static DEVICE u32 on_grid(u32 entry) { return entry << 16 | (entry >= 0x8000 ? 0 : 0xffff); }
 
-  // No token in this strip has a greater key.
-  DEVICE Key ceiling(u32 strip) const {
-    const u32 entry = table()[strip];
-    return make_key(exact() ? on_grid(entry) : min(entry << 16 | 0xffff, top), strip * kStrip);
+  // No token of a strip with this entry has a greater ordered value.
+  DEVICE u32 ceiling(u32 entry) const { return exact() ? on_grid(entry) : min(entry << 16 | 0xffff, top); }
+
+  DEVICE Reach reach(Key floor) const {
+    const u32 value = floor >> 32, entry = value >> 16;
+    return {static_cast<u32>(id_of(floor)) / kStrip, entry + (ceiling(entry) < value),
+            entry + (ceiling(entry) <= value)};
   }
+
+  DEVICE Softmax softmax() const { return {unordered(top), row.inverse_temperature}; }
 };
 
 // A thread's entries of a table: four pairs, far apart. Real vocabularies have their best tokens at low ids, and
@@ -51,6 +61,16 @@ struct Entries {
     for (int i = 0; i < kCount; ++i) bits |= (i % 2 ? pairs[i / 2] : pairs[i / 2] << 16) >= least << 16 ? 1 << i : 0;
     return bits;
   }
+
+  // A bit for each entry that is within reach, where entry i is that of strip_of(i).
+  template <class StripOf>
+  DEVICE u32 within(Reach reach, StripOf strip_of) const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      bits |= (*this)[i] >= (strip_of(i) <= reach.last_strip ? reach.through_last : reach.after_last) ? 1 << i : 0;
+    return bits;
+  }
 };
 
 template <class Visit>
@@ -67,13 +87,13 @@ DEVICE void for_own_entries(Strips strips, Visit visit) {
   }
 }
 
-// Adds strip_of(i) for each set bit i to the picks.
+// Adds strip_of(i) for each set bit i to the picks. Past `most` they are only counted.
 template <class StripOf>
-DEVICE void pick(u32 bits, StripOf strip_of) {
+DEVICE void pick(u32 bits, StripOf strip_of, int most = kMaxPicked) {
   if (!bits) return;
   const int count = __popc(bits);
   int at = atomicAdd(&scratch.num_picked, count);
-  if (at + count > kMaxPicked) return;
+  if (at + count > most) return;
 #pragma unroll 1
   do {
     const u32 i = 31 - __clz(bits);
@@ -99,61 +119,63 @@ struct Picked {
   }
 };
 
-// Drops the strips whose bucket is the floor's, but which still hold no key that reaches it.
-DEVICE_CALL u32 without_late_ties(Strips strips, Key floor, u32 bits, u32 first_strip) {
-  const Entries entries{{}, first_strip};
-#pragma unroll 1
-  for (u32 left = bits; left; left &= left - 1)
-    if (strips.ceiling(entries.strip(__ffs(left) - 1)) < floor) bits ^= left & -left;
-  return bits;
-}
-
-// Picks the strips that may hold a key of `floor` or more. The scratch must be clear.
+// Picks the strips that may hold a key of `floor` or more. Without `splits_ties`, which is quicker, it takes all that
+// tie with the floor. The scratch must be clear.
 DEVICE Picked pick_reaching(Strips strips, Key floor, bool splits_ties) {
   for_own_entries(strips, [&](const Entries& entries) {
-    u32 bits = entries.at_least(floor >> 48);
-    if (splits_ties && bits) bits = without_late_ties(strips, floor, bits, entries.first_strip);
-    pick(bits, [&](u32 i) { return entries.strip(i); });
+    const auto strip_of = [&](u32 i) { return entries.strip(i); };
+    pick(splits_ties ? entries.within(strips.reach(floor), strip_of) : entries.at_least(floor >> 48), strip_of);
   });
   return Picked::so_far();
 }
 
-// Calls visit(first id) for each vector of these strips.
-template <class Visit>
-DEVICE void for_vectors(Picked picked, const Reader& reader, Visit visit) {
-  constexpr int kPerStrip = kStrip / kVector;
-  if (UNLIKELY(picked.count > kFewStrips)) {  // a thread's reads wait for each other, so start them all
-#pragma unroll 1
-    for (u32 index = threadIdx.x; index < picked.count; index += kThreads) reader.prefetch_strip(picked[index]);
-  }
-#pragma unroll 1
-  for (u32 index = threadIdx.x / kPerStrip; index < picked.count; index += kThreads / kPerStrip)
-    visit(picked[index] * kStrip + threadIdx.x % kPerStrip * kVector);
-}
-
-// Calls visit(values, first id) for every vector that may hold a key of `floor` or more. Empties the list first.
-template <class Visit>
-DEVICE void for_vectors_reaching(Strips strips, Key floor, Visit visit) {
+// The same from any state of the scratch. It empties the list, and leaves the bins alone.
+DEVICE Picked pick_afresh(Strips strips, Key floor) {
   __syncthreads();  // an earlier walk may still be reading the counters
   if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
   __syncthreads();
-  const Reader reader(strips.view);
-  for_vectors(pick_reaching(strips, floor, floor >> 32 == strips.top), reader,
-              [&](u32 first) { visit(reader.eight(first), first); });
+  return pick_reaching(strips, floor, true);
 }
 
-// The sum of term(value, id) over the tokens with a key of `floor` or more.
+// Four lanes read each strip, a vector each.
+constexpr int kLanesPerStrip = kStrip / kVector;
+DEVICE u32 own_vector_in(u32 strip) { return strip * kStrip + threadIdx.x % kLanesPerStrip * kVector; }
+
+// Where a thread has several strips to read in turn, this starts them all.
+DEVICE void prefetch_many(Picked picked, const Reader& reader) {
+  if (!UNLIKELY(picked.count > kFewStrips)) return;
+#pragma unroll 1
+  for (u32 index = threadIdx.x; index < picked.count; index += kThreads) reader.prefetch_strip(picked[index]);
+}
+
+// Calls visit(values, first id) for each vector of these strips.
+template <class Visit>
+DEVICE void for_vectors(Strips strips, Picked picked, Visit visit) {
+  const Reader reader(strips.view);
+  prefetch_many(picked, reader);
+#pragma unroll 1
+  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += kFewStrips) {
+    const u32 first = own_vector_in(picked[index]);
+    visit(reader.eight(first), first);
+  }
+}
+
+// The sum of term(value, id) over the picked strips' tokens with a key of `floor` or more.
 template <class T, class Term>
-DEVICE T sum_reaching(Strips strips, Key floor, Term term) {
-  const float least = value_of(floor);
-  const u32 last_id = id_of(floor);
+DEVICE T sum_picked(Strips strips, Picked picked, Key floor, Term term) {
   T sum = 0;
-  for_vectors_reaching(strips, floor, [&](const Floats& values, u32 first) {
+  for_vectors(strips, picked, [&](const Floats& values, u32 first) {
+    const u32 bits = values.reaching(floor, first);
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
-      if ((values[i] > least) | ((values[i] == least) & (first + i <= last_id))) sum += term(values[i], first + i);
+      if (bits >> i & 1) sum += term(values[i], first + i);
   });
   return block_reduce<Sum>(sum);
+}
+
+template <class T, class Term>
+DEVICE T sum_reaching(Strips strips, Key floor, Term term) {
+  return sum_picked<T>(strips, pick_afresh(strips, floor), floor, term);
 }
 
 DEVICE_CALL int count_reaching(Strips strips, Key floor) {
@@ -161,61 +183,56 @@ DEVICE_CALL int count_reaching(Strips strips, Key floor) {
 }
 
 DEVICE_CALL Mass mass_reaching(Strips strips, Key floor) {
-  const Softmax softmax{unordered(strips.top), row.inverse_temperature};
+  const Softmax softmax = strips.softmax();
   return sum_reaching<Mass>(strips, floor, [&](float value, int) { return softmax.mass(value); });
 }
 
-// Lists those of the tokens `first + i`, for each set bit i, that reach `floor`. Returns whether there was room.
-DEVICE bool list_tokens(const Reader& reader, u32 first, u32 bits, Key floor) {
+// Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
+// A count past the capacity means that the list is of no use.
+DEVICE int list_from_few(View view, Picked picked, Key floor) {
+  const Reader reader(view);
+  const u32 index = threadIdx.x / kLanesPerStrip, first = own_vector_in(picked[index]);
 #pragma unroll 1
-  while (bits) {
+  for (u32 bits = index < picked.count ? reader.may_reach(first, value_of(floor)) : 0; bits;) {
     const u32 i = 31 - __clz(bits);
     bits ^= 1 << i;
     const Key key = make_key(reader[first + i], first + i);
     if (key < floor) continue;
     const int at = atomicAdd(&scratch.num_listed, 1);
-    if (at >= kListCapacity) return false;
-    scratch.list[at] = key;
+    if (at < kListCapacity) scratch.list[at] = key;
   }
-  return true;
-}
-
-// Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
-// A count past the capacity means that the list is of no use. Four lanes read each strip.
-DEVICE int list_from_few(View view, Picked picked, Key floor) {
-  const Reader reader(view);
-  const u32 first = picked[threadIdx.x / 4] * kStrip + threadIdx.x % 4 * kVector;
-  if (threadIdx.x / 4 < picked.count) list_tokens(reader, first, reader.may_reach(first, value_of(floor)), floor);
   __syncthreads();
   return scratch.num_listed;
 }
 
+// It lists the tokens' places among the picks first, and fetches their values together afterwards: so many strips push
+// each other out of the cache, and fetching one by one would wait for L2 each time.
 DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
   const Reader reader(view);
-  // Where comparing raw logits is the whole test, list the ids first and fetch their values together afterwards: so
-  // many strips push each other out of the cache, and fetching one by one would wait for L2 each time.
-  const bool ids_first = !reader.adjusts && static_cast<u32>(floor) % kVector == 0;
-  bool has_room = true;
-  for_vectors(picked, reader, [&](u32 first) {
-    if (!has_room) return;
-    // Ties past the floor's id do not count.
-    u32 bits = reader.may_reach(first, unordered((floor >> 32) + (first > static_cast<u32>(id_of(floor)))));
-    if (!ids_first) {
-      has_room = list_tokens(reader, first, bits, floor);
-    } else if (bits) {
-      int at = atomicAdd(&scratch.num_listed, __popc(bits));
-      has_room = at + __popc(bits) <= kListCapacity;
+  prefetch_many(picked, reader);
 #pragma unroll 1
-      for (; has_room && bits; bits &= bits - 1) scratch.list[at++] = first + __ffs(bits) - 1;
-    }
-  });
+  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += 4 * kFewStrips) {
+    const auto first_of = [&](u32 i) {
+      return index + i * kFewStrips < picked.count ? own_vector_in(picked[index + i * kFewStrips]) : reader.span.end;
+    };
+    u32 bits = 0;
+    reader.for_four(first_of,
+                    [&](const auto& vector, int i) { bits |= vector.reaching(floor, first_of(i)) << i * kVector; });
+    if (!bits) continue;
+    int at = atomicAdd(&scratch.num_listed, __popc(bits));
+    if (at + __popc(bits) > kListCapacity) break;
+#pragma unroll 1
+    for (; bits; bits &= bits - 1)
+      scratch.list[at++] =
+          own_vector_in(index + (__ffs(bits) - 1) / kVector * kFewStrips) + (__ffs(bits) - 1) % kVector;
+  }
   __syncthreads();
   const int count = scratch.num_listed;
-  if (!ids_first || count > kListCapacity) return count;
+  if (count > kListCapacity) return count;
 #pragma unroll 2
   for (int index = threadIdx.x; index < count; index += kThreads) {
-    const u32 id = scratch.list[index];
-    scratch.list[index] = make_key(load_float(reader.logits, reader.dtype, id), id);
+    const u32 place = scratch.list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
+    scratch.list[index] = make_key(reader[id], id);
   }
   __syncthreads();
   return count;

@@ -46,10 +46,7 @@ DEVICE void count_strips(Strips strips, BinOf bin_of) {
 
 // Lists the tokens that reach `floor`, from any state of the scratch. It leaves the bins alone.
 DEVICE_CALL int list_afresh(Strips strips, Key floor) {
-  __syncthreads();  // the counters may still be being read
-  if (threadIdx.x == 0) scratch.num_picked = scratch.num_listed = 0;
-  __syncthreads();
-  const Picked picked = pick_reaching(strips, floor, static_cast<u32>(floor) != 0);
+  const Picked picked = pick_afresh(strips, floor);
   return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor)
                                    : list_from_few(strips.view, picked, floor);
 }
@@ -59,7 +56,7 @@ DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   const float top = unordered(strips.top), least = value_of(floor);
   const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
   reset_scratch();
-  for_vectors_reaching(strips, floor, [&](const Floats& values, u32) {
+  for_vectors(strips, pick_afresh(strips, floor), [&](const Floats& values, u32) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
       if (values[i] >= least) count_in_bin(bins.of(values[i]));
@@ -72,7 +69,7 @@ DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
 }
 
 // For rows whose k-th best strip is far below the best, or tied with many others.
-DEVICE int list_best_slowly(Strips strips, u32 k, Key floor) {
+DEVICE_CALL int list_best_slowly(Strips strips, u32 k, Key floor) {
   constexpr int kFineBits = 6;  // 1,024 coarse bins cover all 16 bits
   u32 entry = strips.top >> 16;
   reset_scratch();
@@ -99,7 +96,7 @@ DEVICE int list_best_slowly(Strips strips, u32 k, Key floor) {
       if (count >= k || guess == floor) return count;
       if (tried >= needed) break;
       const u32 found = max(count - static_cast<int>(k - needed), 1);  // about how many ties those strips held
-      tried = min(max(tried * needed / found * 5 / 4, tried + tried / 2) + 2, needed);
+      tried = min(max(tried * needed / found, tried) * 3 / 2 + 4, needed);
     }
   }
   return list_best_of_crowd(strips, k, floor);
@@ -122,36 +119,26 @@ DEVICE Key floor_for_best(Strips strips, u32 k) {
   return crossing.found() && crossing.through <= k + k / 4 + 64 ? bins.floor_through(crossing.bin) : 0;
 }
 
-DEVICE_CALL int sort_best_slowly(Strips strips, u32 k, Key floor) {
-  return sort_list(list_best_slowly(strips, k, floor));
+DEVICE_CALL int list_best_from_many(Strips strips, u32 k, Key floor, Picked picked) {
+  const int count = list_from_many(strips.view, picked, floor);
+  return count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor);
 }
 
-// `count` is what listing the tokens that reach `floor` returned.
-DEVICE_CALL int sort_listed(Strips strips, u32 k, Key floor, int count) {
-  return sort_list(count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor));
-}
-
-DEVICE_CALL int sort_best_from_many(Strips strips, u32 k, Key floor, Picked picked) {
-  return sort_listed(strips, k, floor, list_from_many(strips.view, picked, floor));
-}
-
-// Sorts the best tokens that reach `floor` into the list: k of them or more, if there are that many. Calls
-// when_short(count) for a short list, which is still unsorted, or else when_sorted(count). The scratch must be clear.
-template <class Short, class Sorted>
-DEVICE int with_best(Strips strips, u32 k, Key floor, Short when_short, Sorted when_sorted) {
+// Lists the best tokens that reach `floor`, in any order: k of them or more, if there are that many. Returns their
+// count. The scratch must be clear.
+DEVICE int list_best(Strips strips, u32 k, Key floor) {
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
-  if (UNLIKELY(!enough)) return when_sorted(sort_best_slowly(strips, k, floor));
+  if (UNLIKELY(!enough)) return list_best_slowly(strips, k, floor);
   const Picked picked = pick_reaching(strips, least, false);
-  if (UNLIKELY(picked.count > kFewStrips)) return when_sorted(sort_best_from_many(strips, k, least, picked));
+  if (UNLIKELY(picked.count > kFewStrips)) return list_best_from_many(strips, k, least, picked);
   const int count = list_from_few(strips.view, picked, least);
-  if (!UNLIKELY(count > kShortList)) return when_short(count);
-  return when_sorted(sort_listed(strips, k, least, count));
+  return UNLIKELY(count > kListCapacity) ? list_best_of_crowd(strips, k, least) : count;
 }
 
-// The same from any state of the scratch. Returns how many are sorted.
+// The same, sorted, from any state of the scratch.
 DEVICE_CALL int sort_best(Strips strips, u32 k, Key floor) {
   reset_scratch();
-  return with_best(strips, k, floor, [](int count) { return sort_short_list(count); }, [](int count) { return count; });
+  return sort_list(list_best(strips, k, floor));
 }
 
 }  // namespace trt_sampler

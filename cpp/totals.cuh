@@ -17,13 +17,16 @@ DEVICE void for_summaries(Visit visit) {
   }
 }
 
-// These two are for one warp each. A chunk past the end has a sum of 0, which the clamp keeps from becoming NaN.
-DEVICE void sum_whole_mass(u32 top) {
-  const Softmax softmax{unordered(top), row.inverse_temperature};
+// A chunk past the end has a sum of 0, which the clamp keeps from becoming NaN.
+DEVICE float weight_of(ChunkSummary chunk, Softmax softmax) {
+  return chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest)));
+}
+
+// These two are for one warp each.
+DEVICE void sum_whole_mass() {
+  const Softmax softmax = row.softmax();
   Mass mass = 0;
-  for_summaries([&](ChunkSummary chunk, u32) {
-    mass += to_mass(chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest))));
-  });
+  for_summaries([&](ChunkSummary chunk, u32) { mass += to_mass(weight_of(chunk, softmax)); });
   mass = Sum::in_warp(mass);
   if (lane() == 0) row.whole_mass = mass;
 }
@@ -46,15 +49,18 @@ DEVICE void sum_raw_softmax(u32 raw_top) {
 
 // Why the streamed row can give no token, or 0.
 DEVICE int streamed_error() {
-  if (row.tops[kRaw] >= kOrderedInfinity) return RowError::RAW_NOT_FINITE;
-  if ((row.tops[kAdjusted] >= kOrderedInfinity) | (row.error != 0)) return RowError::ADJUSTED_NOT_FINITE;
-  return row.tops[kAdjusted] < kOrderedLowest ? RowError::NOTHING_LEFT : 0;
+  const u32 top = row.tops[kAdjusted], raw_top = row.tops[kRaw];
+  const bool not_finite = (top >= kOrderedInfinity) | (row.error != 0);
+  return raw_top >= kOrderedInfinity ? RowError::RAW_NOT_FINITE
+         : not_finite                ? RowError::ADJUSTED_NOT_FINITE
+         : top < kOrderedLowest      ? RowError::NOTHING_LEFT
+                                     : 0;
 }
 
 // Adds up the chunks' sums, which `row` has after the next barrier.
-DEVICE_CALL void sum_chunks() {
-  if (row.plan.sums_kept && warp() == kWarps - 1) sum_whole_mass(row.tops[kAdjusted]);
-  if (row.plan.sums_raw && warp() == kWarps - 2) sum_raw_softmax(row.tops[kRaw]);
+DEVICE void sum_chunks() {
+  if (row.plan.sums_kept && is_warp(kWarps - 1)) sum_whole_mass();
+  if (row.plan.sums_raw && is_warp(kWarps - 2)) sum_raw_softmax(row.tops[kRaw]);
 }
 
 // The softmax of some other row, by a pass of this block alone. A NaN in the row gives a NaN sum.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.cases import DTYPES, PATTERNS, make_logits
-from tests.kernel.twins import SPLIT_VOCAB, Twins, slots_of
+from tests.kernel.twins import ONE_BATCH, SPLIT_VOCAB, Twins, slots_of
 from tests.support import MODEL, add, make_sampler, step
 from trt_sampler import StepInputs
 
@@ -92,6 +92,26 @@ def test_the_longest_lists(kernel_device, pattern):
         for settings in ({}, {"top_k": 50}, {"top_k": 2048}, {"top_k": 2049}, {"temperature": 1.0}):
             twins.add(settings | {"logprobs": 2048, "logprobs_mode": mode, "return_kept_ids": True})
     twins.step(make_logits(pattern, 10, 20_011, torch.bfloat16))
+
+
+@pytest.mark.parametrize("pattern", ["flat", "narrow", "tied", "negative"])
+@pytest.mark.parametrize(
+    ("vocab", "dtype"), [(66_008, torch.bfloat16), (SPLIT_VOCAB, torch.bfloat16), (40_000, torch.float32)], ids=str
+)
+def test_many_races_on_wide_rows(kernel_device, vocab, dtype, pattern):
+    """Only some draws need a second round, or are dropped by top-p, so each setting gets many seeds."""
+    twins = Twins(vocab, kernel_device, ONE_BATCH, max_num_sequences=250)
+    for settings in ({}, {"top_p": 0.9}, {"top_p": 0.4}, {"top_p": 0.8, "min_p": 0.2}, {"top_p": 0.8, "min_tokens": 2}):
+        twins.add(settings | {"temperature": 1.5, "n": 50, "end_id": 7})
+    twins.step(make_logits(pattern, 250, vocab, dtype))
+
+
+@pytest.mark.parametrize("top_k", [129, 256, 700, 2048])
+def test_lists_full_of_ties_that_bf16_cannot_hold(kernel_device, top_k):
+    twins = Twins(20_011, kernel_device, max_kept_ids=2048)
+    for _ in range(2):
+        twins.add({"top_k": top_k, "return_kept_ids": True})
+    twins.step(torch.cat([make_logits(pattern, 1, 20_011) for pattern in ("flat", "tied")]) / 7)
 
 
 @pytest.mark.parametrize(("vocab", "top_p", "count"), [(1000, 0.3, 300), (2**17, 0.5, 2**16), (8000, 0.75, 6000)])

@@ -45,6 +45,13 @@ def test_draws_and_scores(kernel_device, pattern, dtype, extra_rows):
     twins.step(logits)
 
 
+def test_wide_ties(kernel_device):
+    twins = Twins(20_000, kernel_device, ONE_BATCH)
+    for settings in ({"top_p": 0.5, "n": 3}, {"top_k": 300}):
+        twins.add(settings)
+    twins.step(make_logits("tied", 4, 20_000) / 7)
+
+
 def test_edits(kernel_device):
     pool, ids = likely_rows("real", VOCAB, torch.bfloat16, seed=0)
     edits = [
