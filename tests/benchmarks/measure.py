@@ -80,9 +80,9 @@ class Bench:
         key = logits.shape, logits.dtype
         if key not in self._floors:
             if logits.is_cuda:
-                from tests.benchmarks.floor import read_once  # Triton comes only with CUDA builds of torch
+                from tests.benchmarks.floor import POLICIES, read_once  # Triton comes only with CUDA builds of torch
 
-                self._floors[key] = self._time(read_once(logits))
+                self._floors[key] = min(self._time(read_once(logits, policy)) for policy in POLICIES)
             else:
                 self._floors[key] = self._time(partial(torch.amax, logits))
         return self._floors[key]
