@@ -17,43 +17,52 @@
 namespace trt_sampler {
 namespace {
 
-// From the plain draw, if there was one, to `row.verdict`.
-DEVICE void decide(const Launch& launch, int error) {
-  const bool verifies = !error && row.draft_row, by_block = row.rule == Acceptance::BLOCK;
-  Verified verified{row.token};
-  if (verifies) {
-    verified = verify_by_probability(launch);
-  } else if (launch.mode == Mode::WEIGH) {
+DEVICE int row_error() { return row.plan.streams ? streamed_error() : row.error; }
+DEVICE bool may_pass_draft() { return row.draft_row && row.rule == Acceptance::BLOCK; }
+
+// What a special launch makes of the plain draw, if there was one.
+DEVICE_CALL Verified revise(const Launch& launch) {
+  const int error = row_error();
+  if (!error && row.draft_row) return verify_by_probability(launch);
+  if (launch.mode == Mode::ELECT) {
+    const int token = elect(launch);
+    return {token, false, max(-token, 0)};
+  }
+  if (launch.mode == Mode::WEIGH) {
     if (threadIdx.x == 0) ratios_of(launch, row.slot)[row.node] = NAN;
-  } else if (launch.mode == Mode::ELECT) {
-    verified.token = elect(launch), error = max(-verified.token, 0);
-  } else if (by_block) {
-    verified.can_stop = can_stop_without_draft(launch);
-  } else if (!error && row.has_draft && is_close_enough(launch)) {
-    verified.token = row.next_draft;
+    return {row.token, false, error};
   }
+  if (row.rule == Acceptance::BLOCK) return {row.token, can_stop_without_draft(launch), error};
+  if (error || !row.has_draft) return {row.token, false, error};
+  return {is_close_enough(launch) ? row.next_draft : row.token};
+}
+
+// Sets `row.verdict`, but for its scores.
+DEVICE void decide(const Launch& launch) {
+  auto [token, can_stop, error] = launch.is_special ? revise(launch) : Verified{row.token, false, row_error()};
+  if (!is_warp(0)) return;
   // Only a slot that is in the batch twice can leave a row without a token.
-  if (!error && (verified.token < 0 || verified.token >= launch.vocab_size)) error = RowError::NOTHING_LEFT;
-  const bool may_pass_draft = verifies && by_block;
-  if (is_warp(0)) {
-    const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(verified.token);
-    const int draft_finish = may_pass_draft ? finish_reason_by_warp(row.next_draft) : 0;
-    if (lane() == 0)
-      row.verdict = {{error ? 0 : verified.token, finish}, {row.next_draft, draft_finish}, error, verified.can_stop};
-  }
-  if (error || !row.score_flags) return;
-  __syncthreads();
+  if (!error && (token < 0 || token >= launch.vocab_size)) error = RowError::NOTHING_LEFT;
+  const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token);
+  const int draft_finish = !error && may_pass_draft() ? finish_reason_by_warp(row.next_draft) : 0;
+  if (lane() == 0) row.verdict = {{error ? 0 : token, finish}, {row.next_draft, draft_finish}, error, can_stop};
+}
+
+DEVICE_CALL void score_verdict(const Launch& launch) {
   const int sorted = write_row_scores(launch, row.plan.draws ? row.kept.sorted : 0);
   score_pick(row.verdict.own, sorted);
-  if (may_pass_draft) score_pick(row.verdict.draft, sorted);
+  if (may_pass_draft()) score_pick(row.verdict.draft, sorted);
 }
 
 // Every ending but the plain one.
 DEVICE_CALL void end_row(const Launch& launch) {
-  const int error = row.plan.streams ? streamed_error() : row.error;
   if (row.plan.is_beam) return end_beam_row(launch);
-  if (launch.mode == Mode::NOMINATE) return nominate(launch, error);
-  decide(launch, error);
+  if (launch.mode == Mode::NOMINATE) return nominate(launch, row_error());
+  decide(launch);
+  if (row.score_flags) {
+    __syncthreads();
+    if (!row.verdict.error) score_verdict(launch);
+  }
   if (proposes(launch)) {
     if (threadIdx.x == 0) launch.new_tokens[row.entry] = row.verdict.own.token;
   } else if (launch.mode != Mode::WEIGH) {
@@ -83,6 +92,7 @@ DEVICE void lead(const Launch& launch) {
     const int token = draw();
     if (LIKELY(row.plan.is_plain)) {
       if (is_warp(0)) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);
+      if (!row.lease) asm volatile("exit;");  // the way back would wait for a spilled register
       return;
     }
     if (threadIdx.x == 0) row.token = token;

@@ -171,6 +171,7 @@ struct Scratch {
       u16 taken[kMaxBeams], offered[kMaxBeams], chosen[kMaxBeams];
     } beams;
   };
+  u64 by_warp[kWarps];
   int num_listed, num_picked;
   u32 best_score;  // ordered
 };

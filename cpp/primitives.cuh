@@ -1,4 +1,4 @@
-// Sort keys, fixed-point mass, and reductions over a warp or the block.
+// Sort keys, fixed-point mass, and reductions over a warp.
 #pragma once
 
 #include <cfloat>
@@ -106,20 +106,6 @@ struct Sum {
   }
 };
 
-[[maybe_unused]] static __shared__ u64 warp_results[kWarps];
-
-// Every thread calls it and gets the result. 0 must be the operation's neutral value.
-template <class Op, class T>
-DEVICE T block_reduce(T x) {
-  T* results = reinterpret_cast<T*>(warp_results);
-  x = Op::in_warp(x);
-  if (lane() == 0) results[warp()] = x;
-  __syncthreads();
-  x = lane() < kWarps ? results[lane()] : T{};
-  __syncthreads();  // the next reduction overwrites the results
-  return Op::in_warp(x);
-}
-
 // The shuffle itself says whether a lane has a neighbour that far back.
 DEVICE u32 warp_inclusive_sum(u32 x) {
 #pragma unroll
@@ -136,19 +122,6 @@ DEVICE u64 warp_inclusive_sum(u64 x) {
   const u64 low = warp_inclusive_sum(static_cast<u32>(x) & kPiece),
             middle = warp_inclusive_sum(static_cast<u32>(x >> 26) & kPiece);
   return low + (middle << 26) + (static_cast<u64>(warp_inclusive_sum(static_cast<u32>(x >> 52))) << 52);
-}
-
-// The sum over the threads before this one, and over all.
-template <class T>
-DEVICE T block_exclusive_sum(T x, T& total) {
-  T* results = reinterpret_cast<T*>(warp_results);
-  const T inclusive = warp_inclusive_sum(x);
-  if (lane() == 31) results[warp()] = inclusive;
-  __syncthreads();
-  const T of_warp = lane() < kWarps ? results[lane()] : T{};
-  __syncthreads();  // the next reduction overwrites the results
-  total = Sum::in_warp(of_warp);
-  return Sum::in_warp(lane() < warp() ? of_warp : T{}) + inclusive - x;
 }
 
 }  // namespace trt_sampler

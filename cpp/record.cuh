@@ -1,7 +1,7 @@
 // Reading a slot's record: its tokens, with the drafts that lead to this node, and its words.
 #pragma once
 
-#include "memory.cuh"
+#include "block.cuh"
 
 namespace trt_sampler {
 

@@ -90,6 +90,7 @@ DEVICE_CALL bool can_stop_before_draft(Residual residual) {
 struct Verified {
   int token;
   bool can_stop;
+  int error;
 };
 
 // Rejection sampling and block verification, for a node with a draft and its kept set. Mode::WEIGH stops at the ratio.

@@ -2,7 +2,7 @@
 // Each sort returns the count, so that no caller has to hold it across the call.
 #pragma once
 
-#include "memory.cuh"
+#include "block.cuh"
 
 namespace trt_sampler {
 

@@ -191,10 +191,12 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
 template <Adjustments kAdjustments, class T, class Load>
 DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
   const Plan plan = row.plan;
-  const Tables tables = Tables::of_row();
+  Tables tables = Tables::of_row();
   u32 top = 0, raw_top = 0;
 #pragma unroll 1
   for (u32 index = share.first; index < end;) {
+    // The tables' addresses would be spilled if kept, and the stream pushes spills out of the cache.
+    if constexpr (kAdjustments != kNone) asm volatile("" : "+r"(tables.chunks));
     const u32 strip = own_strip_in(index);
     const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
     index += share.stride;
@@ -211,17 +213,16 @@ template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream() {
   const bool alone = kAdjustments == kDense && row.plan.shifted;  // see restream_as_logprobs()
   const Share share = alone ? Share::of(0, 1, row.span) : Share::of(Cluster().rank, Cluster().size, row.span);
-  const char* logits = row.logits;
   const Span span = row.span;
   const Streamer streamer = Streamer::of(shared_launch);
   const auto load = [&](u32 index) {
     if constexpr (kAdjustments != kDense) {
-      return Chunk<T>::load(logits, index, span, streamer);
+      return Chunk<T>::load(row.logits, index, span, streamer);
     } else {
       Chunk<float> chunk;
 #pragma unroll
       for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = load_floats(logits, row.dtype, first_id_in(index, v), span);
+        chunk.vectors[v] = load_floats(row.logits, row.dtype, first_id_in(index, v), span);
       return chunk;
     }
   };

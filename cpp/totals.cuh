@@ -1,6 +1,7 @@
 // What holds for the row as a whole: whether it is bad, and the sums that its softmax needs.
 #pragma once
 
+#include "block.cuh"
 #include "stream.cuh"
 
 namespace trt_sampler {
