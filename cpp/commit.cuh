@@ -13,7 +13,8 @@ DEVICE void set_status(const Launch& launch, int which, int entry, int value) {
 // An entry's outputs, but for its scores. It reads all that it needs at once, since no read can pass a store.
 struct EntryOutputs {
   int entry, nodes;
-  int *new_token, *status, *beams, *accepted_tokens, *accepted_nodes;  // this lane's, or null
+  int *new_token, *status, *beams;  // this lane's, or null
+  int *accepted_tokens, *accepted_nodes;
 
   static DEVICE EntryOutputs of_row(const Launch& launch) {
     const i64 entry = row.entry, index = lane();

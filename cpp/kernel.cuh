@@ -1,14 +1,16 @@
 // The fused kernel: from logits to committed tokens in one launch, for any mix of settings.
 //
 // A cluster of blocks takes one row. It opens and plans the row (open.cuh, plan.cuh), prepares the few tokens that
-// bias, penalties and bans touch (edits.cuh), and streams the logits once (stream.cuh). Its first block then takes the
-// row's ending: greedy or a draw (draw.cuh), a draft's verification (rejection.cuh), beam candidates (beam.cuh) or a
-// shard's nominations (shards.cuh). Scores (scores.cuh) and the commit (commit.cuh) come last.
+// bias, penalties and bans touch (edits.cuh), and streams the logits once (stream.cuh). Its first block then collects
+// the tables (collect.cuh) and takes the row's ending: greedy or a draw (draw.cuh), a draft's verification
+// (rejection.cuh), beam candidates (beam.cuh) or a shard's nominations (shards.cuh). Scores (scores.cuh) and the commit
+// (commit.cuh) come last.
 //
 // Invariant: a row's token depends on its logits and its record alone, never on the batch or the launch shape.
 #pragma once
 
 #include "beam.cuh"
+#include "collect.cuh"
 #include "draw.cuh"
 #include "open.cuh"
 #include "rejection.cuh"

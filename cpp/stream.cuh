@@ -3,7 +3,7 @@
 // Idea:      keep only each strip's maximum, and each chunk's maximum and sums. Whatever is decided later re-reads
 //            the few strips that can matter, mostly from cache.
 // Invariant: a chunk's sums are made in one fixed order, whichever block or variant streams it.
-// Cost:      one read of the row, shared among the blocks of a cluster, whose first then collects their tables.
+// Cost:      one read of the row, shared among the blocks of a cluster.
 #pragma once
 
 #include "cluster.cuh"
@@ -16,8 +16,8 @@ constexpr int kVectorsPerLane = kChunk / kVector / 32;
 DEVICE u32 first_id_in(u32 chunk, int vector) { return chunk * kChunk + (vector * 32 + lane()) * kVector; }
 DEVICE u32 own_strip_in(u32 chunk) { return chunk * kStripsPerChunk + lane() % 4 * 8 + lane() / 4; }
 
-// How the stream reads. A batch that is too large for L2 would push its own last rows out, which the LM head has just
-// left there, so it gives up what it has read first.
+// How the stream reads. The LM head has just left some of the logits in L2. A batch too large to fit would push those
+// out before it reaches them, so there the lines that have been read are the first to go.
 struct Streamer {
   u64 policy;
 
@@ -202,9 +202,8 @@ DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
     index += share.stride;
     if (index < end) chunk = load(index);
     top = max(top, tops.chunk), raw_top = max(raw_top, tops.raw_chunk);
-    if (plan.bounds)
-      tables.bounds()[strip] =
-          strip_bound(row.noise(row.purpose), strip, tops.strip, tops.chunk);  // while the loads fly
+    if (plan.bounds)  // while the loads fly
+      tables.bounds()[strip] = strip_bound(row.noise(row.purpose), strip, tops.strip, tops.chunk);
   }
   if (lane() < 2) atomicMax(&row.tops[lane()], lane() == kRaw ? raw_top : top);
 }
@@ -242,39 +241,6 @@ DEVICE void stream_row() {
   if (!row.plan.adjusted) return stream_any_dtype<kNone>();
   if (!row.plan.is_dense) return stream_any_dtype<kSparse>();
   stream<kDense, float>();
-}
-
-// The leader copies the other blocks' parts of the tables into its own.
-DEVICE void collect_tables(u32 blocks) {
-  const Tables tables = Tables::of_row();
-  const Span span = row.span;
-  const auto store = [](void* own, uint4 words) { *static_cast<uint4*>(own) = words; };
-  const Plan plan = row.plan;
-  const u32 view = threadIdx.x % 2, other = threadIdx.x / 2 + 1;
-  const bool has_top = other < blocks;
-  const uint4 tops = Cluster::read(row.tops, other & (blocks - 1), has_top);
-#pragma unroll 1
-  for (u32 strip = span.first_strip() + threadIdx.x * 8; strip < span.end_strip(); strip += kThreads * 8) {
-    const u32 chunk = strip / kStripsPerChunk, rank = Share::rank_for(chunk, blocks, span);
-    if (rank == 0) continue;
-    const bool has_summary = strip % kStripsPerChunk == 0;
-    u16 *best = tables.best(kAdjusted) + strip, *raw = tables.best(kRaw) + strip, *bounds = tables.bounds() + strip;
-    const uint4 of_best = Cluster::read(best, rank), of_raw = Cluster::read(raw, rank, plan.adjusted);
-    const uint4 of_bounds = Cluster::read(bounds, rank, plan.bounds);
-    const uint4 summary = Cluster::read(tables.summaries() + chunk, rank, has_summary);
-    store(best, of_best);
-    if (plan.adjusted) store(raw, of_raw);
-    if (plan.bounds) store(bounds, of_bounds);
-    if (!has_summary) continue;
-    store(tables.summaries() + chunk, summary);
-    if (UNLIKELY(row.plan.sums_moment)) {  // these lie four to a read
-      const uint4 moments = Cluster::read(tables.moments() + chunk / 4 * 4, rank);
-      tables.moments()[chunk] = __uint_as_float(chunk & 2   ? (chunk & 1 ? moments.w : moments.z)
-                                                : chunk & 1 ? moments.y
-                                                            : moments.x);
-    }
-  }
-  if (has_top) atomicMax(&row.tops[view], view == kRaw ? tops.y : tops.x);
 }
 
 }  // namespace trt_sampler

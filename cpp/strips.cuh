@@ -6,7 +6,8 @@
 
 namespace trt_sampler {
 
-constexpr u32 kFewStrips = kThreads / (kStrip / kVector);  // as many as the block reads at once
+constexpr int kLanesPerStrip = kStrip / kVector;       // each reads a vector of it
+constexpr u32 kFewStrips = kThreads / kLanesPerStrip;  // as many as the block reads at once
 
 // The least entry of a strip that may hold a key of some floor or more. Ties with the floor count only up to its id.
 struct Reach {
@@ -137,8 +138,6 @@ DEVICE Picked pick_afresh(Strips strips, Key floor) {
   return pick_reaching(strips, floor, true);
 }
 
-// Four lanes read each strip, a vector each.
-constexpr int kLanesPerStrip = kStrip / kVector;
 DEVICE u32 own_vector_in(u32 strip) { return strip * kStrip + threadIdx.x % kLanesPerStrip * kVector; }
 
 // Where a thread has several strips to read in turn, this starts them all.
