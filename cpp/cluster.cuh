@@ -23,7 +23,7 @@ struct Cluster {
 
   // Reads the 16 bytes that lie at the same place in another block's shared memory, if `wanted`. With no branch
   // around them, several reads are in flight at once.
-  static DEVICE uint4 read(const void* own, u32 rank, bool wanted = true) {
+  static DEVICE uint4 read(const void* own, u32 rank, bool wanted) {
     uint4 words{};
     asm volatile(
         "{.reg .u32 a; .reg .pred p; setp.ne.u32 p, %6, 0; mapa.shared::cluster.u32 a, %4, %5;"
@@ -38,7 +38,7 @@ struct Cluster {
 #else
   static DEVICE void share() {}
   static DEVICE void part() {}
-  static DEVICE uint4 read(const void*, u32, bool = true) { return {}; }
+  static DEVICE uint4 read(const void*, u32, bool) { return {}; }
 #endif
 };
 

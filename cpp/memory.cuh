@@ -152,6 +152,7 @@ struct alignas(16) Row {
   float raw_entropy;
   Verdict verdict;
 
+  DEVICE u32 at_depth(int kind) const { return kind | depth << 8; }  // a Purpose, as this node's noise takes it
   DEVICE Noise noise(u32 purpose) const { return {header.seed, u32(position), u32(header.sample), purpose}; }
   DEVICE Softmax softmax() const { return {unordered(tops[kAdjusted]), inverse_temperature}; }
 };

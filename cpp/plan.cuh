@@ -100,7 +100,7 @@ DEVICE Need plan_special(const Launch& launch) {
     header.flags = header.top_k = header.num_biases = header.ngram = header.allowed_at = header.min_length = 0;
     header.top_p = 1, header.min_p = header.top_p_decay = 0, header.embedding_bias = nullptr;
     if (launch.mode == Mode::PROPOSE_PLAIN) header.temperature = 1;
-    row.purpose = Purpose::DRAFT | row.depth << 8;
+    row.purpose = row.at_depth(Purpose::DRAFT);
   }
   if (launch.mode == Mode::WEIGH) return row.rule != Acceptance::BLOCK ? kNothing : row.has_draft ? kLogits : kEnding;
   if (launch.mode == Mode::ELECT || header.flags & Flag::BEAM) return kEnding;

@@ -44,10 +44,8 @@ struct Residual {
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
 };
 
-DEVICE u32 at_own_depth(int purpose) { return purpose | row.depth << 8; }
-
 DEVICE_CALL bool passes(float chance) {
-  return (row.noise(at_own_depth(Purpose::ACCEPTANCE)).hash(0).x + 0.5) * 0x1p-32 < chance;  // in double: never 0 or 1
+  return (row.noise(row.at_depth(Purpose::ACCEPTANCE)).hash(0).x + 0.5) * 0x1p-32 < chance;  // in double: never 0 or 1
 }
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
@@ -73,9 +71,9 @@ DEVICE float block_weight(const Launch& launch) {
 DEVICE bool can_stop_without_draft(const Launch& launch) { return row.node == 0 || passes(block_weight(launch)); }
 
 DEVICE int draw_residual(const Residual& residual) {
-  const int token = race_in_kept(at_own_depth(Purpose::RESIDUAL), residual);
+  const int token = race_in_kept(row.at_depth(Purpose::RESIDUAL), residual);
   // Empty if p and q agree to within rounding, or if q is no distribution.
-  return token >= 0 ? token : race_in_kept(at_own_depth(Purpose::RESIDUAL), NoHandicap{});
+  return token >= 0 ? token : race_in_kept(row.at_depth(Purpose::RESIDUAL), NoHandicap{});
 }
 
 // Whether block verification may end at this node, which has a draft.
