@@ -23,11 +23,17 @@ from trt_sampler.cli import build_parser
 GOLDEN = Path(__file__).parents[1] / "golden"
 PACKAGE = "trt_sampler"
 INTERNAL = {"worker", "collective", "shard_scores"}  # their public names are exported by another module
+PARTLY_PUBLIC = {
+    f"{PACKAGE}.layout": ["BeamColumn", "FinishReason", "RowError"],
+    f"{PACKAGE}.stateless": ["Sampled", "sample_logits"],
+}
 MODULES = [
     PACKAGE,
     f"{PACKAGE}.sampling_utils",
     f"{PACKAGE}.speculative",
     f"{PACKAGE}.executor",
+    f"{PACKAGE}.explain",
+    *PARTLY_PUBLIC,
     *(
         module.name
         for package in (speculative, integrations)
@@ -92,7 +98,10 @@ def attributes(cls):
 
 def describe_members(cls):
     if issubclass(cls, enum.Enum):
-        return [f"{member.name} = {member.value!r}" for member in cls]
+        properties = [name for name, member in vars(cls).items() if isinstance(member, property)]
+        return [*(f"{member.name} = {member.value!r}" for member in cls), *properties]
+    if issubclass(cls, tuple):  # callers unpack it, so the order counts
+        return [f"[{at}] {name}" for at, name in enumerate(cls._fields)]
     members = {}
     for base in filter(is_ours, reversed(cls.__mro__)):
         members |= vars(base) | dict.fromkeys(attributes(base), dataclasses.MISSING)
@@ -129,7 +138,8 @@ def import_or_skip(name):
 def test_public_api(compare, name):
     module = import_or_skip(name)
     defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == name]
-    names = sorted(getattr(module, "__all__", [each for each in defined if not each.startswith("_")]))
+    exported = getattr(module, "__all__", [each for each in defined if not each.startswith("_")])
+    names = sorted(PARTLY_PUBLIC.get(name, exported))
     compare(f"api/{name}", [line for each in names for line in describe(each, getattr(module, each))])
 
 
