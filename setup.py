@@ -104,6 +104,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("trt_sampler.ops.libtrt_sampler", sorted(map(str, SOURCES.glob("*.cu"))))],
+    ext_modules=[Extension("trt_sampler.backends.libtrt_sampler", sorted(map(str, SOURCES.glob("*.cu"))))],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel},
 )

@@ -5,8 +5,8 @@ from typing import Literal
 
 import torch
 
-from trt_sampler import checks
-from trt_sampler.constants import MAX_VOCAB_SIZE
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_VOCAB_SIZE
 
 BACKENDS = ("auto", "flashinfer")
 ON_BUILD_FAILURE = ("raise", "warn")

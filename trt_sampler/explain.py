@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.layout import bitmask_words
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.sizing import list_limits
+from trt_sampler.state.sizing import list_limits
 
 MAX_TOP = 1024
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from trt_sampler.constants import GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
 
 
 class FinishReason(IntEnum):

@@ -8,8 +8,8 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
-from trt_sampler import checks
-from trt_sampler.constants import MAX_TEMPERATURE
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_TEMPERATURE
 from trt_sampler.layout import is_greedy
 
 LOGPROBS_MODES = ("raw", "tempered", "processed")

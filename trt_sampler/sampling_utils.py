@@ -4,18 +4,13 @@
 Importing this module imports no FlashInfer and touches no GPU.
 """
 
-from trt_sampler.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.ops.arguments import checked_rows as checked_rows
 from trt_sampler.ops.arguments import sanitize_top_k
 from trt_sampler.ops.arguments import seed_and_offset as seed_and_offset
 from trt_sampler.ops.drawer import FlashInferDrawer as FlashInferDrawer
 from trt_sampler.ops.gate import flashinfer_version as flashinfer_version
 from trt_sampler.ops.gate import require_flashinfer as require_flashinfer
-from trt_sampler.ops.kernels import Kernels as Kernels
-from trt_sampler.ops.kernels import Mailbox as Mailbox
-from trt_sampler.ops.kernels import make_kernels as make_kernels
-from trt_sampler.ops.kernels import resolve_device as resolve_device
-from trt_sampler.ops.native import load_extension as load_extension
 from trt_sampler.ops.stages import (
     compute_probs_from_logits,
     filter_logits,

@@ -5,16 +5,17 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from trt_sampler import checks, sampling_utils
+from trt_sampler import backends, sampling_utils
 from trt_sampler.args import MAX_SORTED, Args
-from trt_sampler.constants import MAX_TEMPERATURE, MAX_VOCAB_SIZE
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_TEMPERATURE, MAX_VOCAB_SIZE
 from trt_sampler.layout import Flag, Mode, ScoreColumn, StatusRow, top_k_or_off
 from trt_sampler.state.draw import round_top_p
 from trt_sampler.state.scores import MODE_FLAGS
 from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs
 
 _MODES = {name: int(Flag.LOGPROBS | flag) for name, flag in MODE_FLAGS.items()}
-_kernels: dict[tuple[torch.device, int], sampling_utils.Kernels] = {}
+_kernels: dict[tuple[torch.device, int], backends.Kernels] = {}
 
 
 class Sampled(NamedTuple):
@@ -95,12 +96,12 @@ def run_rows(logits: Tensor, settings: RowSettings, num_top: int, tokens: Tensor
     return out
 
 
-def kernels_for(device: torch.device, vocab_size: int) -> sampling_utils.Kernels:
+def kernels_for(device: torch.device, vocab_size: int) -> backends.Kernels:
     """Kernels without slots, built at their first use."""
     kernels = _kernels.get((device, vocab_size))
     if kernels is None:
-        device = sampling_utils.resolve_device(device)
-        kernels = sampling_utils.make_kernels(
+        device = backends.resolve_device(device)
+        kernels = backends.make_kernels(
             Args(vocab_size=vocab_size, max_num_sequences=1, device=device),
             torch.empty(0, 0, dtype=torch.int32, device=device),
             torch.empty(0, 0, dtype=torch.int16, device=device),

@@ -5,8 +5,8 @@ import torch
 from tests.benchmarks.ours import Subject, require_running
 from tests.benchmarks.rows import Inputs
 from tests.benchmarks.workloads import PERIOD
+from trt_sampler.backends.reference.draw import Filters, keep
 from trt_sampler.layout import BeamColumn
-from trt_sampler.ops.reference.draw import Filters, keep
 
 
 class Checker:

@@ -16,8 +16,8 @@ from tests.benchmarks.results import hardware
 from tests.statistics import SIGNIFICANCE, p_value
 from tests.support import add, make_sampler
 from trt_sampler import StepInputs, StepOutputs
+from trt_sampler.backends.reference.noise import STRIP
 from trt_sampler.layout import Header, fp32
-from trt_sampler.ops.reference.noise import STRIP
 
 STRIPS = 16
 TEMPERATURE = 0.8

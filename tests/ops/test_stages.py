@@ -5,7 +5,7 @@ from tests.ops.helpers import INF, NAN, assert_rows, captured, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
 from trt_sampler.ops import flashinfer
-from trt_sampler.ops.reference import stages as reference
+from trt_sampler.ops import twins as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel.twins import differences, summary
+from tests.backends.twins import differences, summary
 from tests.request.stored import MODEL, REQUESTS, new_sampler
 from tests.support import decode
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.kernel.twins import slots_of
+from tests.backends.twins import slots_of
 from tests.support import add, make_sampler
 from trt_sampler.speculative import SpecWorkerBase
 

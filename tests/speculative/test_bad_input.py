@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.kernel.twins import build_sampler
+from tests.backends.twins import build_sampler
 from tests.speculative.test_rules import emitted
 from tests.speculative.test_strict import peaks
 from tests.support import add, make_sampler, step

@@ -6,13 +6,13 @@ import math
 import pytest
 import torch
 
-from tests.kernel.twins import slots_of
+from tests.backends.twins import slots_of
 from tests.speculative.markov import speculate
 from tests.statistics import SIGNIFICANCE, assert_follows, p_value
 from tests.support import add, make_sampler
 from trt_sampler import StepInputs
+from trt_sampler.backends.reference import verify
 from trt_sampler.layout import Purpose
-from trt_sampler.ops.reference import verify
 
 TARGET = torch.tensor([[0.2, 1.1, 0.7, -0.4], [0.9, 0.8, -0.6, 0.3], [-0.2, 0.5, 1.4, 0.6], [1.0, 0.1, 0.4, 0.75]])
 DRAFT = torch.tensor([[1.0, 1.4, -0.9, 0.0], [-0.5, 0.9, 0.2, 1.0], [0.3, 1.5, 0.4, -0.6], [0.0, 0.2, 1.3, 0.9]])

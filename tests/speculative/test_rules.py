@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from tests.kernel.twins import build_sampler
+from tests.backends.twins import build_sampler
 from tests.support import add, make_sampler, step
-from trt_sampler.ops.reference.noise import Noise
+from trt_sampler.backends.reference.noise import Noise
 
 LOSSLESS = ["strict", "rejection", "block"]
 EVERYTHING = {

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from tests.backends.twins import differences, settings_of, summary
 from tests.cases import random_params
-from tests.kernel.twins import differences, settings_of, summary
 from tests.support import add, decode, make_sampler, step, toy_model
 from trt_sampler import FinishReason, Request, SamplingParams
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.kernel.twins import build_sampler, slots_of
+from tests.backends.twins import build_sampler, slots_of
 from tests.speculative.markov import one_step
 from tests.speculative.test_strict import peaks
 from tests.support import add, decode, make_sampler, no_sync, toy_model

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from trt_sampler import sampling_utils
+from trt_sampler import backends, sampling_utils
 from trt_sampler.args import BACKENDS
 from trt_sampler.sampler import TorchSampler
 
@@ -75,7 +75,7 @@ def _gpu() -> Finding:
 
 def _extension() -> Finding:
     try:
-        extension = sampling_utils.load_extension()
+        extension = backends.load_extension()
     except RuntimeError as error:
         return Finding("FAIL" if torch.cuda.is_available() else "note", "extension", str(error))
     return Finding("ok", "extension", f"{extension.path}, for {extension.architectures}")

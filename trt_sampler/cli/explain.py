@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from trt_sampler import checks
 from trt_sampler.cli import model, settings
 from trt_sampler.cli.settings import Settings
+from trt_sampler.common import checks
 from trt_sampler.executor import Constraint, Executor, Vocabulary
 from trt_sampler.executor.constraints import build_bitmask, string_bans
 from trt_sampler.executor.vocabulary import utf8

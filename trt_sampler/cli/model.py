@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trt_sampler import sampling_utils
+from trt_sampler import backends, sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.executor import load_model, load_tokenizer
 from trt_sampler.executor.loading import import_extra
@@ -31,7 +31,7 @@ def load(args: argparse.Namespace, name: str) -> tuple[Any, Any]:
     """The model and its tokenizer. What the sampler lacks is reported first, ahead of any download."""
     sampling_utils.require_flashinfer()
     asked = Args(vocab_size=1, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    device = sampling_utils.resolve_device(asked.device)
+    device = backends.resolve_device(asked.device)
     if not sys.stderr.isatty():
         import_extra("transformers").logging.disable_progress_bar()
     model = load_model(name, device, args.dtype and getattr(torch, args.dtype))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trt_sampler import checks
 from trt_sampler.cli.settings import Settings
+from trt_sampler.common import checks
 
 
 @dataclass

@@ -6,15 +6,15 @@ from functools import cached_property
 
 import torch
 
-from trt_sampler import checks
 from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, ON_BUILD_FAILURE, Args, largest
 from trt_sampler.cli import model
 from trt_sampler.cli.settings import Settings
+from trt_sampler.common import checks
 from trt_sampler.executor import CachedModel, Executor, Generation
 from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN
 from trt_sampler.integrations.xgrammar import SchemaCompiler
-from trt_sampler.sizing import list_limits
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
+from trt_sampler.state.sizing import list_limits
 
 _WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
 

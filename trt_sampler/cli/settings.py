@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.params import LOGPROBS_MODES, SamplingParams, logit_bias_from_json
 
 DEFAULT_MAX_TOKENS = 256

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.executor.text import overlaps
 from trt_sampler.executor.vocabulary import Vocabulary, utf8
 from trt_sampler.layout import bitmask_words, pack_bitmask

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
 from trt_sampler.args import Args
+from trt_sampler.common import checks
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.constraints import Constraint, build_bitmask
 from trt_sampler.executor.generation import Generation

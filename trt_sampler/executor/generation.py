@@ -9,8 +9,8 @@ from trt_sampler.executor.constraints import Constraint, as_strings, string_bans
 from trt_sampler.executor.text import TextStream
 from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.layout import FinishReason
-from trt_sampler.outputs import SequenceOutput
 from trt_sampler.request import Request
+from trt_sampler.request.outputs import SequenceOutput
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trt_sampler import sampling_utils
+from trt_sampler import backends
 from trt_sampler.args import Args
 
 
@@ -46,7 +46,7 @@ def as_collective(group: Group) -> Collective:
 
 def stack_integers(collective: Collective, values: list[int], args: Args) -> list[list[int]]:
     """Every rank's `values`, on the host. It waits for the device, so it is for start-up."""
-    device = sampling_utils.resolve_device(args.device)
+    device = backends.resolve_device(args.device)
     return collective.stack(torch.tensor(values, dtype=torch.int64, device=device)).tolist()
 
 

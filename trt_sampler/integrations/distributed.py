@@ -9,18 +9,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trt_sampler import checks, stateless
+from trt_sampler import stateless
 from trt_sampler.args import MAX_SORTED, Args
+from trt_sampler.common import checks
+from trt_sampler.common.transfer import upload
 from trt_sampler.integrations.collective import Collective, Group, as_collective, broadcast_seed, stack_integers
 from trt_sampler.integrations.shard_scores import write_shard_scores
 from trt_sampler.layout import Flag, RowError, top_k_or_off
 from trt_sampler.params import SamplingParams
-from trt_sampler.plan import Plan
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
+from trt_sampler.sampler.batch import Plan
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step_checks import check_inputs, check_logits, check_outputs
-from trt_sampler.transfer import upload
+from trt_sampler.step.checks import check_inputs, check_logits, check_outputs
 
 __all__ = ["Collective", "ShardedSampler", "broadcast_seed"]
 

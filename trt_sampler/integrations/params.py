@@ -8,7 +8,7 @@ deals with it and says so in `ignore`.
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.params import SamplingParams, logit_bias_from_json
 
 Neutrals = Mapping[str, tuple[Any, ...]]  # for each field that is refused, the values that ask for nothing

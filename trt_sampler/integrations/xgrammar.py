@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.executor import Vocabulary
 from trt_sampler.executor.loading import import_extra
 

@@ -9,8 +9,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
-from trt_sampler.constants import MAX_TEMPERATURE
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_TEMPERATURE
 from trt_sampler.layout import top_k_or_off
 
 TopK = int | Tensor | None

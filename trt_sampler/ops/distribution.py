@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trt_sampler.constants import GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.ops import flashinfer
+from trt_sampler.ops import twins as reference
 from trt_sampler.ops.arguments import MIN_TOP_P
 from trt_sampler.ops.gate import require_flashinfer
-from trt_sampler.ops.reference import stages as reference
 
 _CERTAIN_LEAD = 1e4  # a logit this far ahead leaves the others exactly no mass in fp32
 

@@ -11,8 +11,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 from trt_sampler.ops import cake, distribution
+from trt_sampler.ops import twins as reference
 from trt_sampler.ops.arguments import (
     Temperature,
     TopK,
@@ -22,7 +23,6 @@ from trt_sampler.ops.arguments import (
     top_k_per_row,
     top_p_per_row,
 )
-from trt_sampler.ops.reference import stages as reference
 
 
 def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:

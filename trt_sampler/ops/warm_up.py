@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from trt_sampler.checks import FLOAT_DTYPES
+from trt_sampler.common.checks import FLOAT_DTYPES
 from trt_sampler.ops import flashinfer, stages, unified
 from trt_sampler.ops.gate import KernelBuildError, diagnose_build_failure, require_flashinfer
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler import checks
+from trt_sampler.common import checks
+from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.speculative.worker import SpecWorkerBase
-from trt_sampler.transfer import upload
 
 BitmaskFor = Callable[[Sequence[Sequence[int]]], Tensor | None]
 

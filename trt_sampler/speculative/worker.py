@@ -7,13 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trt_sampler import checks, sampling_utils
+from trt_sampler import sampling_utils
 from trt_sampler.args import Args
-from trt_sampler.constants import GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.common import checks
+from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.layout import Mode
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import Job, StepInputs, StepOutputs
-from trt_sampler.step_checks import check_inputs, check_outputs
+from trt_sampler.step.checks import check_inputs, check_outputs
 
 DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
 """A temperature that marks a row as greedy, and is still safe to divide by."""

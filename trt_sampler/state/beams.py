@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trt_sampler import checks
 from trt_sampler.args import Args
+from trt_sampler.common import checks
 from trt_sampler.layout import EarlyStopping, Flag
 from trt_sampler.params import MAX_BEAM_SCHEDULE, SamplingParams
 from trt_sampler.state.record import Record

@@ -1,7 +1,7 @@
 """What a request wants to know about each draw: logprobs, entropy and the kept set."""
 
-from trt_sampler import checks
 from trt_sampler.args import Args
+from trt_sampler.common import checks
 from trt_sampler.layout import Flag
 from trt_sampler.params import SamplingParams
 from trt_sampler.state.record import Record

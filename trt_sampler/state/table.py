@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from trt_sampler import checks
 from trt_sampler.args import Args
-from trt_sampler.constants import BEAM_SEARCH_PAD_TOKEN
+from trt_sampler.common import checks
+from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
+from trt_sampler.common.transfer import staging, upload
 from trt_sampler.layout import HEADER_WORDS, Header
 from trt_sampler.params import SamplingParams
-from trt_sampler.progress import Progress
 from trt_sampler.state import bans, beams, bias, draw, penalties, scores, words
+from trt_sampler.state.progress import Progress
 from trt_sampler.state.record import Record
-from trt_sampler.transfer import staging, upload
 
 # The kernel reads the first words along with the header, so they must come right after it.
 _FEATURES = (words, draw, penalties, bias, bans, scores, beams)

@@ -1,7 +1,7 @@
 """End ids, stop words, bad words and top-p reset ids: one list, matched against the latest tokens."""
 
-from trt_sampler import checks
 from trt_sampler.args import Args
+from trt_sampler.common import checks
 from trt_sampler.layout import WORD_INTS, Flag, WordKind
 from trt_sampler.params import SamplingParams, as_ids
 from trt_sampler.state.record import Record

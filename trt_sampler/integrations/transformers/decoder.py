@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import utils
 
-from trt_sampler import checks
+from trt_sampler.common import checks
 
 _OUTPUTS = {  # by (beams, encoder-decoder)
     (False, False): utils.GenerateDecoderOnlyOutput,

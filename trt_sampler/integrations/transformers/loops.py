@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trt_sampler.common.transfer import upload
 from trt_sampler.integrations.transformers.decoder import Decoder
 from trt_sampler.integrations.transformers.settings import Settings
 from trt_sampler.layout import RowError, StatusRow
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs
-from trt_sampler.transfer import upload
 
 
 def sample(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings, streamer: Any) -> Any:

@@ -1,0 +1,106 @@
+"""A tour of every path in few launches, for compute-sanitizer."""
+
+import random
+
+import pytest
+import torch
+
+from tests.backends.test_beams import BEAMS, exact_rows
+from tests.backends.test_drafts import chain_drafter, check_worker, tree_drafter
+from tests.backends.test_draw import PROCESSED
+from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
+from tests.backends.test_shards import check_shards
+from tests.backends.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
+from tests.cases import make_bitmask, make_logits
+from tests.support import make_sampler
+from trt_sampler import Request, SamplingParams
+
+VOCAB = 4099
+DRAWS = [
+    {},
+    {"temperature": 1.0},
+    {"top_k": 50, "top_p": 0.9},
+    {"top_k": 3000},
+    {"top_p": 0.9, "min_p": 1e-4},
+]
+
+
+@pytest.fixture(autouse=True)
+def _own_kernels_only(mocker):
+    """FlashInfer's kernels are not under test here, and racecheck does not survive its warm-up."""
+    mocker.patch("trt_sampler.sampling_utils.warm_up_flashinfer", return_value=False)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "dtype", "extra_rows"),
+    [("real", torch.bfloat16, 0), ("tied", torch.float32, 0), ("narrow", torch.float16, 140)],
+    ids=str,
+)
+def test_draws_and_scores(kernel_device, pattern, dtype, extra_rows):
+    twins = Twins(VOCAB, kernel_device, [(8, extra_rows)])
+    for settings in [*DRAWS, DRAWS[2] | {"logprobs": 5}, DRAWS[4] | PROCESSED, {}]:
+        twins.add(settings)
+    logits = make_logits(pattern, 8, VOCAB, dtype)
+    logits[7, 9] = torch.nan
+    twins.step(logits)
+
+
+def test_wide_ties(kernel_device):
+    twins = Twins(20_000, kernel_device, ONE_BATCH)
+    for settings in ({"top_p": 0.5, "n": 3}, {"top_k": 300}):
+        twins.add(settings)
+    twins.step(make_logits("tied", 4, 20_000) / 7)
+
+
+def test_edits(kernel_device):
+    pool, ids = likely_rows("real", VOCAB, torch.bfloat16, seed=0)
+    edits = [
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "logit_bias": {ids[0]: 2.0}},
+        {"embedding_bias": torch.linspace(0, 1, VOCAB), "allowed_token_ids": range(0, VOCAB, 3)},
+        {"no_repeat_ngram_size": 2, "bad_token_ids": [ids[:2]], "top_p_decay": 0.9, "logprobs": 2},
+        {"presence_penalty": 0.5, "prompt_ignore_length": 0, "stop_token_ids": ids, "min_tokens": 1},
+        {"logprob_token_ids": ids, "logprobs_mode": "tempered", "return_entropy": True},
+    ]
+    twins = Twins(VOCAB, kernel_device, ONE_BATCH)
+    for draw, edit in zip(DRAWS, edits, strict=True):
+        twins.add(draw | edit, ids * 2, logits_processors=None if draw else [halve_after_odd_tokens])
+    twins.run(pool_model(pool), 2, masks=lambda rows, step: make_bitmask(rows, VOCAB) if step else None)
+
+
+@pytest.mark.parametrize("vocab", [SPLIT_VOCAB, 2**20], ids=["split_rows", "tables_in_global_memory"])
+def test_long_rows_and_histories(kernel_device, vocab):
+    twins = Twins(vocab, kernel_device, ONE_BATCH, max_seq_len=8192)
+    twins.add({"temperature": 1.0})
+    twins.add(DRAWS[2] | {"repetition_penalty": 1.3, "logprobs": 2}, range(0, 60_000, 12))
+    twins.step(make_logits("real", 2, vocab, torch.bfloat16))
+
+
+@pytest.mark.parametrize("rule", ["strict", "rejection", "block", "relaxed"])
+def test_drafts(kernel_device, rule):
+    rng, (pool, ids) = random.Random(1), likely_rows("real", VOCAB, torch.bfloat16, seed=0)
+    twins, model = Twins(VOCAB, kernel_device, ONE_BATCH, max_draft_len=2, acceptance=rule), pool_model(pool)
+    for draw in DRAWS:
+        twins.add(draw | {"frequency_penalty": 0.3, "logprobs": 1})
+    chains = chain_drafter(rng, model, torch.arange(VOCAB), 2)
+    twins.run(model, 1, tree_drafter(rng, ids, 2) if rule == "strict" else chains)
+
+
+@pytest.mark.parametrize("rule", ["strict", "block"])
+def test_worker(kernel_device, rule):
+    check_worker(kernel_device, 1000, torch.bfloat16, rule, 1, mapped=True)
+
+
+def test_beams(kernel_device):
+    twins = Twins(VOCAB, kernel_device, ONE_BATCH, max_beam_width=4)
+    twins.add(BEAMS | {"n": 4, "end_id": 37, "repetition_penalty": 2.0, "beam_width_array": [2, 4], "logprobs": 1})
+    twins.run(pool_model(exact_rows("real", VOCAB)), 3)
+
+
+def test_shards(kernel_device):
+    check_shards(kernel_device, (0, 333, 1000), torch.bfloat16, "real", 3, drafts=0)
+
+
+def test_score_prompt(kernel_device):
+    logits, request = make_logits("real", 2, VOCAB), Request([1, 2, 3], SamplingParams(prompt_logprobs=2))
+    make_sampler(VOCAB, kernel_device).score_prompt(request, logits.to(kernel_device))
+    assert request.prompt_logprobs[1:] == pytest.approx(logits.log_softmax(1)[[0, 1], [2, 3]].tolist(), abs=1e-4)

@@ -1,0 +1,176 @@
+"""Whatever an engine does around a request, the request gives what it gives alone on the reference."""
+
+import math
+import random
+from collections import deque
+
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.backends.twins import differences, settings_of, summary
+from tests.cases import random_params
+from tests.support import decode, make_sampler, toy_model
+from trt_sampler import FinishReason, NoFreeSlots, Request
+
+VOCAB, SLOTS = 37, 12
+ARGS = {"max_num_sequences": SLOTS, "max_seq_len": 14, "max_draft_len": 3, "max_beam_width": 4}
+LIKELY = [0, 5, 31, 32, 36]
+SEEDS = st.integers(0, 2**32)
+_noise = toy_model(VOCAB)
+
+
+def model(prefixes):
+    """Favours a few tokens, so that stops and penalties matter, and poisons about one row in forty."""
+    logits = _noise(prefixes)
+    logits[:, LIKELY] += 4
+    logits[logits[:, 1] > 4, 2] = math.nan
+    return logits
+
+
+def flip_after_odd_tokens(token_ids, logits):
+    return logits.flip(0) if token_ids[-1] % 2 else logits
+
+
+def alone(request):
+    sampler = make_sampler(VOCAB, **ARGS)
+    twin = Request(request.prompt_ids, request.params, logits_processors=request.logits_processors)
+    sampler.add_request(twin)
+    return decode(sampler, [twin], model)[0]
+
+
+class Engine(RuleBasedStateMachine):
+    def __init__(self, device):
+        super().__init__()
+        self.sampler = make_sampler(VOCAB, device, **ARGS)
+        self.expected = {}
+        self.cancelled = {}  # with what each showed then
+        self.in_flight = deque()
+
+    def running(self):
+        return [request for request in self.expected if request.slots]
+
+    def waiting(self):
+        return [request for request in self.expected if not request.slots and not request.finished]
+
+    @initialize(seed=SEEDS)
+    def start(self, seed):
+        for offset in range(3):
+            self.add(seed + offset)
+
+    @rule(seed=SEEDS)
+    def add(self, seed):
+        rng = random.Random(seed)
+        request = Request(
+            rng.choices(LIKELY, k=rng.randint(1, 7)),
+            random_params(rng, VOCAB, ids=LIKELY, max_samples=3, max_beams=rng.choice([0, 0, 4])),
+            logits_processors=[flip_after_odd_tokens] if rng.random() < 0.15 else None,
+        )
+        self.expected[request] = alone(request)
+        self._admit(request)
+
+    @precondition(running)
+    @rule(seed=SEEDS, steps=st.integers(1, 3), overlap=st.booleans())
+    def step(self, seed, steps, overlap):
+        rng = random.Random(seed)
+        for _ in range(steps):
+            if len(self.in_flight) == 2:
+                self.update()
+            batch = [request for request in self.running() if rng.random() < 0.85]
+            rng.shuffle(batch)
+            for request in batch:
+                self._draft(rng, request)
+            logits = model([prefix for request in batch for prefix in request.row_prefixes()])
+            self.in_flight.append(self.sampler.sample_async(batch, logits.to(self.sampler.device)))
+            while self.in_flight and not overlap:
+                self.update()
+
+    @precondition(lambda self: self.in_flight)
+    @rule()
+    def update(self):
+        self.sampler.update_requests(self.in_flight.popleft())
+
+    @precondition(lambda self: self.running() or self.waiting())
+    @rule(seed=SEEDS)
+    def cancel(self, seed):
+        request = random.Random(seed).choice(self.running() + self.waiting())
+        self.sampler.cancel(request)
+        self.cancelled[request] = summary(request)
+
+    @precondition(running)
+    @rule(seed=SEEDS)
+    def preempt(self, seed):
+        self.sampler.preempt(random.Random(seed).choice(self.running()))
+
+    @precondition(waiting)
+    @rule(seed=SEEDS)
+    def resume(self, seed):
+        self._admit(random.Random(seed).choice(self.waiting()))
+
+    @invariant()
+    def no_slot_is_lost_or_shared(self):
+        held = [slot for request in self.expected for slot in request.slots]
+        assert len(set(held)) == len(held) == SLOTS - self.sampler.num_free_slots
+
+    @invariant()
+    def samples_are_prefixes_of_what_they_give_alone(self):
+        for request, twin in self.expected.items():
+            if not request.params.use_beam_search and not request.params.picks_best:
+                for found, whole in zip(request.outputs, twin.outputs, strict=True):
+                    assert found.token_ids == whole.token_ids[: found.num_tokens], settings_of(request.params)
+                    assert found.finish_reason in (None, FinishReason.CANCELLED, whole.finish_reason)
+
+    def teardown(self):
+        """Runs what is left to its end, and compares everything."""
+        while self.in_flight:
+            self.update()
+        while self.running() or self.waiting():
+            for request in self.waiting():
+                self._admit(request)
+            decode(self.sampler, self.running(), model)
+        for request, twin in self.expected.items():
+            expected = self.cancelled.get(request) or summary(twin)
+            lines = differences(expected, summary(request))
+            assert not lines, "\n".join([settings_of(request.params), *lines])
+
+    def _admit(self, request):
+        fits = request.params.num_slots <= self.sampler.num_free_slots
+        try:
+            self.sampler.add_request(request)
+        except NoFreeSlots:
+            assert not fits
+        assert bool(request.slots) == fits
+
+    def _draft(self, rng, request):
+        """Mostly right drafts, as a chain or as a tree."""
+        if request.params.use_beam_search or request.params.num_slots > 1 or rng.random() < 0.4:
+            return
+        done = len(request.row_prefixes()[0]) - len(request.prompt_ids)
+        ahead = (self.expected[request].outputs[0].token_ids[done:] + LIKELY)[: rng.randint(1, 3)]
+        drafts = [token if rng.random() < 0.8 else rng.choice([-1, *LIKELY]) for token in ahead]
+        request.draft_ids = torch.tensor(drafts, device=self.sampler.device) if rng.random() < 0.3 else drafts
+        if rng.random() < 0.3:
+            request.draft_parents = [rng.randint(-1, at - 1) for at in range(len(drafts))]
+
+
+def test_each_request_gives_what_it_gives_alone(device):
+    run_state_machine_as_test(
+        lambda: Engine(device),
+        settings=settings(
+            max_examples=30,
+            stateful_step_count=25,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],  # the rules take seeds, which do not shrink
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

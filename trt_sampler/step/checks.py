@@ -1,0 +1,111 @@
+"""Checks a step's tensors before anything is launched. Shapes are checked here, values on the device."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trt_sampler.args import MAX_SORTED, Args
+from trt_sampler.common import checks
+from trt_sampler.layout import BeamColumn, StatusRow, bitmask_words
+from trt_sampler.step.tensors import StepInputs, StepOutputs
+
+
+def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch.device) -> Tensor:
+    """Returns the logits with a last stride of 1."""
+    checks.tensor("logits", logits, (None, None), device, checks.FLOAT_DTYPES, contiguous=False)
+    height, width = logits.shape
+    if rows is not None and height != rows:
+        raise ValueError(f"logits must have {rows} rows for this step, got shape {[height, width]}")
+    if width < min_width:
+        raise ValueError(f"logits must have vocab_size={min_width} columns or more, got shape {[height, width]}")
+    return logits if logits.stride(1) == 1 else logits.contiguous()
+
+
+def check_inputs(
+    batch: StepInputs, args: Args, device: torch.device, *, shard: bool = False, one_row_each: bool = False
+) -> StepInputs:
+    """Returns the inputs as the kernels take them; `batch` itself is not changed."""
+    checks.instance("batch", batch, StepInputs)
+    checks.tensor("slots", batch.slots, (None,), device)
+    size = batch.slots.shape[0]
+    if batch.draft_ids is not None:
+        checks.tensor("draft_ids", batch.draft_ids, (size, None), device)
+        checks.within_limit("draft_ids", batch.draft_ids.shape[1], "max_draft_len", args.max_draft_len)
+    rows = None
+    if batch.logits_rows is None:
+        rows = size if one_row_each else size * batch.num_nodes
+    else:
+        checks.tensor("logits_rows", batch.logits_rows, (size,), device)
+    if shard:
+        checks.integer("vocab_offset", batch.vocab_offset)
+    elif batch.vocab_offset:
+        raise ValueError(f"vocab_offset={batch.vocab_offset} marks a shard, which only nominate() takes")
+    logits = check_logits(batch.logits, rows, 0 if shard else args.vocab_size, device)
+    if batch.bitmask is not None:
+        check_bitmask(batch.bitmask, len(logits), args.vocab_size, device)
+    if batch.processed_logits is not None or batch.processed_rows is not None:
+        checks.tensor("processed_logits", batch.processed_logits, (None, args.vocab_size), device, (torch.float32,))
+        checks.tensor("processed_rows", batch.processed_rows, (len(logits),), device)
+    if batch.draft_parents is not None:
+        checks.tensor("draft_parents", batch.draft_parents, (size, batch.num_nodes - 1), device)
+    if batch.draft_distributions is not None:
+        batch = _check_draft_distributions(batch, args.vocab_size, device)
+    return batch if logits is batch.logits else replace(batch, logits=logits)
+
+
+def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device) -> None:
+    checks.instance("out", out, StepOutputs)
+    checks.tensor("new_tokens", out.new_tokens, (size,), device)
+    for name, value, shape in (
+        ("status", out.status, (len(StatusRow), size)),
+        ("accepted_tokens", out.accepted_tokens, (size, nodes)),
+        ("accepted_nodes", out.accepted_nodes, (size, nodes)),
+        ("scores", out.scores, (size * nodes, None)),
+        ("kept_ids", out.kept_ids, (size * nodes, None)),
+        ("beams", out.beams, (size, len(BeamColumn))),
+    ):
+        if value is not None:
+            checks.tensor(name, value, shape, device)
+    if out.scores is not None:
+        checks.integer("num_top", out.num_top, 0, MAX_SORTED)
+        if out.scores.shape[1] < out.named_at:
+            raise ValueError(f"scores must have {out.named_at} columns or more, got {out.scores.shape[1]}")
+    if out.kept_ids is not None and (out.scores is None or out.kept_ids.shape[1] > MAX_SORTED):
+        raise ValueError(f"kept_ids needs scores, and at most {MAX_SORTED} columns; got {out.kept_ids.shape[1]}")
+
+
+def check_bitmask(bitmask: Tensor, rows: int, vocab_size: int, device: torch.device) -> None:
+    checks.tensor("bitmask", bitmask, (rows, None), device)
+    if bitmask.shape[1] < bitmask_words(vocab_size):
+        raise ValueError(f"bitmask must have {bitmask_words(vocab_size)} columns or more, got {bitmask.shape[1]}")
+
+
+def _check_draft_distributions(batch: StepInputs, vocab_size: int, device: torch.device) -> StepInputs:
+    if batch.draft_ids is None or (batch.draft_probs is not None and batch.draft_logits is not None):
+        raise ValueError("give draft_ids, with either draft_probs or draft_logits")
+    name = "draft_logits" if batch.draft_probs is None else "draft_probs"
+    given = getattr(batch, name)
+    size, drafts = batch.draft_ids.shape
+    if isinstance(given, Tensor):
+        checks.tensor(name, given, (size, drafts, None), device, checks.FLOAT_DTYPES, contiguous=False)
+        widths = {given.shape[2]}
+        if given.stride(2) != 1:
+            batch = replace(batch, **{name: given.contiguous()})  # type: ignore[arg-type]
+    else:
+        if name == "draft_logits" or len(given) != size:
+            raise checks.wrong_type(name, given, f"a tensor, or for draft_probs a list of {size} entries")
+        for entry in given:
+            if entry is not None:
+                checks.tensor(name, entry, (None, None), device, (torch.float32,))
+        widths = {entry.shape[1] for entry in given if entry is not None}
+    if len(widths) > 1:
+        raise ValueError(f"{name} must have one width in a step, got {sorted(widths)}")
+    if batch.draft_columns is not None:
+        checks.tensor("draft_columns", batch.draft_columns, (vocab_size,), device)
+    elif widths - {vocab_size}:
+        raise ValueError(
+            f"{name} has {widths.pop()} columns, not vocab_size={vocab_size}: "
+            "a drafter with another vocabulary needs a draft_to_target map"
+        )
+    return batch
