@@ -13,10 +13,10 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-# Machine code for sm_80 also runs on sm_86 and sm_89. The last target is kept as PTX too, for later GPUs.
+# Machine code for sm_80 also runs on sm_86 and sm_89. Any other later GPU compiles the PTX that is kept too.
 DEFAULT_ARCHS = "80 90 100 120"
 # No fast math: flushed denormals would change the order of logits.
-FLAGS = ["-O3", "-std=c++17", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+FLAGS = ["-O3", "-std=c++17", "-Icpp", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 SOURCES = Path("cpp")
 # Not setuptools' own build folder, which an editable install throws away.
 BUILT = Path("build/cuda/libtrt_sampler.so")
@@ -24,20 +24,26 @@ RECIPE = BUILT.with_name("recipe.txt")
 
 
 def find_nvcc() -> Path:
-    """A toolkit that the user named or has on the PATH, or else the one that pyproject.toml gets from PyPI."""
+    """The user's own toolkit, which suits their driver, or else the one that pyproject.toml gets from PyPI."""
     homes = [Path(home) for home in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")) if home]
     candidates = [home / "bin/nvcc" for home in homes]
     if on_path := shutil.which("nvcc"):
         candidates.append(Path(on_path))
+    candidates.append(Path("/usr/local/cuda/bin/nvcc"))
     candidates += [nvcc for folder in sys.path for nvcc in sorted(Path(folder).glob("nvidia/*/bin/nvcc"))]
     for nvcc in candidates:
-        if nvcc.is_file() and "90" in known_archs(nvcc):
+        if nvcc.is_file() and major_version(nvcc) >= 12:
             return nvcc
     sys.exit("trt-sampler needs nvcc 12 or later: set CUDA_HOME, or build with pip's default build isolation.")
 
 
 def ask(nvcc: Path, question: str) -> str:
     return subprocess.run([nvcc, question], capture_output=True, text=True, check=False).stdout
+
+
+def major_version(nvcc: Path) -> int:
+    found = re.search(r"release (\d+)", ask(nvcc, "--version"))
+    return int(found[1]) if found else 0
 
 
 def known_archs(nvcc: Path) -> list[str]:
@@ -51,9 +57,15 @@ def arch_flags(nvcc: Path) -> list[str]:
         archs = [arch for arch in archs if arch in known_archs(nvcc)]
     if not archs or min(map(int, archs)) < 80:
         sys.exit(f'TRT_SAMPLER_CUDA_ARCHS must list targets from 80 up, such as "80 90", got {asked!r}')
-    newest = max(archs, key=int)
-    return [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs] + [
-        f"-gencode=arch=compute_{newest},code=compute_{newest}"
+    # The source has two paths, before Hopper and from it on, so the targets share the front end's work.
+    codes: dict[int, list[str]] = {}
+    for arch in sorted(set(map(int, archs))):
+        codes.setdefault(80 if arch < 90 else 90, []).append(f"sm_{arch}")
+    codes[max(codes)].append(f"compute_{max(codes)}")
+    names = " ".join(sorted(set(archs), key=int))
+    return [
+        f'-DTRT_SAMPLER_ARCHS="{names}"',
+        *(f"-gencode=arch=compute_{path},code=[{','.join(code)}]" for path, code in codes.items()),
     ]
 
 
@@ -61,7 +73,7 @@ def is_current(recipe: str) -> bool:
     """Whether the last build had this compiler and these flags, and began after every change to the sources."""
     if not (BUILT.is_file() and RECIPE.is_file() and RECIPE.read_text() == recipe):
         return False
-    return all(path.stat().st_mtime < BUILT.stat().st_mtime for path in SOURCES.iterdir())
+    return all(path.stat().st_mtime < BUILT.stat().st_mtime for path in SOURCES.rglob("*"))
 
 
 def compile_library(nvcc: Path, flags: list[str], sources: list[str]) -> None:
@@ -70,7 +82,12 @@ def compile_library(nvcc: Path, flags: list[str], sources: list[str]) -> None:
 
     def compile_source(source: str) -> Path:
         target = BUILT.with_name(f"{Path(source).stem}.o")
-        subprocess.run([nvcc, *flags, "-c", source, "-o", target], check=True)
+        done = subprocess.run(
+            [nvcc, *flags, "-Xptxas=-v", "-c", source, "-o", target], stderr=subprocess.PIPE, text=True, check=False
+        )
+        if done.returncode:
+            sys.exit(done.stderr)
+        target.with_suffix(".log").write_text(done.stderr)  # the registers and spills, which a test holds to a budget
         return target
 
     with ThreadPoolExecutor(len(sources)) as pool:
@@ -104,6 +121,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("trt_sampler.backends.libtrt_sampler", sorted(map(str, SOURCES.glob("*.cu"))))],
+    ext_modules=[Extension("trt_sampler.backends.libtrt_sampler", sorted(map(str, SOURCES.rglob("*.cu"))))],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel},
 )

@@ -93,9 +93,11 @@ def _history_fields(rng, vocab, ids):
         no_repeat_ngram_size=[1, 2, 3],
         stop_token_ids=[_words(rng, ids)],
         min_tokens=[1, 3],
+        min_tokens_banned_ids=[rng.choices(ids, k=2)],
         end_id=[rng.choice(ids), rng.choices(ids, k=3)],
         logprobs=[0, 1, 5, 20],
         logprob_token_ids=[rng.choices(ids, k=3)],
+        prompt_logprobs=[0, 2],
     )
     fields |= _some(rng, 0.1, ignore_eos=[True], allowed_token_ids=[rng.choices(ids, k=30)])
     if rng.random() < 0.1:
@@ -113,6 +115,7 @@ def _draw_fields(rng, ids, max_samples):
         top_p=[0.1, 0.6, 0.9, 0.95, 0.999],
         logprobs_mode=["raw", "tempered", "processed"],
     )
+    fields |= _some(rng, 0.3, top_p_base=["top_k", "row"])
     fields |= _some(rng, 0.2, min_p=[0.001, 0.05, 0.4], return_entropy=[True], return_kept_ids=[True])
     if rng.random() < 0.15:
         fields |= {"top_p_decay": 0.83, "top_p_min": 0.31, "top_p_reset_ids": rng.choices(ids, k=2)}

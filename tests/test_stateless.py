@@ -192,7 +192,7 @@ def test_it_compiles_into_one_graph_for_any_batch(device, logprobs):
 @pytest.mark.parametrize(("flags", "num_top"), [(0, 0), (1, 2)])
 def test_the_operator_passes_opcheck(device, flags, num_top):
     temperatures = mixed(device)["temperature"]
-    settings = (temperatures, 1.0, None, 20, None, 0.9, None, 0.0, *noise(device).values(), flags, num_top)
+    settings = ([temperatures, None, None, None], [1.0, 0.0, 20.0, 0.9], *noise(device).values(), flags, num_top)
     report = torch.library.opcheck(torch.ops.trt_sampler.sample_logits, (random_logits(device), *settings))
     assert set(report.values()) == {"SUCCESS"}
 
@@ -203,11 +203,11 @@ def test_a_graph_reads_the_current_offset(monkeypatch, warm):
     logits, settings, pair = random_logits("cuda"), mixed("cuda"), noise("cuda")
     expected = [sample_logits(logits, **settings, logprobs=2, **noise("cuda", offset=at)) for at in range(3)]
     if not warm:
-        monkeypatch.setattr(stateless, "_kernels", {})
+        monkeypatch.setattr(stateless, "_backends", {})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = sample_logits(logits, **settings, logprobs=2, **pair)
-    assert bool(stateless._kernels) == warm
+    assert bool(stateless._backends) == warm
     for due in expected:
         graph.replay()
         assert_same(result, due)

@@ -6,15 +6,13 @@ from typing import Literal
 import torch
 
 from trt_sampler.common import checks
-from trt_sampler.common.constants import MAX_VOCAB_SIZE
+from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
 
 BACKENDS = ("auto", "flashinfer")
 ON_BUILD_FAILURE = ("raise", "warn")
 ACCEPTANCE_RULES = ("auto", "strict", "rejection", "block", "relaxed")
 
-# A row's sorted list in the kernel holds this many tokens, which bounds every "best n" below. A beam needs
-# its width plus one place for each token that could end it.
-MAX_SORTED = 2048
+# A beam needs a place in the sorted list for its width, and one for each token that could end it.
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB_SIZE),
     "max_num_sequences": (1, 1 << 20),

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.layout import bitmask_words
+from trt_sampler.features import FEATURES, SETTINGS
+from trt_sampler.features import Stage as Pipeline
+from trt_sampler.layout import bitmask_width
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
@@ -21,24 +23,17 @@ from trt_sampler.state.sizing import list_limits
 
 MAX_TOP = 1024
 
-# In the pipeline's order. A step's first field switches it on, and the others qualify it.
-_BEFORE_BITMASK = (
-    ("embedding_bias",),
-    ("logit_bias",),
-    ("repetition_penalty", "prompt_ignore_length"),
-    ("frequency_penalty", "prompt_ignore_length"),
-    ("presence_penalty", "prompt_ignore_length"),
-    ("bad_token_ids",),
-    ("no_repeat_ngram_size",),
-    ("allowed_token_ids",),
-    ("min_tokens", "end_id", "ignore_eos", "stop_token_ids"),
-)
-_AFTER_BITMASK = (
-    ("temperature",),
-    ("min_p",),
-    ("top_k",),
-    ("top_p", "top_p_decay", "top_p_min", "top_p_reset_ids"),
-)
+
+def _steps(first: Pipeline, last: Pipeline) -> list[list[str]]:
+    """The steps of these stages, in order. Each is a setting, and then those that qualify it."""
+    names = [
+        s.name for feature in FEATURES if first <= feature.stage <= last for s in feature.settings if not s.qualifies
+    ]
+    return [[name, *(other for other, setting in SETTINGS.items() if name in setting.qualifies)] for name in names]
+
+
+_BEFORE_BITMASK = _steps(Pipeline.BIAS, Pipeline.BAN)
+_AFTER_BITMASK = _steps(Pipeline.TEMPERATURE, Pipeline.FILTER)
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ def explain(
     if not isinstance(logits, Tensor) or logits.dim() != 1:
         raise checks.wrong_type("logits", logits, "a tensor of shape [vocab_size]")
     names, settings, masks = zip(*_stages(params, bitmasks or {}, len(logits)), strict=True)
-    limits: dict[str, Any] = {**list_limits([params]), "max_logprobs": top, "max_logprob_token_ids": 2 * top + 1}
+    limits: dict[str, Any] = {**list_limits([params]), "max_logprobs": top, "max_logprob_token_ids": 2 * top}
     sampler = TorchSampler(
         TorchSampler.Args(
             vocab_size=len(logits),
@@ -112,10 +107,9 @@ def explain(
 
     ranking = draw(logprobs=top)
     first, last = ranking[0], ranking[-1]
-    token_ids = list(dict.fromkeys(_best(first)[:top] + _best(last)))
-    stages = [
-        _stage(name, request, token_ids) for name, request in zip(names, draw(logprob_token_ids=token_ids), strict=True)
-    ]
+    token_ids = list(dict.fromkeys(_best(first)[:top] + _best(last)))  # with the drawn token, up to 2 * top + 1
+    parts = [draw(logprob_token_ids=token_ids[at : at + 2 * top]) for at in range(0, max(len(token_ids), 1), 2 * top)]
+    stages = [_stage(name, requests, token_ids) for name, *requests in zip(names, *parts, strict=True)]
     drawn = None if last.error else last.outputs[0].token_ids[-1]
     return Explanation(token_ids, stages, drawn, None if params.greedy else seed, last.error)
 
@@ -125,13 +119,13 @@ def _stages(
 ) -> Iterator[tuple[str, dict[str, Any], Tensor]]:
     """Each stage's name, with all settings and bitmasks up to it."""
     settings: dict[str, Any] = {"temperature": 1.0}
-    mask = torch.full((bitmask_words(vocab_size),), -1, dtype=torch.int32, device="cpu")
+    mask = torch.full((bitmask_width(vocab_size),), -1, dtype=torch.int32, device="cpu")
     yield "model", settings, mask
     for step in (*_BEFORE_BITMASK, *bitmasks, *_AFTER_BITMASK):
         if isinstance(step, str):
             mask = mask & bitmasks[step].cpu()
             yield step, settings, mask
-        elif getattr(params, step[0]) is not None or (step[0] == "top_p" and params.top_p_decay):
+        elif any(getattr(params, name) is not None for name in step if name == step[0] or SETTINGS[name].starts_step):
             settings = settings | {field: getattr(params, field) for field in step}
             yield step[0], settings, mask
     if params.greedy and not SamplingParams(**settings).greedy:
@@ -144,11 +138,13 @@ def _best(request: Request) -> list[int]:
     return [token for token, logprob in logprobs.items() if logprob > -math.inf]
 
 
-def _stage(name: str, request: Request, token_ids: list[int]) -> Stage:
-    if request.error:
+def _stage(name: str, requests: list[Request], token_ids: list[int]) -> Stage:
+    """Each request reports the same draw, and some of the tokens."""
+    if requests[0].error:
         return Stage(name, 0, dict.fromkeys(token_ids, -math.inf))
-    output = request.outputs[0]
-    return Stage(name, _latest(output.kept_sets).count, _latest(output.named_logprobs))
+    outputs = [request.outputs[0] for request in requests]
+    logprobs = {token: logprob for output in outputs for token, logprob in _latest(output.named_logprobs).items()}
+    return Stage(name, _latest(outputs[0].kept_sets).count, logprobs)
 
 
 def _latest(values: list[Any] | None) -> Any:

@@ -5,17 +5,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from trt_sampler import backends, sampling_utils
-from trt_sampler.args import MAX_SORTED, Args
+from trt_sampler import sampling_utils
+from trt_sampler.backends import Backend, BackendConfig, make_backend, resolve_device
 from trt_sampler.common import checks
-from trt_sampler.common.constants import MAX_TEMPERATURE, MAX_VOCAB_SIZE
-from trt_sampler.layout import Flag, Mode, ScoreColumn, StatusRow, top_k_or_off
-from trt_sampler.state.draw import round_top_p
-from trt_sampler.state.scores import MODE_FLAGS
-from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs
+from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
+from trt_sampler.features import FIELD_TYPES, SETTINGS, WARPERS, Flag, flags_of
+from trt_sampler.features.feature import FLOAT
+from trt_sampler.features.scores import MODES
+from trt_sampler.layout import Score, ScoreColumn, StatusRow
+from trt_sampler.step import StepOutputs, columns
 
-_MODES = {name: int(Flag.LOGPROBS | flag) for name, flag in MODE_FLAGS.items()}
-_kernels: dict[tuple[torch.device, int], backends.Kernels] = {}
+_MODES = {name: int(Score.LOGPROBS | flag) for name, flag in MODES.items()}
+_ALL_WARPERS = columns.constant("flags", flags_of(lambda feature: feature.name in WARPERS) | Flag.SCORES)
+_backends: dict[tuple[torch.device, int], Backend] = {}
 
 
 class Sampled(NamedTuple):
@@ -70,75 +72,79 @@ def sample_logits(
         raise ValueError(f"logits must have at most {MAX_VOCAB_SIZE} columns, got {logits.shape[1]}")
     flags = _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)]
     num_top = 0 if logprobs is None else checks.integer("logprobs", logprobs, 0, MAX_SORTED)
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    per_row = [_per_row(name, given.get(name), logits) for name in WARPERS]
+    numbers = [_number(name, given.get(name)) for name in WARPERS]
+    seed, offset = _randomness(logits, generator, seed, offset)
     # The dispatcher takes longer than the kernel, so only a compiled call goes through it.
-    tensors = (_operator if torch.compiler.is_compiling() else _sample)(
-        logits,
-        *_real("temperature", temperature, logits, off=1.0, most=MAX_TEMPERATURE),
-        *_top_k(top_k, logits),
-        *_real("top_p", top_p, logits, off=1.0, most=1.0),
-        *_real("min_p", min_p, logits, off=0.0, most=1.0),
-        *_randomness(logits, generator, seed, offset),
-        0 if logprobs is None else flags,
-        num_top,
-    )
+    run = _operator if torch.compiler.is_compiling() else _sample
+    tensors = run(logits, per_row, numbers, seed, offset, 0 if logprobs is None else flags, num_top)
     out = _outputs(tensors, num_top)
     if logprobs is None:
         return Sampled(out.new_tokens, out.errors)
     return Sampled(out.new_tokens, out.errors, out.logprobs, out.ranks, out.top_ids, out.top_logprobs)
 
 
-def run_rows(logits: Tensor, settings: RowSettings, num_top: int, tokens: Tensor | None = None) -> StepOutputs:
-    """One stateless launch, unchecked. `tokens`, if given, are scored in place of draws."""
-    out = _outputs(_allocate(logits, settings.flags, num_top), num_top)
-    if len(logits):
-        batch = StepInputs(logits=logits if logits.stride(1) == 1 else logits.contiguous(), slots=out.new_tokens)
-        kernels_for(logits.device, logits.shape[1]).run(Job(Mode.STATELESS, batch, out, tokens, settings=settings))
-    return out
+def scoring_columns(temperature: float | Tensor, score_flags: int, num_top: int) -> columns.Columns:
+    """For rows whose tokens are given, and only scored. A tensor of temperatures is fp32, with one for each row."""
+    return (
+        columns.constant("flags", Flag.TEMPERATURE | Flag.SCORES)
+        + (columns.values if isinstance(temperature, Tensor) else columns.constant)("temperature", temperature)  # type: ignore[arg-type]
+        + _score_columns(score_flags, num_top)
+    )
 
 
-def kernels_for(device: torch.device, vocab_size: int) -> backends.Kernels:
-    """Kernels without slots, built at their first use."""
-    kernels = _kernels.get((device, vocab_size))
-    if kernels is None:
-        device = backends.resolve_device(device)
-        kernels = backends.make_kernels(
-            Args(vocab_size=vocab_size, max_num_sequences=1, device=device),
-            torch.empty(0, 0, dtype=torch.int32, device=device),
-            torch.empty(0, 0, dtype=torch.int16, device=device),
-        )
+def score_rows(logits: Tensor, tokens: Tensor, temperature: Tensor, score_flags: int, num_top: int) -> StepOutputs:
+    """The scores of given tokens, unchecked."""
+    settings = scoring_columns(temperature, score_flags, num_top)
+    return _outputs(_run(logits, settings, score_flags, num_top, tokens), num_top)
+
+
+def backend_for(device: torch.device, vocab_size: int) -> Backend:
+    """A backend without slots, built at its first use."""
+    backend = _backends.get((device, vocab_size))
+    if backend is None:
+        device = resolve_device(device)
+        backend = make_backend(BackendConfig(vocab_size=vocab_size), device)
         # A workspace allocated during a capture belongs to that graph.
         if device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
-            _kernels[device, vocab_size] = kernels
-    return kernels
+            _backends[device, vocab_size] = backend
+    return backend
+
+
+def _score_columns(score_flags: int, num_top: int) -> columns.Columns:
+    return columns.constant("score_flags", score_flags) + columns.constant("num_top", num_top) if score_flags else b""
+
+
+def _run(
+    logits: Tensor, settings: columns.Columns, score_flags: int, num_top: int, tokens: Tensor | None = None
+) -> list[Tensor]:
+    tensors = _allocate(logits, score_flags, num_top)
+    if len(logits):
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        backend_for(logits.device, logits.shape[1]).sample_rows(logits, settings, _outputs(tensors, num_top), tokens)
+    return tensors
 
 
 def _sample(
     logits: Tensor,
-    temperatures: Tensor | None,
-    temperature: float,
-    top_ks: Tensor | None,
-    top_k: int,
-    top_ps: Tensor | None,
-    top_p: float,
-    min_ps: Tensor | None,
-    min_p: float,
+    per_row: list[Tensor | None],
+    numbers: list[float],
     seed: Tensor,
     offset: Tensor,
-    flags: int,
+    score_flags: int,
     num_top: int,
 ) -> list[Tensor]:
-    """A schema has no unions, so each setting comes as a tensor or None, and a number."""
-    settings = RowSettings(
-        temperature=temperature if temperatures is None else temperatures.contiguous(),
-        top_k=top_k if top_ks is None else top_ks.contiguous(),
-        top_p=round_top_p(top_p) if top_ps is None else top_ps.contiguous(),
-        min_p=min_p if min_ps is None else min_ps.contiguous(),
-        seed=seed.contiguous(),
-        offset=offset.contiguous(),
-        flags=flags,
+    """A schema has no unions, so each setting comes as a tensor or None, and as a number."""
+    settings = _ALL_WARPERS + _score_columns(score_flags, num_top)
+    for (name, warper), values, number in zip(WARPERS.items(), per_row, numbers, strict=True):
+        settings += columns.constant(name, warper.rounded(number)) if values is None else columns.values(name, values)
+    settings += (
+        columns.values("seed", seed) + columns.values("length", offset) + columns.values("epoch", offset, skip=4)
     )
-    out = run_rows(logits, settings, num_top)
-    return [tensor for tensor in (out.new_tokens, out.status, out.scores) if tensor is not None]
+    if seed.shape[0] == 1:  # the row's number joins the noise
+        settings += columns.slot_number("sample")
+    return _run(logits, settings, score_flags, num_top)
 
 
 _operator = torch.library.custom_op("trt_sampler::sample_logits", _sample, mutates_args=())
@@ -158,19 +164,17 @@ def _outputs(tensors: list[Tensor], num_top: int) -> StepOutputs:
     return StepOutputs(new_tokens=tokens, status=status, scores=scores[0] if scores else None, num_top=num_top)
 
 
-def _real(name: str, value: Any, logits: Tensor, *, off: float, most: float) -> tuple[Tensor | None, float]:
-    if isinstance(value, Tensor):
-        return checks.floats_per_row(name, value, logits), off
-    return None, off if value is None else checks.real(name, value, 0, most)
+def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:
+    if not isinstance(value, Tensor):
+        return None
+    if FIELD_TYPES[name] is FLOAT:
+        return checks.floats_per_row(name, value, logits)
+    checks.per_row(name, value, logits, checks.TOP_K_DTYPES)
+    return value if value.dtype == torch.int32 else value.clamp(0, logits.shape[1]).int()
 
 
-def _top_k(value: Any, logits: Tensor) -> tuple[Tensor | None, int]:
-    vocab_size = logits.shape[1]
-    if isinstance(value, Tensor):
-        checks.per_row("top_k", value, logits, checks.TOP_K_DTYPES)
-        return value if value.dtype == torch.int32 else value.clamp(0, vocab_size).int(), 0
-    top_k = 0 if value is None else checks.integer("top_k", value, -1, 2**63 - 1)
-    return None, top_k_or_off(top_k, vocab_size)
+def _number(name: str, value: Any) -> float:
+    return float(WARPERS[name].off if value is None or isinstance(value, Tensor) else SETTINGS[name].check(name, value))
 
 
 def _randomness(

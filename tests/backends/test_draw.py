@@ -151,7 +151,7 @@ def test_every_batch_size(kernel_device):
 
     expected = tokens(*admit("cpu"), logits)
     sampler, slots = admit(kernel_device)
-    logits, records = logits.to(sampler.device), sampler._table.records
+    logits, records = logits.to(sampler.device), sampler.core.table.records
     fresh, wrong = records.clone(), {}
     for batch in range(1, size + 1) if logits.is_cuda else (1, 33):
         records.copy_(fresh)

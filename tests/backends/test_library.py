@@ -1,42 +1,70 @@
 """Loading the extension, which needs no GPU."""
 
 import ctypes
+import re
 from enum import IntEnum
 
 import pytest
 
-from trt_sampler import backends, layout
-from trt_sampler.backends import cuda as native
+from trt_sampler import backends, features, layout
+from trt_sampler.backends import library
 
 
-def test_the_library_loads_and_agrees_with_the_layout():
+def refused(part):
+    with pytest.raises(RuntimeError, match=rf"another version: its {part} differs.*pip install"):
+        library.Extension(library.LIBRARY)
+
+
+def test_the_library_loads_and_agrees_with_python():
     assert "sm_" in backends.load_extension().architectures
 
 
 @pytest.mark.parametrize("contents", [None, b"not a library"], ids=["missing", "damaged"])
 def test_a_library_that_does_not_load_names_the_fix(tmp_path, contents):
-    path = tmp_path / native.LIBRARY.name
+    path = tmp_path / library.LIBRARY.name
     if contents is not None:
         path.write_bytes(contents)
     with pytest.raises(RuntimeError, match=r"did not load.*pip install"):
-        native.Extension(path)
+        library.Extension(path)
 
 
-def test_a_library_with_another_header_is_refused(monkeypatch):
-    fields = (*layout.Header._fields_, ("newer", ctypes.c_int32))
-    monkeypatch.setattr(native, "Header", type("Header", (ctypes.Structure,), {"_fields_": fields}))
-    with pytest.raises(RuntimeError, match=r"another version: its Header differs.*pip install"):
-        native.Extension(native.LIBRARY)
+def test_a_parameter_of_another_type_is_refused(monkeypatch):
+    monkeypatch.setitem(features.FIELD_TYPES, "min_p", ctypes.c_int32)
+    refused("Header")
 
 
-def test_a_library_with_other_enums_is_refused(monkeypatch):
+def test_a_feature_that_the_kernel_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(features, "FEATURES", (*features.FEATURES, type(features.NAMED["ngram"])("newer", 1 << 31)))
+    refused("Feature")
+
+
+def test_a_feature_with_other_traits_is_refused(monkeypatch):
+    monkeypatch.setattr(features.NAMED["min_p"], "suits_shards", False)
+    refused("Feature")
+
+
+def test_other_enums_are_refused(monkeypatch):
     monkeypatch.setattr(layout, "Mode", IntEnum("Mode", [mode.name for mode in layout.Mode]))
-    with pytest.raises(RuntimeError, match=r"another version: its Mode differs.*pip install"):
-        native.Extension(native.LIBRARY)
+    refused("Mode")
 
 
-@pytest.mark.parametrize("name", native._CONSTANTS)
-def test_a_library_with_another_constant_is_refused(monkeypatch, name):
-    monkeypatch.setitem(native._CONSTANTS, name, 12345)
-    with pytest.raises(RuntimeError, match=rf"another version: its {name} differs.*pip install"):
-        native.Extension(native.LIBRARY)
+@pytest.mark.parametrize("name", library.CONSTANTS)
+def test_another_constant_is_refused(monkeypatch, name):
+    monkeypatch.setitem(library.CONSTANTS, name, 12345)
+    refused(name)
+
+
+@pytest.mark.parametrize(
+    ("error", "fix", "not_the_fix"),
+    [
+        pytest.param(
+            35, r"built with CUDA 1\d\.\d, and the driver supports CUDA \d+\.\d\. Update", "ARCHS", id="old driver"
+        ),
+        pytest.param(209, r"built for sm_\d+.*TRT_SAMPLER_CUDA_ARCHS", "driver", id="no code for the GPU"),
+        pytest.param(2, "^out of memory.$", "ARCHS", id="another cause"),
+    ],
+)
+def test_an_error_names_its_own_fix(error, fix, not_the_fix):
+    text = backends.load_extension().explain(error)
+    assert re.search(fix, text)
+    assert not_the_fix not in text

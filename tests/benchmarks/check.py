@@ -5,7 +5,6 @@ import torch
 from tests.benchmarks.ours import Subject, require_running
 from tests.benchmarks.rows import Inputs
 from tests.benchmarks.workloads import PERIOD
-from trt_sampler.backends.reference.draw import Filters, keep
 from trt_sampler.layout import BeamColumn
 
 
@@ -60,16 +59,16 @@ class Checker:
     def _check_kept(self, out, logits):
         """FlashInfer has its own noise and keeps all ties, so a token need only reach the cut-off."""
         settings = self._workload.settings(0, self._temperature)
-        top_k = settings.get("top_k", 0)
-        top_p = 1.0 if top_k else min(settings.get("top_p", 1.0) + 1e-3, 1.0)
-        row, token = logits[0].float().cpu(), int(out.new_tokens[0])
-        if row[token] < row[keep(row, Filters(settings["temperature"], top_k, top_p)).ids].min():
+        row, token = logits[0].double().cpu(), int(out.new_tokens[0])
+        ahead = row > row[token]
+        mass_ahead = (row / settings["temperature"]).softmax(0)[ahead].sum()
+        if ahead.sum() >= settings["top_k"] if "top_k" in settings else mass_ahead > settings.get("top_p", 1.0) + 1e-3:
             raise AssertionError(f"token {token} is outside the kept set")
 
     def _check_beams(self, subject, step, out, logits):
         """Rounding may swap near-equal candidates, so this compares scores, with torch's."""
         width, sampler = self._workload.width, subject.sampler
-        (before,) = sampler._table.read(subject.slots(len(logits)), "cumulative")
+        (before,) = sampler.core.table.read(subject.slots(len(logits)), "cumulative")
         step()
         totals = (logits.float().log_softmax(-1) + before[:, None]).view(-1, width * logits.shape[1])
         chosen = (out.parents.long() * logits.shape[1] + out.new_tokens).view(-1, width)

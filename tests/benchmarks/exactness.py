@@ -17,7 +17,8 @@ from tests.statistics import SIGNIFICANCE, p_value
 from tests.support import add, make_sampler
 from trt_sampler import StepInputs, StepOutputs
 from trt_sampler.backends.reference.noise import STRIP
-from trt_sampler.layout import Header, fp32
+from trt_sampler.features import Header
+from trt_sampler.layout import fp32
 
 STRIPS = 16
 TEMPERATURE = 0.8
@@ -92,13 +93,13 @@ def rounds(row, device, positions, seeds, samples):
     requests = [add(sampler, temperature=TEMPERATURE, seed=seed, n=samples) for seed in range(seeds)]
     slots = torch.tensor([request.slots for request in requests], dtype=torch.int32, device=device).flatten()
     batch = StepInputs(logits=row.logits.to(device), slots=slots, logits_rows=torch.zeros_like(slots))
-    tokens, records = slots.new_zeros(positions, size), sampler._table.records
+    tokens, records = slots.new_zeros(positions, size), sampler.core.table.records
     outputs, start = [StepOutputs(new_tokens=at_position) for at_position in tokens], records.clone()
     while True:
         for out in outputs:
             sampler.step(batch, out)
         yield tokens.view(positions, seeds, samples)
-        start[:, Header.seed.offset // 4] += seeds  # the seed's low word
+        start[:, Header.seed.offset // 4] += seeds  # the seed's low half
         records.copy_(start)
 
 

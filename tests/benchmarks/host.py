@@ -183,7 +183,7 @@ class Host:
     def _sampler_and_size(self, *args):
         if not self._on_gpu:
             sampler = self._sampler(*args)
-            return sampler, sampler._table.records.nbytes
+            return sampler, sampler.core.table.records.nbytes
         self._sampler(*args)  # FlashInfer's scratch is the process's, and is made with the first sampler
         gc.collect()
         before = torch.cuda.memory_allocated()

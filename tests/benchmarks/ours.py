@@ -38,10 +38,10 @@ class Subject:
             step, _ = self.prepare(rows.inputs(workload, "real", entries, "bf16"))
             for _ in range(BEAM_LEAD_IN):
                 step()
-        self._start = sampler._table.records.clone()
+        self._start = sampler.core.table.records.clone()
 
     def reset(self):
-        self.sampler._table.records.copy_(self._start)
+        self.sampler.core.table.records.copy_(self._start)
 
     def slots(self, count):
         return torch.tensor(self._slots[:count], dtype=torch.int32, device=self.sampler.device)

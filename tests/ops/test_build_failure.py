@@ -92,7 +92,7 @@ def test_cuda_without_a_gpu_is_refused_not_replaced(build, mocker, constructor):
 
 def test_cuda_without_the_extension_is_refused_not_replaced(build, mocker, tmp_path):
     mocker.patch("torch.cuda.is_available", return_value=True)
-    mocker.patch("trt_sampler.backends.cuda.LIBRARY", tmp_path / "absent.so")
+    mocker.patch("trt_sampler.backends.library.LIBRARY", tmp_path / "absent.so")
     backends.load_extension.cache_clear()
     with pytest.raises(RuntimeError, match=r"absent\.so.*pip install"):
         TorchSampler(make_args(device="cuda", on_build_failure="warn"))

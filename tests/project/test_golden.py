@@ -22,7 +22,8 @@ from trt_sampler.cli import build_parser
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 PACKAGE = "trt_sampler"
-INTERNAL = {"worker", "collective", "shard_scores"}  # their public names are exported by another module
+INTERNAL = {"worker", "collective", "shard_scores", "plug_in"}  # another module exports what is public of them
+NOT_API = {"internals", "core", "viewing"}  # members through which the package's own objects reach each other
 PARTLY_PUBLIC = {
     f"{PACKAGE}.layout": ["BeamColumn", "FinishReason", "RowError"],
     f"{PACKAGE}.stateless": ["Sampled", "sample_logits"],
@@ -32,6 +33,7 @@ MODULES = [
     f"{PACKAGE}.sampling_utils",
     f"{PACKAGE}.speculative",
     f"{PACKAGE}.executor",
+    f"{PACKAGE}.engine",
     f"{PACKAGE}.explain",
     *PARTLY_PUBLIC,
     *(
@@ -108,6 +110,8 @@ def describe_members(cls):
     lines = []
     for name, member in sorted(members.items()):
         member = getattr(member, "__func__", member)
+        if name in NOT_API:
+            continue
         if name.startswith("_") and not (name in ("__init__", "__call__", "__iter__", "__enter__") and is_ours(member)):
             continue
         if member is dataclasses.MISSING or isinstance(member, property | functools.cached_property):
@@ -169,7 +173,7 @@ def test_settings(compare, name, make):
 
 
 def describe_parser(parser):
-    lines = [parser.prog]
+    lines, flags = [], []
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             lines += [line for command in action.choices.values() for line in describe_parser(command)]
@@ -180,8 +184,8 @@ def describe_parser(parser):
                 "default": None if action.default is argparse.SUPPRESS else action.default,
             }
             given = [f"{fact}={show(value)}" for fact, value in facts.items() if value is not None]
-            lines.append("    " + " ".join([*(action.option_strings or [action.dest]), *given]))
-    return lines
+            flags.append("    " + " ".join([*(action.option_strings or [action.dest]), *given]))
+    return [parser.prog, *sorted(flags), *lines]
 
 
 def test_command(compare):

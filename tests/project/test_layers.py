@@ -19,13 +19,15 @@ LAYERS = [
     {"executor"},
     {"explain", "speculative"},
     {"sampler"},
-    {"request", "stateless"},
+    {"engine", "request", "stateless"},
     {"sampling_utils"},
     {"ops"},
     {"backends"},
     {"state"},
     {"step"},
-    {"args", "params"},
+    {"params"},
+    {"features"},
+    {"args"},
     {"layout"},
     {"common"},
 ]
@@ -41,9 +43,13 @@ def part_of(module):
 
 
 def imports_of(path):
-    """The package's own modules that a file imports, inside functions too."""
+    """The package's own modules that a file imports, inside functions too, but not for annotations alone."""
     found = set()
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    tree.body = [
+        node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    ]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

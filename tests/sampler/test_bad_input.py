@@ -23,9 +23,9 @@ def refused(*words):
 
 @contextmanager
 def unchanged(sampler):
-    records, free = sampler._table.records.clone(), sampler.num_free_slots
+    records, free = sampler.core.table.records.clone(), sampler.num_free_slots
     yield
-    assert torch.equal(sampler._table.records, records)
+    assert torch.equal(sampler.core.table.records, records)
     assert sampler.num_free_slots == free
 
 
@@ -37,6 +37,7 @@ BAD_VALUES = {
     "seed": [2**64, -(2**63) - 1, 1.5],
     "top_p_decay": [0, 1.5, NAN],
     "top_p_min": [-0.25, 1.5],
+    "top_p_base": ["whole", 1],
     "top_p_reset_ids": [-1, "x"],
     "repetition_penalty": [0, -1, INF, NAN, np.float16(0)],
     "presence_penalty": [INF, NAN, 1e39, np.float16(INF)],
@@ -49,7 +50,8 @@ BAD_VALUES = {
     "no_repeat_ngram_size": [-1, 2.0],
     "stop_token_ids": [3, "stop"],
     "min_tokens": [-1, 1.5],
-    "max_tokens": [0, -1, INF],
+    "min_tokens_banned_ids": [-1, "2"],
+    "max_tokens": [-1, INF],
     "end_id": [-1, 2.0, 2**31, "</s>"],
     "ignore_eos": [1, "yes"],
     "logprobs": [-1, True],
@@ -61,7 +63,7 @@ BAD_VALUES = {
     "n": [0, 1.5],
     "best_of": [0],
     "use_beam_search": ["yes"],
-    "length_penalty": [NAN, 6],
+    "length_penalty": [NAN, 101],
     "early_stopping": ["always", 1],
     "beam_search_diversity_rate": [NAN, INF],
     "beam_width_array": [[], 2],

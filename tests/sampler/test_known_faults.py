@@ -89,7 +89,7 @@ def test_row_with_nothing_left_fails_and_does_not_emit_token_0(device, backend, 
     common = {"temperature": temperature, "end_id": 3}
     requests = [
         add(sampler, allowed_token_ids=[2], bad_token_ids=[2], **common),
-        add(sampler, allowed_token_ids=[3], min_tokens=2, **common),
+        add(sampler, allowed_token_ids=[3], min_tokens=2, bad_token_ids=[3], **common),
         add(sampler, allowed_token_ids=[3], **common),
     ]
     step(sampler, requests, [[1, 0, 2, 0.5]] * 3)

@@ -166,7 +166,7 @@ def test_flashinfer_backend_needs_the_slots_on_the_host():
 )
 def test_flashinfer_backend_draws_only_the_plain_rows(device, mocker, params, routed):
     sampler = make_sampler(8, device, backend="flashinfer")
-    draw = mocker.spy(sampler._router._drawer, "draw")
+    draw = mocker.spy(sampler.core._router._drawer, "draw")
     requests = [add(sampler, temperature=1, **params), add(sampler, temperature=0.01)]
     rows = requests[0].num_rows + 1
     tokens = draw_steps(sampler, step_inputs(sampler, requests, favouring([5] * rows, device)), 1)

@@ -1,31 +1,14 @@
-"""Picks the body that runs a sampler's jobs: the extension on CUDA, the reference on the CPU."""
+"""The two bodies of the fused step: the extension on CUDA, and the reference on the CPU."""
 
-from typing import Protocol
-
-import numpy as np
 import torch
-from torch import Tensor
 
-from trt_sampler.args import Args
-from trt_sampler.backends.cuda import NativeKernels, load_extension
-from trt_sampler.backends.reference.kernels import ReferenceKernels
-from trt_sampler.step import Job
+from trt_sampler.backends.cuda import CudaBackend
+from trt_sampler.backends.library import load_extension
+from trt_sampler.backends.protocol import Backend, BackendConfig, Mailbox
+from trt_sampler.backends.reference import ReferenceBackend
+from trt_sampler.state import SlotTable
 
-
-class Mailbox(Protocol):
-    """Brings one step's results to the host. `post` never waits; `collect` waits for that step alone."""
-
-    def post(self, buffer: Tensor) -> None: ...
-
-    def collect(self) -> np.ndarray: ...
-
-
-class Kernels(Protocol):
-    def run(self, job: Job) -> None: ...
-
-    def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
-
-    def make_mailbox(self, words: int) -> Mailbox: ...
+__all__ = ["Backend", "BackendConfig", "Mailbox", "load_extension", "make_backend", "resolve_device"]
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -45,6 +28,6 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def make_kernels(args: Args, records: Tensor, beam_parents: Tensor) -> Kernels:
-    """Kernels that work on these slot tables, on their device."""
-    return (NativeKernels if records.is_cuda else ReferenceKernels)(args, records, beam_parents)
+def make_backend(config: BackendConfig, device: torch.device, table: SlotTable | None = None) -> Backend:
+    """Without a table it serves only rows that take their settings from columns."""
+    return CudaBackend(config, device, table) if device.type == "cuda" else ReferenceBackend(config, table)

@@ -1,93 +1,45 @@
-"""The extension: loading it, and launching its kernels.
+"""The fused step on CUDA: filling in the extension's one struct, and launching."""
 
-It is a plain C library, so one build serves every Python and torch. A launch is one struct, whose
-layout the library itself describes, so it is written down once, in cpp/layout.h.
-"""
-
-import ctypes
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
+from ctypes import addressof
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler import layout
-from trt_sampler.args import MAX_SORTED, Args, largest
-from trt_sampler.backends.reference.noise import STRIP
-from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD, MAX_TEMPERATURE
+from trt_sampler.backends.library import DTYPES, load_extension
+from trt_sampler.backends.protocol import BackendConfig
 from trt_sampler.common.transfer import upload
-from trt_sampler.layout import Acceptance, Header, Mode
-from trt_sampler.step import Job, RowSettings, StepInputs, StepOutputs
-
-LIBRARY = Path(__file__).with_name("libtrt_sampler.so")
-_REBUILD = "Reinstall with `pip install --force-reinstall --no-deps .` in the source tree."
-_C_TYPES = {"p": ctypes.c_uint64, "q": ctypes.c_int64, "i": ctypes.c_int32, "f": ctypes.c_float}
-_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-_CONSTANTS = {
-    "kBfloat16": _DTYPES[torch.bfloat16],
-    "kFloat16": _DTYPES[torch.float16],
-    "kFloat32": _DTYPES[torch.float32],
-    "kPadToken": BEAM_SEARCH_PAD_TOKEN,
-    "kStrip": STRIP,
-    "kListCapacity": MAX_SORTED,
-    "kHottest": MAX_TEMPERATURE,
-    "kMaxNodes": 1 + largest("max_draft_len"),
-    "kMaxBeams": largest("max_beam_width"),
-}
+from trt_sampler.layout import Acceptance, Mode
+from trt_sampler.state import SlotTable
+from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.columns import Columns, constant, with_count
+from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
 
 
-class Extension:
-    """The loaded library. Loading needs no GPU."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self._library = library = ctypes.PyDLL(str(path))  # calls are too short to be worth releasing the GIL
-        except OSError as error:
-            raise RuntimeError(f"the CUDA extension did not load: {error}. {_REBUILD}") from error
-        self.path = path
-        library.trt_sampler_describe.restype = ctypes.c_char_p
-        described: dict[str, list[list[str]]] = {}
-        for line in library.trt_sampler_describe().decode().splitlines():
-            group, *fields = line.split()
-            described.setdefault(group, []).append(fields)
-        self.architectures = ", ".join(f"sm_{int(arch) // 10}" for (arch,) in described["Architecture"])
-        self.Launch: Any = _structure(described["Launch"])
-        _check_agreement(described, self.Launch)
-        self.configure, self.launch = library.trt_sampler_configure, library.trt_sampler_launch
-        self.trace_beams = library.trt_sampler_trace_beams
-        for function in (self.configure, self.launch, self.trace_beams):
-            function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_char_p  # an error, or None
-        self.post = library.trt_sampler_post
-        self.post.argtypes, self.post.restype = [ctypes.c_int, *[ctypes.c_void_p] * 4, ctypes.c_size_t], ctypes.c_char_p
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # the public call builds an object, which takes 20 times as long
 
 
-@cache
-def load_extension() -> Extension:
-    """Raises RuntimeError, with the fix, where the library is missing or stale."""
-    return Extension(LIBRARY)
-
-
-class NativeMailbox:
+class CudaMailbox:
     """Pinned memory for one step's results, with the event that says they have arrived."""
 
-    def __init__(self, words: int, device: torch.device) -> None:
+    def __init__(self, size: int, device: torch.device) -> None:
         self._is_due = False
         self._post, self._device = load_extension().post, device.index
-        self._memory = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._memory = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=True)
         self._array = self._memory.numpy()
         self._arrived = torch.cuda.Event()
         self._arrived.record(torch.cuda.current_stream(device))  # torch makes the event when it is first recorded
         self._addresses = self._arrived.cuda_event, self._memory.data_ptr()
 
     def post(self, buffer: Tensor) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        stream = current_stream(self._device)
         error = self._post(self._device, stream, *self._addresses, buffer.data_ptr(), buffer.nbytes)
         self._is_due = True
-        if error is not None:
-            raise RuntimeError(f"copying a step's results to the host failed: {error.decode()}")
+        if error:
+            raise RuntimeError(f"copying a step's results to the host failed: {load_extension().explain(error)}")
 
     def collect(self) -> np.ndarray:
         self._arrived.synchronize()
@@ -101,188 +53,214 @@ class NativeMailbox:
                 self._arrived.synchronize()
 
 
-class NativeKernels:
-    """Allocates the workspaces and proves the kernel by launching it. After that, jobs allocate nothing."""
+class CudaBackend:
+    """Allocates the workspace and proves the kernels by launching them. After that, launches allocate nothing."""
 
-    def __init__(self, args: Args, records: Tensor, beam_parents: Tensor) -> None:
+    def __init__(self, config: BackendConfig, device: torch.device, table: SlotTable | None) -> None:
         self._extension = load_extension()
-        self._device = device = records.device
-        self._verifies_blocks = args.acceptance == "block"
-        self._base = base = self._extension.Launch(
-            device=device.index,
-            vocab_size=args.vocab_size,
-            records=records.data_ptr(),
-            record_words=records.shape[1],
-            num_slots=len(records),
-            beam_parents=beam_parents.data_ptr(),
-            beam_steps=beam_parents.shape[1],
-            max_nodes=1 + args.max_draft_len,
-            # A penalty or an n-gram can touch each token of the history, and a bias or a word one more.
-            max_edits=min(
-                args.max_seq_len + args.max_draft_len + args.max_logit_bias + args.max_stop_words + args.max_bad_words,
-                args.vocab_size,
-            )
-            if len(records)
-            else 0,
-            max_beam_candidates=args.max_beam_width + args.max_stop_words,
-            greedy_below=GREEDY_TEMPERATURE_THRESHOLD,
-            acceptance=Acceptance.named(args.acceptance),
-            relaxed_top_n=args.relaxed_topk,
-            relaxed_margin=args.relaxed_delta,
+        self._device, self._index = device, device.index
+        self._verifies_blocks = config.acceptance is Acceptance.BLOCK
+        self._own_stream, self._used_other_streams = current_stream(device.index), False
+        self._base = base = self._extension.Call(
+            host_device=device.index,
+            table_vocab_size=config.vocab_size,
+            table_num_slots=config.num_slots,
+            batch_nodes=1,
+            workspace_max_nodes=1 + config.max_drafts,
+            workspace_max_edits=config.max_edits,
+            workspace_max_beam_candidates=config.max_beam_candidates,
+            drafts_acceptance=config.acceptance,
+            drafts_relaxed_top_n=config.relaxed_top_n,
+            drafts_relaxed_margin=config.relaxed_margin,
         )
-        self._call(self._extension.configure, base)
-        self._workspace = torch.zeros(base.workspace_bytes, dtype=torch.uint8, device=device)
-        base.workspace = self._workspace.data_ptr()
-        self._tables = (records, beam_parents)
+        if table is not None:
+            base.table_records, base.table_record_ints = table.records.data_ptr(), table.records.shape[1]
+            base.table_beam_parents, base.table_beam_steps = table.beam_parents.data_ptr(), table.beam_parents.shape[1]
+        self._invoke(self._extension.configure, base)
+        self._workspace = torch.zeros(base.host_workspace_bytes, dtype=torch.uint8, device=device)
+        base.workspace_memory = self._workspace.data_ptr()
         if not torch.cuda.is_current_stream_capturing():
             self._prove()
 
-    def run(self, job: Job) -> None:
-        batch, out = job.batch, job.out
-        logits = batch.logits
-        launch = self._extension.Launch.from_buffer_copy(self._base)
-        launch.mode, launch.num_entries = job.mode, batch.slots.shape[0]
-        launch.logits, launch.logits_stride, launch.dtype = (
-            logits.data_ptr(),
-            logits.stride(0),
-            _DTYPES[logits.dtype],
-        )
-        launch.num_rows, launch.num_columns = logits.shape
-        launch.vocab_offset, launch.slots = batch.vocab_offset, batch.slots.data_ptr()
-        if batch.logits_rows is not None:
-            launch.logits_rows = batch.logits_rows.data_ptr()
-        if batch.bitmask is not None:
-            launch.bitmask, launch.bitmask_stride = batch.bitmask.data_ptr(), batch.bitmask.shape[1]
-        if batch.processed_logits is not None and batch.processed_rows is not None:
-            launch.processed, launch.num_processed = (
-                batch.processed_logits.data_ptr(),
-                len(batch.processed_logits),
-            )
-            launch.processed_rows = batch.processed_rows.data_ptr()
-        if job.tokens is not None:
-            launch.given_tokens = job.tokens.data_ptr()
-        if job.candidates is not None:
-            launch.candidates, launch.num_candidates = job.candidates.data_ptr(), job.candidates.shape[-2] - 1
-            launch.num_shards = len(job.candidates)
-        if job.settings is not None:
-            _bind_settings(launch, job.settings)
-        _bind_outputs(launch, out)
-        addresses = None if batch.draft_ids is None else _bind_drafts(launch, batch)
-        if self._verifies_blocks and job.mode is Mode.SAMPLE and (launch.draft_rows or addresses is not None):
-            launch.mode = Mode.WEIGH
-            self._call(self._extension.launch, launch)
-            launch.mode = job.mode
-        self._call(self._extension.launch, launch)
+    def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
+        call = self._call_for_slots(Mode.SAMPLE, inputs)
+        _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        _bind_outputs(call, out)
+        if given is not None:
+            call.given_tokens = given.data_ptr()
+        addresses = None if inputs.draft_ids is None else _bind_distributions(call, inputs)
+        self._launch(call, call.drafts_rows or addresses is not None)
 
-    def make_mailbox(self, words: int) -> NativeMailbox:
-        return NativeMailbox(words, self._device)
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
+        call = self._call_for_slots(mode, inputs)
+        call.batch_nodes, call.out_new_tokens = 1, tokens.data_ptr()
+        if mode is Mode.PROPOSE_SHARED:
+            _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        self._launch(call)
+
+    def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
+        call = self._call_for_slots(Mode.NOMINATE, inputs)
+        _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        call.shards_candidates, call.shards_num_candidates = candidates.data_ptr(), candidates.shape[1] - 1
+        self._launch(call)
+
+    def elect(self, inputs: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
+        call = self._call_for_slots(Mode.ELECT, inputs)
+        _bind_outputs(call, out)
+        call.out_scores, call.shards_count = 0, len(candidates)
+        call.shards_candidates, call.shards_num_candidates = candidates.data_ptr(), candidates.shape[2] - 1
+        self._launch(call)
+
+    def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
+        call = self._call_for(Mode.STATELESS, logits)
+        call.batch_size = call.table_num_slots = call.logits_num_rows
+        call.columns = with_count(columns)
+        _bind_outputs(call, out)
+        if given is not None:
+            call.given_tokens = given.data_ptr()
+        self._launch(call)
+
+    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
+        call, slots, drafts = self._call_for(Mode.ENGINE, inputs.logits), inputs.slots, inputs.drafts
+        call.batch_size, call.batch_nodes = out.tokens.shape
+        call.table_num_slots = inputs.num_slots
+        call.columns, call.engine_length_bias = with_count(inputs.columns), inputs.length_bias
+        if slots is not None:
+            call.batch_slots, call.engine_slots_are_wide = slots.data_ptr(), slots.dtype is torch.int64
+        _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        if drafts is not None:
+            call.logits_first_rows, call.drafts_count = drafts.first_rows.data_ptr(), call.batch_nodes - 1
+            call.drafts_ids, call.engine_num_inputs = drafts.input_ids.data_ptr(), drafts.input_ids.shape[0]
+            if drafts.input_indices is not None:
+                call.engine_input_indices = drafts.input_indices.data_ptr()
+            if drafts.logits is not None:
+                _bind_draft_rows(call, drafts.logits, are_logits=True)
+        call.engine_failures = inputs.failures.data_ptr()
+        _bind_engine_outputs(call, out)
+        self._launch(call, call.drafts_rows)
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:
-        launch = self._extension.Launch.from_buffer_copy(self._base)
-        launch.slots, launch.num_entries = slots.data_ptr(), len(slots)
-        launch.indirection = out.data_ptr()
-        launch.num_rows, launch.num_columns = out.shape
-        self._call(self._extension.trace_beams, launch)
+        call = self._extension.Call.from_buffer_copy(self._base)
+        call.batch_slots, call.batch_size = slots.data_ptr(), len(slots)
+        self._invoke(self._extension.trace_beams, call, out.data_ptr(), *out.shape)
 
-    def _call(self, function: Any, launch: Any) -> None:
-        launch.stream = torch._C._cuda_getCurrentRawStream(launch.device)
-        error = function(ctypes.addressof(launch))
-        if error is not None:
-            raise RuntimeError(
-                f"the CUDA extension failed on {torch.cuda.get_device_name(self._device)}: {error.decode()}. "
-                f"It was built for {self._extension.architectures}; TRT_SAMPLER_CUDA_ARCHS sets that at install time."
-            )
+    def make_mailbox(self, size: int) -> CudaMailbox:
+        return CudaMailbox(size, self._device)
+
+    def wait_for_launches(self, *, own_stream: bool) -> None:
+        if (own_stream or self._used_other_streams) and not torch.cuda.is_current_stream_capturing():
+            with suppress(RuntimeError):
+                torch.cuda.synchronize(self._device)
+
+    def _call_for(self, mode: Mode, logits: Tensor) -> Any:
+        call = self._extension.Call.from_buffer_copy(self._base)
+        call.batch_mode = mode
+        call.logits_data, call.logits_stride, call.logits_dtype = (
+            logits.data_ptr(),
+            logits.stride(0),
+            DTYPES[logits.dtype],
+        )
+        call.logits_num_rows, call.host_logits_width = logits.shape
+        return call
+
+    def _call_for_slots(self, mode: Mode, inputs: StepInputs) -> Any:
+        call = self._call_for(mode, inputs.logits)
+        call.batch_slots, call.batch_size = inputs.slots.data_ptr(), inputs.slots.shape[0]
+        call.host_vocab_offset = inputs.vocab_offset
+        if inputs.logits_rows is not None:
+            call.logits_first_rows = inputs.logits_rows.data_ptr()
+        if inputs.draft_ids is not None:
+            call.drafts_ids, call.drafts_count = inputs.draft_ids.data_ptr(), inputs.draft_ids.shape[1]
+            call.batch_nodes = inputs.num_nodes
+            if inputs.draft_parents is not None:
+                call.drafts_parents = inputs.draft_parents.data_ptr()
+        return call
+
+    def _launch(self, call: Any, has_distributions: bool = False) -> None:
+        if has_distributions and self._verifies_blocks:
+            call.batch_weighs = True
+            self._invoke(self._extension.launch, call)
+            call.batch_weighs = False
+        self._invoke(self._extension.launch, call)
+
+    def _invoke(self, function: Any, call: Any, *arguments: int) -> None:
+        call.host_stream = stream = current_stream(self._index)
+        if stream != self._own_stream:
+            self._used_other_streams = True
+        if error := function(addressof(call), *arguments):
+            name = torch.cuda.get_device_name(self._device)
+            raise RuntimeError(f"the CUDA extension failed on {name}: {self._extension.explain(error)}")
 
     def _prove(self) -> None:
-        slots = torch.full((1,), -1, dtype=torch.int32, device=self._device)
-        logits = torch.zeros(1, self._base.vocab_size, dtype=torch.float32, device=self._device)
-        self.run(Job(Mode.SAMPLE, StepInputs(logits=logits, slots=slots), StepOutputs(new_tokens=slots.clone())))
-        self.trace_beams(slots, slots.clone()[None])
-        if self._base.num_slots:  # a stateless call, which has none, must not wait even the first time
+        logits = torch.zeros(1, self._base.table_vocab_size, dtype=torch.float32, device=self._device)
+        padding = torch.full((1,), -1, dtype=torch.int32, device=self._device)
+        out = StepOutputs(new_tokens=padding.clone())
+        self.sample_rows(logits, constant("flags", 0), out)
+        if self._base.table_records:
+            self.sample(StepInputs(logits=logits, slots=padding), out)
+            self.propose(Mode.PROPOSE_SHARED, StepInputs(logits=logits, slots=padding), out.new_tokens)
+            self.trace_beams(padding, out.new_tokens[None])
+        if self._base.table_num_slots:  # `sample_logits` has none, and must not wait even the first time
             torch.cuda.current_stream(self._device).synchronize()
 
 
-def _bind_outputs(launch: Any, out: StepOutputs) -> None:
-    launch.new_tokens = out.new_tokens.data_ptr()
+def _bind_given(call: Any, bitmask: Tensor | None, processed: Tensor | None, processed_rows: Tensor | None) -> None:
+    if bitmask is not None:
+        call.given_bitmask, call.given_bitmask_stride = bitmask.data_ptr(), bitmask.shape[1]
+    if processed is not None and processed_rows is not None:
+        call.given_processed, call.given_num_processed = processed.data_ptr(), len(processed)
+        call.given_processed_rows = processed_rows.data_ptr()
+
+
+def _bind_outputs(call: Any, out: StepOutputs) -> None:
+    call.out_new_tokens = out.new_tokens.data_ptr()
     if out.status is not None:
-        launch.status = out.status.data_ptr()
+        call.out_status = out.status.data_ptr()
     if out.accepted_tokens is not None:
-        launch.accepted_tokens = out.accepted_tokens.data_ptr()
+        call.out_accepted_tokens = out.accepted_tokens.data_ptr()
     if out.accepted_nodes is not None:
-        launch.accepted_nodes = out.accepted_nodes.data_ptr()
+        call.out_accepted_nodes = out.accepted_nodes.data_ptr()
     if out.scores is not None:
-        launch.scores, launch.scores_width, launch.num_top = (
+        call.out_scores, call.out_scores_width, call.out_num_top = (
             out.scores.data_ptr(),
             out.scores.shape[1],
             out.num_top,
         )
     if out.kept_ids is not None:
-        launch.kept_ids, launch.kept_width = out.kept_ids.data_ptr(), out.kept_ids.shape[1]
+        call.out_kept_ids, call.out_kept_width = out.kept_ids.data_ptr(), out.kept_ids.shape[1]
     if out.beams is not None:
-        launch.beams = out.beams.data_ptr()
+        call.out_beams = out.beams.data_ptr()
 
 
-def _bind_drafts(launch: Any, batch: StepInputs) -> Tensor | None:
+def _bind_engine_outputs(call: Any, out: EngineOutputs) -> None:
+    call.engine_tokens = out.tokens.data_ptr()
+    call.engine_counts, call.engine_rejected = out.counts.data_ptr(), out.rejected.data_ptr()
+    if out.logprob_ids is not None and out.logprobs is not None and out.ranks is not None:
+        call.engine_logprob_ids, call.engine_logprobs = out.logprob_ids.data_ptr(), out.logprobs.data_ptr()
+        call.engine_ranks, call.engine_logprobs_width = out.ranks.data_ptr(), out.logprobs.shape[1]
+    if out.kept_counts is not None and out.kept_ids is not None and out.kept_masks is not None:
+        call.engine_kept_counts, call.engine_kept_masks = out.kept_counts.data_ptr(), out.kept_masks.data_ptr()
+        call.engine_kept_ids, call.engine_kept_width = out.kept_ids.data_ptr(), out.kept_ids.shape[1]
+
+
+def _bind_draft_rows(call: Any, rows: Tensor, *, are_logits: bool) -> None:
+    call.drafts_rows, call.drafts_dtype, call.drafts_width = rows.data_ptr(), DTYPES[rows.dtype], rows.shape[2]
+    call.drafts_entry_stride, call.drafts_stride = rows.stride()[:2]
+    call.drafts_rows_are_logits = are_logits
+
+
+def _bind_distributions(call: Any, inputs: StepInputs) -> Tensor | None:
     """Returns the table of addresses that it made, if any, for the caller to hold until the launch."""
-    assert batch.draft_ids is not None
-    launch.draft_ids, launch.num_drafts = batch.draft_ids.data_ptr(), batch.draft_ids.shape[1]
-    if batch.draft_parents is not None:
-        launch.draft_parents = batch.draft_parents.data_ptr()
-    if batch.draft_columns is not None:
-        launch.draft_columns = batch.draft_columns.data_ptr()
-    given = batch.draft_distributions
+    if inputs.draft_columns is not None:
+        call.drafts_columns = inputs.draft_columns.data_ptr()
+    given = inputs.draft_distributions
     if isinstance(given, Tensor):
-        launch.draft_rows, launch.draft_dtype, launch.draft_width = (
-            given.data_ptr(),
-            _DTYPES[given.dtype],
-            given.shape[2],
-        )
-        launch.draft_entry_stride, launch.draft_stride = given.stride()[:2]
-        launch.draft_rows_are_logits = batch.draft_probs is None
+        _bind_draft_rows(call, given, are_logits=inputs.draft_probs is None)
     elif given is not None and any(rows is not None for rows in given):
-        launch.draft_dtype = _DTYPES[torch.float32]
-        launch.draft_width = launch.draft_stride = next(rows.shape[1] for rows in given if rows is not None)
+        call.drafts_dtype = DTYPES[torch.float32]
+        call.drafts_width = call.drafts_stride = next(rows.shape[1] for rows in given if rows is not None)
         pairs = [value for rows in given for value in ((0, 0) if rows is None else (rows.data_ptr(), len(rows)))]
-        addresses = upload(pairs, batch.draft_ids.device, torch.int64)
-        launch.draft_addresses = addresses.data_ptr()
+        addresses = upload(pairs, inputs.slots.device, torch.int64)
+        call.drafts_addresses = addresses.data_ptr()
         return addresses
     return None
-
-
-def _bind_settings(launch: Any, settings: RowSettings) -> None:
-    for name in ("temperature", "top_k", "top_p", "min_p"):
-        value = getattr(settings, name)
-        if isinstance(value, Tensor):
-            setattr(launch, f"{name}_rows", value.data_ptr())
-        else:
-            setattr(launch, name, value)
-    launch.flags = settings.flags
-    if settings.seed is not None and settings.offset is not None:
-        launch.seeds, launch.offsets, launch.num_seeds = (
-            settings.seed.data_ptr(),
-            settings.offset.data_ptr(),
-            len(settings.seed),
-        )
-
-
-def _structure(fields: list[list[str]]) -> type[ctypes.Structure]:
-    return type("Launch", (ctypes.Structure,), {"_fields_": [(name, _C_TYPES[kind]) for name, kind, _ in fields]})
-
-
-def _check_agreement(described: dict[str, list[list[str]]], launch: Any) -> None:
-    """A library built from other sources must fail here, and not by misreading a record or overrunning a list."""
-    constants = {name: float(value) for name, value in described.get("Constant", ())}
-    found: dict[str, object] = {name: constants.get(name) for name in _CONSTANTS} | {
-        "Launch": [(name, int(offset)) for name, _, offset in described["Launch"]],
-        "Header": [(name, _C_TYPES[kind], int(offset)) for name, kind, offset in described["Header"]],
-    }
-    expected: dict[str, object] = _CONSTANTS | {
-        "Launch": [(name, getattr(launch, name).offset) for name, _ in launch._fields_],
-        "Header": [(field[0], field[1], getattr(Header, field[0]).offset) for field in Header._fields_],
-    }
-    for group in described.keys() - {"Architecture", "Constant", *found}:
-        found[group] = [(name, int(value)) for name, value in described[group]]
-        expected[group] = [(member.name, member.value) for member in getattr(layout, group, ())]
-    for group in found:
-        if found[group] != expected[group]:
-            raise RuntimeError(f"the CUDA extension is from another version: its {group} differs. {_REBUILD}")

@@ -66,6 +66,7 @@ def boolean(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    value = bool(value) if isinstance(value, np.bool_) else value
     for option in options:
         if isinstance(value, type(option)) and value == option:  # a string enum will do, but not 1 for True
             return option
@@ -84,6 +85,29 @@ def integers(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> tupl
     if set(map(type, values)) <= {int} and (not values or low <= min(values) <= max(values) <= high):
         return tuple(values)  # long prompts take this path, which has no Python-level loop
     return tuple(integer(f"{name}[{i}]", item, low, high) for i, item in enumerate(values))
+
+
+def some_integers(name: str, value: Any, low: int = 0) -> tuple[int, ...]:
+    values = integers(name, value, low)
+    if not values:
+        raise ValueError(f"{name} must not be empty, got {value!r}")
+    return values
+
+
+def id_or_ids(name: str, value: Any) -> int | tuple[int, ...]:
+    return integer(name, value) if _is_scalar(value) else integers(name, value)
+
+
+def words(name: str, value: Any) -> tuple[int | tuple[int, ...], ...]:
+    """A word is an id, or a sequence of ids."""
+    return tuple(
+        (integer if _is_scalar(word) else some_integers)(f"{name}[{i}]", word)
+        for i, word in enumerate(items(name, value))
+    )
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
 
 
 def in_vocabulary(name: str, largest_id: int, vocab_size: int) -> None:

@@ -10,4 +10,7 @@ BEAM_SEARCH_PAD_TOKEN = -1
 """Marks a dead beam, or a position that a beam has not reached."""
 
 MAX_VOCAB_SIZE = 1 << 20
-"""Token ids take 20 bits in the kernel's packed words."""
+"""Token ids take 20 bits where the kernel packs them."""
+
+MAX_SORTED = 2048
+"""A row's sorted list in the kernel holds this many tokens, which bounds every "best n"."""

@@ -20,3 +20,10 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) 
     host = staging(shape, device, dtype)
     host.numpy()[...] = values
     return host.to(device, non_blocking=True)
+
+
+def snapshot(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor on `device` with the values of now, even if the caller then writes to pinned memory."""
+    if tensor.is_cpu and device.type == "cuda":
+        return staging(tensor.shape, device, dtype).copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device, dtype, non_blocking=device.type == "cuda").contiguous()

@@ -4,22 +4,27 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import lru_cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from trt_sampler import stateless
-from trt_sampler.args import MAX_SORTED, Args
+from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
+from trt_sampler.features import Flag, candidates_needed
+from trt_sampler.features.scores import NEEDS_KEPT_SET
 from trt_sampler.integrations.collective import Collective, Group, as_collective, broadcast_seed, stack_integers
 from trt_sampler.integrations.shard_scores import write_shard_scores
-from trt_sampler.layout import Flag, RowError, top_k_or_off
-from trt_sampler.params import SamplingParams
+from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.sampler.batch import Plan
+from trt_sampler.sampler.batch import Batch
+from trt_sampler.sampler.processors import require_processed_rows
+from trt_sampler.state.table import Summary
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_inputs, check_logits, check_outputs
 
@@ -27,7 +32,6 @@ __all__ = ["Collective", "ShardedSampler", "broadcast_seed"]
 
 _MIN_CANDIDATES = 2  # the winner of the shard's race, and its best token
 _WHOLE_ROW = 0  # in place of a number of candidates
-_SCORED = int(Flag.LOGPROBS | Flag.RAW_LOGPROB | Flag.ENTROPY)
 
 
 class ShardedSampler(TorchSampler):
@@ -60,13 +64,8 @@ class ShardedSampler(TorchSampler):
         self._widths = self._agree_on_widths(args, checks.integer("shard_width", shard_width))
         self._width = self._widths[self._collective.rank]
         self.vocab_offset = sum(self._widths[: self._collective.rank])
-        self._candidates: dict[int, int] = {}  # how many each slot needs from a shard
         super().__init__(broadcast_seed(args, self._collective), draft_to_target=draft_to_target)
-        stateless.kernels_for(self.device, max(self._width, 1))
-
-    def add_request(self, request: Request) -> None:
-        super().add_request(request)
-        self._candidates.update(dict.fromkeys(request.slots, self._candidates_for(request.params)))
+        stateless.backend_for(self.device, max(self._width, 1))
 
     def step(self, batch: StepInputs, out: StepOutputs) -> None:
         """As `TorchSampler.step`, on this rank's columns. It allocates, and never waits for the device.
@@ -78,59 +77,55 @@ class ShardedSampler(TorchSampler):
         if batch.vocab_offset not in (0, self.vocab_offset):
             raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
         check_outputs(out, len(batch.slots), batch.num_nodes, self.device)
-        batch = replace(batch, logits=self._own_columns(batch.logits), vocab_offset=self.vocab_offset)
-        needs = self._route(batch)
+        require_processed_rows(batch, self.core.table)
+        self.core.before_unseen_commit()
+        self._sample(batch, out)
+
+    def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
+        """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
+        return super().score_prompt(request, self._gather(self._own_columns(logits)), start=start)
+
+    def _checked_logits(self, logits: Tensor, rows: int) -> Tensor:
+        return self._own_columns(check_logits(logits, rows, 0, self.device))
+
+    def _sample(self, inputs: StepInputs, out: StepOutputs) -> None:
+        inputs = replace(inputs, logits=self._own_columns(inputs.logits), vocab_offset=self.vocab_offset)
+        needs = self._route(inputs)
         whole = [entry for entry, need in enumerate(needs) if need == _WHOLE_ROW]
         if not needs:
             return
-        if not whole or not len(batch.logits):
-            self._step_by_candidates(batch, max(_MIN_CANDIDATES, *needs), out)
+        if not whole or not len(inputs.logits):
+            self._step_by_candidates(inputs, max(_MIN_CANDIDATES, *needs), out)
             return
         entries = upload(whole, self.device, torch.int64)
         if len(whole) == len(needs):
-            super().step(self._gathered(batch, entries), out)
+            self.core.sample(self._gathered(inputs, entries), out)
             return
-        self._step_by_candidates(replace(batch, slots=batch.slots.index_fill(0, entries, -1)), max(needs), out)
+        self._step_by_candidates(replace(inputs, slots=inputs.slots.index_fill(0, entries, -1)), max(needs), out)
         parts = {field.name: getattr(out, field.name) for field in fields(out)}
         spare = {name: torch.empty_like(part) for name, part in parts.items() if isinstance(part, Tensor)}
-        super().step(self._gathered(batch, entries), StepOutputs(num_top=out.num_top, **spare))
+        self.core.sample(self._gathered(inputs, entries), StepOutputs(num_top=out.num_top, **spare))
         for name, part in spare.items():
             source, target = (
                 t.T if name == "status" else t.unflatten(0, (len(needs), -1)) for t in (part, parts[name])
             )
             target.index_copy_(0, entries, source.index_select(0, entries))
 
-    def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
-        """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
-        return super().score_prompt(request, self._gather(self._own_columns(logits)), start=start)
-
-    @property
-    def _min_logits_width(self) -> int:
-        return 0  # `_own_columns` checks it
-
-    def _run_planned(self, batch: StepInputs, out: StepOutputs) -> None:
-        self.step(batch, out)
-
-    def _run_processors(self, batch: StepInputs, plan: Plan) -> dict[int, str]:
+    def _run_processors(self, inputs: StepInputs, batch: Batch) -> dict[int, str]:
         rows = [
             row
-            for request, first in zip(plan.requests, plan.first_rows, strict=True)
+            for request, first in zip(batch.requests, batch.first_rows, strict=True)
             if request.logits_processors
             for row in range(first, first + request.num_rows)
         ]
         if not rows:
             return {}
         index = upload(rows, self.device, torch.int64)
-        whole = replace(batch, logits=batch.logits.new_empty(plan.num_rows, self.vocab_size))
-        whole.logits.index_copy_(0, index, self._gather(self._own_columns(batch.logits).index_select(0, index)))
-        failures = super()._run_processors(whole, plan)
-        batch.processed_logits, batch.processed_rows = whole.processed_logits, whole.processed_rows
+        whole = replace(inputs, logits=inputs.logits.new_empty(batch.num_rows, self.vocab_size))
+        whole.logits.index_copy_(0, index, self._gather(self._own_columns(inputs.logits).index_select(0, index)))
+        failures = super()._run_processors(whole, batch)
+        inputs.processed_logits, inputs.processed_rows = whole.processed_logits, whole.processed_rows
         return failures
-
-    def _release(self, request: Request) -> None:
-        super()._release(request)
-        for slot in request.slots:
-            del self._candidates[slot]
 
     def _agree_on_widths(self, args: Args, shard_width: int) -> list[int]:
         """Each shard's width without padding. Every rank sees the same facts, so all raise or none does."""
@@ -151,106 +146,97 @@ class ShardedSampler(TorchSampler):
             raise ValueError(f"logits must have this rank's {self._width} columns, got shape {list(logits.shape)}")
         return logits.detach()[:, : self._width]
 
-    def _candidates_for(self, params: SamplingParams) -> int:
-        wants_kept_set = params.return_kept_ids or (params.wants_scores and params.logprobs_mode == "processed")
-        if params.use_beam_search or wants_kept_set:
-            return _WHOLE_ROW
-        if params.greedy:
-            return _MIN_CANDIDATES
-        if top_k := top_k_or_off(params.top_k, self.vocab_size):
-            return top_k if top_k <= self._max_top_k else _WHOLE_ROW
-        unfiltered = params.top_p in (None, 1) and params.top_p_decay in (None, 1) and not params.min_p
-        return _MIN_CANDIDATES if unfiltered else _WHOLE_ROW
-
-    def _route(self, batch: StepInputs) -> list[int]:
+    def _route(self, inputs: StepInputs) -> list[int]:
         """For each entry, how many candidates it needs from a shard, or `_WHOLE_ROW`."""
-        size, rule = len(batch.slots), self.args.acceptance
-        given = batch.draft_distributions
-        relaxed, weighed = rule == "relaxed" and batch.num_nodes > 1, rule != "strict" and given is not None
-        if batch.host_slots is None:
+        size, rule, held = len(inputs.slots), Acceptance.named(self.args.acceptance), self.core.table.held
+        given = inputs.draft_distributions
+        relaxed, weighed = (
+            rule is Acceptance.RELAXED and inputs.num_nodes > 1,
+            rule.by_probability and given is not None,
+        )
+        if inputs.host_slots is None:
             if relaxed or weighed:
                 raise ValueError("drafts that are not verified strictly need a gather: give StepInputs.host_slots")
             return [self._max_top_k] * size
-        if len(batch.host_slots) != size:
-            raise ValueError(f"host_slots must list the {size} slots, got {len(batch.host_slots)}")
+        if len(inputs.host_slots) != size:
+            raise ValueError(f"host_slots must list the {size} slots, got {len(inputs.host_slots)}")
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise ValueError("a graph cannot follow routing on the host: leave out StepInputs.host_slots")
-        needs = [self._candidates.get(slot, _MIN_CANDIDATES) for slot in batch.host_slots]
+        needs = [_candidates_for(held.get(slot), self._max_top_k) for slot in inputs.host_slots]
         if relaxed or weighed:
-            for entry, slot in enumerate(batch.host_slots):
-                holder = self._holders.get(slot)
+            for entry, slot in enumerate(inputs.host_slots):
                 has_distribution = isinstance(given, Tensor) or (given is not None and given[entry] is not None)
-                if holder and (relaxed or (has_distribution and not holder.params.greedy)):
+                if slot in held and (relaxed or (has_distribution and held[slot].flags & Flag.TEMPERATURE)):
                     needs[entry] = _WHOLE_ROW
         return needs
 
-    def _step_by_candidates(self, batch: StepInputs, count: int, out: StepOutputs) -> None:
-        size, nodes = len(batch.slots), batch.num_nodes
-        batch = replace(batch, draft_probs=None, draft_logits=None)
-        candidates = batch.slots.new_empty(size * nodes, 1 + count, 2)
+    def _step_by_candidates(self, inputs: StepInputs, count: int, out: StepOutputs) -> None:
+        size, nodes = len(inputs.slots), inputs.num_nodes
+        inputs = replace(inputs, draft_probs=None, draft_logits=None)
+        candidates = inputs.slots.new_empty(size * nodes, 1 + count, 2)
         if self._width:
-            self.nominate(batch, candidates)
+            self.core.backend.nominate(inputs, candidates)
         else:
             candidates.zero_()
         if out.scores is None:
-            self.commit(batch, self._collective.stack(candidates), out)
+            self.core.backend.elect(inputs, self._collective.stack(candidates), out)
             return
-        flags, temperature, named_at = self._table.read(batch.slots, "flags", "temperature", "named_at")
-        if batch.host_slots is None:
-            processed = (flags & int(Flag.PROCESSED) != 0) & (flags & _SCORED != 0)
-            unserved = processed | (flags & int(Flag.KEPT_IDS) != 0)
+        flags, temperature, named_at = self.core.table.read(inputs.slots, "score_flags", "temperature", "named_ids")
+        if inputs.host_slots is None:
+            unserved = flags & NEEDS_KEPT_SET != 0
             candidates[:, 0, 1].view(size, nodes).masked_fill_(unserved[:, None], int(RowError.NEEDS_GATHER))
         if nodes > 1:
             missing = [name for name in ("accepted_tokens", "accepted_nodes") if getattr(out, name) is None]
-            out = replace(out, **{name: batch.slots.new_empty(size, nodes) for name in missing})  # type: ignore[arg-type]
-        self.commit(batch, self._collective.stack(candidates), out)
-        if self._wants_scores(batch):
-            tempered = (flags & int(Flag.TEMPERED) != 0) & (temperature > 0)
-            self._write_scores(batch, temperature.where(tempered, 1.0), named_at, out)
+            out = replace(out, **{name: inputs.slots.new_empty(size, nodes) for name in missing})  # type: ignore[arg-type]
+        self.core.backend.elect(inputs, self._collective.stack(candidates), out)
+        if self._wants_scores(inputs):
+            tempered = (flags & int(Score.TEMPERED) != 0) & (temperature > 0)
+            self._write_scores(inputs, temperature.where(tempered, 1.0), named_at // 4, out)
 
-    def _wants_scores(self, batch: StepInputs) -> bool:
+    def _wants_scores(self, inputs: StepInputs) -> bool:
         """Whether an entry that candidates serve may have asked for any."""
-        return batch.host_slots is None or any(
-            self._candidates.get(slot) and self._holders[slot]._score_needs for slot in batch.host_slots
-        )
+        if inputs.host_slots is None:
+            return True
+        summaries = filter(None, map(self.core.table.held.get, inputs.host_slots))
+        return any(held.score_flags and _candidates_for(held, self._max_top_k) for held in summaries)
 
-    def _write_scores(self, batch: StepInputs, temperature: Tensor, named_at: Tensor, out: StepOutputs) -> None:
-        size, nodes, records = len(batch.slots), batch.num_nodes, self._table.records
+    def _write_scores(self, inputs: StepInputs, temperature: Tensor, named_at: Tensor, out: StepOutputs) -> None:
+        size, nodes, records = len(inputs.slots), inputs.num_nodes, self.core.table.records
         tokens = out.new_tokens
         if nodes > 1:
             assert out.accepted_nodes is not None
             assert out.accepted_tokens is not None
             places = out.accepted_nodes.long() % (nodes + 1)  # -1 goes to a spare column
             tokens = tokens.new_zeros(size, nodes + 1).scatter_(1, places, out.accepted_tokens)[:, :nodes]
-        words = named_at[:, None] + torch.arange(out.named_logprobs.shape[1], device=self.device)
-        slots = batch.slots.long().clamp(0, len(records) - 1)
-        named = records[slots[:, None], words.clamp(max=records.shape[1] - 1)]
+        places_of_named = named_at[:, None] + torch.arange(out.named_logprobs.shape[1], device=self.device)
+        slots = inputs.slots.long().clamp(0, len(records) - 1)
+        named = records[slots[:, None], places_of_named.clamp(max=records.shape[1] - 1)]
         ids = torch.cat([tokens.reshape(-1, 1), named.repeat_interleave(nodes, 0)], 1).long()
-        shard = batch.logits
+        shard = inputs.logits
         if not shard.numel():
             shard = shard.new_full((size * nodes, 1), -math.inf)
-        elif batch.logits_rows is not None:
-            shard = shard.index_select(0, _node_rows(batch.logits_rows, nodes).clamp(0, len(shard) - 1))
+        elif inputs.logits_rows is not None:
+            shard = shard.index_select(0, _node_rows(inputs.logits_rows, nodes).clamp(0, len(shard) - 1))
         write_shard_scores(self._collective, shard, self.vocab_offset, ids, temperature.repeat_interleave(nodes), out)
 
-    def _gathered(self, batch: StepInputs, entries: Tensor) -> StepInputs:
+    def _gathered(self, inputs: StepInputs, entries: Tensor) -> StepInputs:
         """The step of these entries alone, on their whole rows. The other entries become padding."""
-        nodes, unused = batch.num_nodes, torch.full_like(batch.slots, -1)
-        slots = unused.index_copy(0, entries, batch.slots.index_select(0, entries))
-        first = entries * nodes if batch.logits_rows is None else batch.logits_rows.index_select(0, entries)
+        nodes, unused = inputs.num_nodes, torch.full_like(inputs.slots, -1)
+        slots = unused.index_copy(0, entries, inputs.slots.index_select(0, entries))
+        first = entries * nodes if inputs.logits_rows is None else inputs.logits_rows.index_select(0, entries)
         wanted = _node_rows(first, nodes)
-        rows = wanted.clamp(0, len(batch.logits) - 1)
+        rows = wanted.clamp(0, len(inputs.logits) - 1)
         missing = rows != wanted
         places = torch.arange(0, len(rows), nodes, dtype=torch.int32, device=self.device)
         return replace(
-            batch,
+            inputs,
             # A draft whose row the caller left out must fail, and not be verified against another's.
-            logits=self._gather(batch.logits.index_select(0, rows).masked_fill_(missing[:, None], math.nan)),
+            logits=self._gather(inputs.logits.index_select(0, rows).masked_fill_(missing[:, None], math.nan)),
             vocab_offset=0,
             slots=slots,
             logits_rows=unused.index_copy(0, entries, places.masked_fill(missing[::nodes], -1)),
-            bitmask=None if batch.bitmask is None else batch.bitmask.index_select(0, rows),
-            processed_rows=None if batch.processed_rows is None else batch.processed_rows.index_select(0, rows),
+            bitmask=None if inputs.bitmask is None else inputs.bitmask.index_select(0, rows),
+            processed_rows=None if inputs.processed_rows is None else inputs.processed_rows.index_select(0, rows),
         )
 
     def _gather(self, shard: Tensor) -> Tensor:
@@ -258,6 +244,15 @@ class ShardedSampler(TorchSampler):
         padded[:, : self._width] = shard
         stacked = self._collective.stack(padded)
         return torch.cat([part[:, :width] for part, width in zip(stacked, self._widths, strict=True)], 1)
+
+
+@lru_cache(maxsize=4096)
+def _candidates_for(held: Summary | None, most: int) -> int:
+    """How many candidates a slot needs from each shard, or `_WHOLE_ROW`."""
+    if held is None:
+        return _MIN_CANDIDATES
+    count = candidates_needed(held.flags, held.top_k)
+    return _WHOLE_ROW if count is None or count > most or held.score_flags & NEEDS_KEPT_SET else count
 
 
 def _node_rows(first_rows: Tensor, nodes: int) -> Tensor:

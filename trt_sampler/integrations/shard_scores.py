@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from trt_sampler.integrations.collective import Collective
-from trt_sampler.layout import Flag, ScoreColumn
-from trt_sampler.stateless import run_rows
-from trt_sampler.step import RowSettings, StepOutputs
+from trt_sampler.layout import Score, ScoreColumn
+from trt_sampler.stateless import score_rows
+from trt_sampler.step import StepOutputs
 
-_FLAGS = Flag.LOGPROBS | Flag.TEMPERED | Flag.RAW_LOGPROB | Flag.ENTROPY
+_FLAGS = Score.LOGPROBS | Score.TEMPERED | Score.RAW_LOGPROB | Score.ENTROPY
 
 
 def write_shard_scores(
@@ -60,7 +60,7 @@ def write_shard_scores(
 def _summarize(shard: Tensor, offset: int, ids: Tensor, temperature: Tensor, num_top: int) -> Tensor:
     """One fp32 row of statistics for each row. Ids have 20 bits, so fp32 holds them exactly."""
     best = shard.argmax(1)
-    own = run_rows(shard, RowSettings(temperature=temperature, flags=_FLAGS), num_top, best.int())
+    own = score_rows(shard, best.int(), temperature, _FLAGS, num_top)
     assert own.scores is not None
     # The best token's logprob is minus the log-sum. A shard with no finite logit has NaN, and no mass.
     raw_logprobs = own.scores.view(torch.float32)[:, ScoreColumn.RAW_LOGPROB]

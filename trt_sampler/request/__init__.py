@@ -1,6 +1,7 @@
 """What callers hold: a request and its outputs."""
 
 from trt_sampler.request.outputs import KeptSet, SequenceOutput
-from trt_sampler.request.request import LogitsProcessor, Request
+from trt_sampler.request.request import Request
+from trt_sampler.request.state import LogitsProcessor
 
 __all__ = ["KeptSet", "LogitsProcessor", "Request", "SequenceOutput"]

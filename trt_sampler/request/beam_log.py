@@ -1,29 +1,44 @@
 """The host's record of a beam search. Steps are stored as they arrive; paths are traced when read."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
-from trt_sampler.layout import BeamColumn, FinishReason, ScoreColumn
+from trt_sampler.layout import BeamColumn, FinishReason
 from trt_sampler.params import SamplingParams
-from trt_sampler.request.outputs import SequenceOutput
+from trt_sampler.request.scores import TokenScores, decode_for
+from trt_sampler.request.sequence import Generated, Sequence
 from trt_sampler.state.progress import Progress
 
 
 @dataclass(frozen=True)
 class BeamStep:
-    """One request's part of a step's outputs, with a row for each of its slots."""
+    """One request's part of a step's outputs, with a row for each of its slots.
+
+    columns: as in `BeamColumn`.
+    scores:  by parent, as rows of `StepOutputs.scores` or already decoded.
+    """
 
     tokens: np.ndarray
     parents: np.ndarray
-    beams: np.ndarray
-    scores: np.ndarray | None
+    columns: np.ndarray
+    scores: np.ndarray | dict[int, TokenScores] | None
+    is_last: bool
+
+    def floats(self, column: BeamColumn) -> np.ndarray:
+        return self.columns.view(np.float32)[:, column]
+
+    def scores_of(self, parent: int, params: SamplingParams) -> TokenScores:
+        assert self.scores is not None
+        scores = self.scores[parent]
+        return scores if isinstance(scores, TokenScores) else decode_for(params, scores.tobytes())
 
 
 @dataclass(frozen=True)
-class _Tip:
+class Tip:
     """The last token of a path."""
 
     score: float
@@ -35,46 +50,74 @@ class _Tip:
     reason: FinishReason | None
 
 
+class BeamPath:
+    """The sequence that ends at a tip."""
+
+    def __init__(self, params: SamplingParams, index: int, steps: list[BeamStep], tip: Tip) -> None:
+        self.params, self.index, self.finish_reason = params, index, tip.reason
+        self.beam: tuple[float, float] | None = (tip.cumulative, tip.score)
+        self._steps, self._tip = steps, tip
+
+    def __len__(self) -> int:
+        return self._tip.step + 1
+
+    def tokens_from(self, start: int) -> list[int]:
+        return [token for _, _, token, _ in self._back_to(start)][::-1]
+
+    def scores_from(self, start: int) -> list[TokenScores]:
+        """The parent's row knows the best n, but not which was taken."""
+        path = self._back_to(start) if self.params.wants_scores else ()
+        return [replace(step.scores_of(parent, self.params), logprob=logprob) for step, parent, _, logprob in path][
+            ::-1
+        ]
+
+    def kept_ids_from(self, start: int) -> list[list[int]]:
+        return []
+
+    def _back_to(self, start: int) -> Iterator[tuple[BeamStep, int, int, float]]:
+        """From the tip backwards: each step, with the path's parent, token and logprob in it."""
+        tip = self._tip
+        parent, token, logprob = tip.parent, tip.token, tip.logprob
+        for at in range(tip.step, start - 1, -1):
+            step = self._steps[at]
+            if at < tip.step:
+                token, logprob = int(step.tokens[parent]), float(step.floats(BeamColumn.LOGPROB)[parent])
+                parent = int(step.parents[parent])
+            yield step, parent, token, logprob
+
+
 class BeamLog:
-    def __init__(self, params: SamplingParams) -> None:
+    """steps:    those that have been delivered. Nothing but an append changes it.
+    launched: their count, with those in flight.
+    """
+
+    def __init__(
+        self, params: SamplingParams, steps: list[BeamStep] | None = None, hypotheses: list[Tip] | None = None
+    ) -> None:
         self._params = params
-        self.steps: list[BeamStep] = []
-        self.launched = 0
-        self._hypotheses: list[_Tip] = []
-        self._done = False
+        self.steps = steps or []
+        self.launched = len(self.steps)
+        self._ranked = len(self.steps), hypotheses or []  # how many steps have been searched for them
 
     @property
     def num_rows(self) -> int:
         return self._params.beam_width(self.launched - 1) if self.launched else 1
 
-    def add(self, step: BeamStep, *, last: bool) -> None:
-        self._done = last
-        self.steps.append(step)
-        ended = step.beams[step.beams[:, BeamColumn.ENDED_REASON] != 0]
-        if not len(ended):
-            return
-        for ints, floats in zip(ended.tolist(), ended.view(np.float32).tolist(), strict=True):
-            self._hypotheses.append(
-                _Tip(
-                    floats[BeamColumn.ENDED_SCORE],
-                    floats[BeamColumn.ENDED_CUMULATIVE],
-                    len(self.steps) - 1,
-                    ints[BeamColumn.ENDED_PARENT],
-                    ints[BeamColumn.ENDED_TOKEN],
-                    floats[BeamColumn.ENDED_LOGPROB],
-                    FinishReason(ints[BeamColumn.ENDED_REASON]),
-                )
-            )
-        self._hypotheses = _best(self._hypotheses, self._params.num_slots)
+    def hypotheses(self) -> list[Tip]:
+        """The best of the paths that have ended."""
+        searched, tips = self._ranked
+        ended = [tip for at in range(searched, len(self.steps)) for tip in self._ended(at)]
+        self._ranked = len(self.steps), _best(tips + ended, self._params.num_slots) if ended else tips
+        return self._ranked[1]
 
-    def outputs(self, reason: FinishReason | None) -> list[SequenceOutput]:
+    def best(self, reason: FinishReason | None) -> list[Generated]:
         """The best `n`. Until the search is done, running beams compete too, and carry `reason`."""
         if not self.steps:
-            empty = SequenceOutput(self._params, 0, [])
-            empty.finish_reason, empty._beam = reason, (0.0, 0.0)
+            empty = Sequence(self._params, 0, [])
+            empty.finish_reason, empty.beam = reason, (0.0, 0.0)
             return [empty]
-        tips = self._hypotheses if self._done else self._hypotheses + self._running(reason)
-        return [self._trace(index, tip) for index, tip in enumerate(_best(tips, self._params.n))]
+        tips = self.hypotheses() + ([] if self.steps[-1].is_last else self._running(reason))
+        return [BeamPath(self._params, index, self.steps, tip) for index, tip in enumerate(_best(tips, self._params.n))]
 
     def paths(self, pending: list[BeamStep]) -> np.ndarray:
         """[slots, steps]: each beam's tokens after the `pending` steps too. A dead beam gets valid ids."""
@@ -92,43 +135,34 @@ class BeamLog:
             return Progress([()] * width, cumulatives=[0.0] + [-math.inf] * (width - 1))
         return Progress(
             self.paths([]).tolist(),
-            cumulatives=self.steps[-1].beams.view(np.float32)[:, BeamColumn.CUMULATIVE].tolist(),
-            hypotheses=[tip.score for tip in self._hypotheses],
+            cumulatives=self.steps[-1].floats(BeamColumn.CUMULATIVE).tolist(),
+            hypotheses=[tip.score for tip in self.hypotheses()],
             parents=np.stack([step.parents for step in self.steps], axis=1),
         )
 
-    def _running(self, reason: FinishReason | None) -> list[_Tip]:
+    def _ended(self, at: int) -> Iterator[Tip]:
+        columns = self.steps[at].columns
+        ended = columns[columns[:, BeamColumn.ENDED_REASON] != 0]
+        for ints, floats in zip(ended.tolist(), ended.view(np.float32).tolist(), strict=True):
+            yield Tip(
+                floats[BeamColumn.ENDED_SCORE],
+                floats[BeamColumn.ENDED_CUMULATIVE],
+                at,
+                ints[BeamColumn.ENDED_PARENT],
+                ints[BeamColumn.ENDED_TOKEN],
+                floats[BeamColumn.ENDED_LOGPROB],
+                FinishReason(ints[BeamColumn.ENDED_REASON]),
+            )
+
+    def _running(self, reason: FinishReason | None) -> list[Tip]:
         step, length = self.steps[-1], len(self.steps)
-        floats = step.beams.view(np.float32)[:, [BeamColumn.CUMULATIVE, BeamColumn.LOGPROB]].tolist()
+        columns = (step.floats(BeamColumn.CUMULATIVE), step.floats(BeamColumn.LOGPROB), step.parents, step.tokens)
         return [
-            _Tip(total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason)
-            for (total, logprob), parent, token in zip(floats, step.parents.tolist(), step.tokens.tolist(), strict=True)
+            Tip(total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason)
+            for total, logprob, parent, token in zip(*(column.tolist() for column in columns), strict=True)
             if parent != BEAM_SEARCH_PAD_TOKEN
         ]
 
-    def _trace(self, index: int, tip: _Tip) -> SequenceOutput:
-        tokens, rows = [], []
-        parent, token, logprob = tip.parent, tip.token, tip.logprob
-        for at in range(tip.step, -1, -1):
-            tokens.append(token)
-            scores = self.steps[at].scores
-            if scores is not None:
-                row = scores[parent].copy()  # the parent's row knows the best n, but not which was taken
-                row.view(np.float32)[ScoreColumn.LOGPROB] = logprob
-                rows.append(row.tobytes())
-            if at:
-                before = self.steps[at - 1]
-                token, logprob = (
-                    int(before.tokens[parent]),
-                    before.beams.view(np.float32)[parent, BeamColumn.LOGPROB],
-                )
-                parent = int(before.parents[parent])
-        output = SequenceOutput(self._params, index, tokens[::-1])
-        output._rows = rows[::-1]
-        output._beam = (tip.cumulative, tip.score)
-        output.finish_reason = tip.reason
-        return output
 
-
-def _best(tips: list[_Tip], count: int) -> list[_Tip]:
+def _best(tips: list[Tip], count: int) -> list[Tip]:
     return sorted(tips, key=lambda tip: -tip.score)[:count]

@@ -1,8 +1,7 @@
 """A request: its prompt and settings, and what it has generated so far."""
 
-from array import array
-from collections.abc import Callable, Sequence, Sized
-from typing import Any, NoReturn, Protocol
+from collections.abc import Sequence, Sized
+from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -12,23 +11,10 @@ from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_VOCAB_SIZE
 from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
-from trt_sampler.request.beam_log import BeamLog, BeamStep
-from trt_sampler.request.outputs import PromptScores, SequenceOutput, TokenScores
-from trt_sampler.state.progress import Progress
-
-LogitsProcessor = Callable[[list[int], Tensor], Tensor]
-
-
-class Owner(Protocol):
-    """What a request needs of the sampler that holds it. The `_pending` calls wait for the steps in flight."""
-
-    vocab_size: int
-
-    def _forget_plan(self) -> None: ...
-
-    def _pending_tokens(self, sequence: SequenceOutput) -> list[int]: ...
-
-    def _pending_beam_steps(self, request: "Request") -> list[BeamStep]: ...
+from trt_sampler.request import stored, stored_v1
+from trt_sampler.request.outputs import SequenceOutput
+from trt_sampler.request.scores import UNSEEN, TokenScores
+from trt_sampler.request.state import LogitsProcessor, RequestState
 
 
 class Request:
@@ -39,7 +25,7 @@ class Request:
     output_ids:        tokens already generated elsewhere, to go on from. For one sample only.
 
     Set `draft_ids`, and with it `draft_probs` or `draft_parents`, before a step to have drafts verified. The
-    step consumes them.
+    step consumes them. `internals` is for the sampler, and is no part of the API.
     """
 
     def __init__(
@@ -51,13 +37,9 @@ class Request:
         output_ids: Sequence[int] | None = None,
     ) -> None:
         params = SamplingParams() if params is None else checks.instance("params", params, SamplingParams)
-        self._prompt_ids = checks.integers("prompt_ids", prompt_ids)
-        self._prompt = np.frombuffer(array("i", self._prompt_ids), np.int32)
-        self._params = params
-        self._processors = (
-            () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
-        )
-        if not all(map(callable, self._processors)):
+        prompt = checks.integers("prompt_ids", prompt_ids)
+        processors = () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
+        if not all(map(callable, processors)):
             raise checks.wrong_type("logits_processors", logits_processors, "a list of callables")
         earlier = () if output_ids is None else checks.integers("output_ids", output_ids)
         if earlier and (params.num_slots > 1 or params.use_beam_search):
@@ -69,48 +51,41 @@ class Request:
         self.slots: tuple[int, ...] = ()
         self.finished = False
         self.error: str | None = None
-        self._draft_probs: Tensor | None = None
-        self._draft_parents: Sequence[int] | None = None
-        self._accepted: tuple[list[int], int] = ([], 0)  # drafts, and how many tokens there were after that step
-        self._prompt_scores = PromptScores(params.prompt_logprobs or 0)
-        self._drafts: Sequence[int] | Tensor | None = None
-        self._owner: Owner | None = None
-        self._ever_added = False
-        self._ended_by: FinishReason | None = None
-        self._beams = BeamLog(params) if params.use_beam_search else None
-        self._samples = [] if params.use_beam_search else [SequenceOutput(params, 0, list(earlier))]
-        self._unmade = 0 if params.use_beam_search else params.num_slots - 1  # so that refusing a huge n is cheap
-        self._live = self._samples.copy()
-        # Read for every request of a changed batch, so they are worked out once.
-        self._unusual = bool(params.use_beam_search or self._processors)
-        self._score_needs = (
-            (params.logprobs or 0, len(params.logprob_token_ids or ()), params.return_kept_ids)
-            if params.wants_scores
-            else None
-        )
+        self.internals = RequestState(prompt, params, processors, list(earlier))
+        self._views: list[SequenceOutput] = []
 
     def __repr__(self) -> str:
-        return f"Request(prompt_length={len(self._prompt)}, slots={self.slots}, finished={self.finished})"
+        return f"Request(prompt_length={len(self.internals.prompt)}, slots={self.slots}, finished={self.finished})"
 
     def __copy__(self) -> NoReturn:
         raise TypeError("a shallow copy of a Request would share its outputs: use copy.deepcopy, or make a new one")
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self.slots:
+            raise TypeError("a request that a sampler holds cannot be pickled or copied: preempt it first")
+        attributes = {name: value for name, value in vars(self).items() if name not in ("internals", "_views")}
+        return {**stored.from_state(self.internals), "attributes": attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        plain = stored_v1.request(state) if "_prompt_ids" in state else state
+        vars(self).update(plain.get("attributes", ()), internals=stored.to_state(plain), _views=[])
+
     @property
     def prompt_ids(self) -> list[int]:
-        return list(self._prompt_ids)
+        return list(self.internals.prompt_ids)
 
     @property
     def params(self) -> SamplingParams:
-        return self._params
+        return self.internals.params
 
     @property
     def logits_processors(self) -> tuple[LogitsProcessor, ...]:
-        return self._processors
+        return self.internals.processors
 
     @property
     def draft_ids(self) -> Sequence[int] | Tensor:
         """A list, or a tensor on the sampler's device. An id outside the vocabulary ends the draft there."""
-        return [] if self._drafts is None else self._drafts
+        return [] if self.internals.drafts.ids is None else self.internals.drafts.ids
 
     @draft_ids.setter
     def draft_ids(self, ids: Sequence[int] | Tensor | None) -> None:
@@ -119,56 +94,60 @@ class Request:
                 raise checks.wrong_type("draft_ids", ids, "a list of ids or a one-dimensional integer tensor")
         elif ids is not None:
             ids = list(checks.integers("draft_ids", ids, -(2**63), 2**63 - 1))
-        self._drafts = _unless_empty(ids)
-        if self._drafts is not None and self._owner is not None:
-            self._owner._forget_plan()
-        if self._drafts is None:
-            self._consume_drafts()
+        state = self.internals
+        if _unless_empty(ids) is None:
+            state.drafts.clear()
+            return
+        if state.holder is not None:
+            state.holder.note_drafts()
+        state.drafts.ids = ids
 
     @property
     def draft_probs(self) -> Tensor | None:
         """[len(draft_ids), vocab_size]: the distribution that each draft was drawn from."""
-        return self._draft_probs
+        return self.internals.drafts.probs
 
     @draft_probs.setter
     def draft_probs(self, probs: Tensor | None) -> None:
-        self._draft_probs = _unless_empty(probs)
+        self.internals.drafts.probs = _unless_empty(probs)
 
     @property
     def draft_parents(self) -> Sequence[int] | None:
         """For a tree: the index of the earlier draft that each one follows, or -1."""
-        return self._draft_parents
+        return self.internals.drafts.parents
 
     @draft_parents.setter
     def draft_parents(self, parents: Sequence[int] | None) -> None:
         listed = () if parents is None else checks.integers("draft_parents", parents, low=-1)
-        self._draft_parents = list(listed) or None
+        self.internals.drafts.parents = list(listed) or None
 
     @property
     def accepted_drafts(self) -> list[int]:
         """The indices of the drafts that the last updated step accepted."""
-        drafts, num_tokens = self._accepted
-        return drafts.copy() if drafts and self._samples[0].num_tokens == num_tokens else []
+        drafts, num_tokens = self.internals.accepted
+        return drafts.copy() if drafts and len(self.internals.samples[0]) == num_tokens else []
 
     @property
     def num_rows(self) -> int:
         """How many logits rows the next step takes."""
+        state = self.internals
         if self.finished:
             return 0
-        if self._beams is not None:
-            return self._beams.num_rows
-        return len(self._live) + self._unmade + len(self.draft_ids)
+        if state.beams is not None:
+            return state.beams.num_rows
+        return len(state.live) + (0 if self.slots else state.num_unmade) + len(self.draft_ids)
 
     @property
     def outputs(self) -> list[SequenceOutput]:
         """One entry for each returned sequence. With beams or `best_of`, the best so far come first."""
-        if self._beams is not None:
-            return self._beams.outputs(self._ended_by)
-        self._make_samples()
-        if not self._params.picks_best:
-            return self._samples.copy()
-        ranked = sorted(self._samples, key=lambda s: (s.finish_reason is FinishReason.ERROR, -s._raw_sum()))
-        return ranked[: self._params.n]
+        state = self.internals
+        if state.beams is not None:
+            return list(map(SequenceOutput.viewing, state.beams.best(state.ended_by)))
+        self._views = self._views or list(map(SequenceOutput.viewing, state.all_samples()))
+        if not state.params.picks_best:
+            return self._views.copy()
+        ranked = sorted(state.samples, key=lambda s: (s.finish_reason is FinishReason.ERROR, -s.raw_sum()))
+        return [self._views[sample.index] for sample in ranked[: state.params.n]]
 
     @property
     def prompt_logprobs(self) -> list[float] | None:
@@ -179,21 +158,19 @@ class Request:
     @property
     def prompt_top_logprobs(self) -> list[dict[int, float]] | None:
         scores = self._scored_prompt()
-        return None if scores is None else [token.top for token in scores]
+        return None if scores is None else list(map(TokenScores.top_with, scores, self.internals.prompt_ids))
 
     @property
     def live_samples(self) -> list[int]:
         """The indices of the samples that take a row in the next step, in row order. Empty for beams."""
-        self._make_samples()
-        return [sample.index for sample in self._live]
+        self.internals.all_samples()
+        return [sample.index for sample in self.internals.live]
 
     @property
     def beam_parents(self) -> list[int]:
         """For each beam after the last update, the row of that step that it continues; -1 if it is dead."""
-        if self._beams is None or not self._beams.steps:
-            return []
-        steps = self._beams.steps
-        return steps[-1].parents[: self._params.beam_width(len(steps) - 1)].tolist()
+        steps = [] if self.internals.beams is None else self.internals.beams.steps
+        return steps[-1].parents[: self.params.beam_width(len(steps) - 1)].tolist() if steps else []
 
     def row_prefixes(self) -> list[list[int]]:
         """The tokens, prompt included, that each row of the next step continues.
@@ -202,77 +179,26 @@ class Request:
         """
         if self.finished:
             return []
-        owner, prompt = self._owner, self.prompt_ids
-        if self._beams is not None:
-            paths = self._beams.paths(owner._pending_beam_steps(self) if owner else [])
+        state, prompt = self.internals, self.prompt_ids
+        holder = state.holder
+        if state.beams is not None:
+            paths = state.beams.paths(holder.pending_beam_steps() if holder else [])
             return [prompt + path for path in paths[: self.num_rows].tolist()]
-        self._make_samples()
-        self._check_draft_parents("draft_parents")
-        prefixes = [prompt + s._tokens + (owner._pending_tokens(s) if owner else []) for s in self._live]
+        state.all_samples()
+        state.drafts.check_parents("draft_parents")
+        prefixes = [prompt + s.tokens + (holder.pending_tokens(s) if holder else []) for s in state.live]
         drafts = self.draft_ids.tolist() if isinstance(self.draft_ids, Tensor) else self.draft_ids
-        vocab_size = owner.vocab_size if owner else MAX_VOCAB_SIZE
+        vocab_size = holder.vocab_size if holder else MAX_VOCAB_SIZE
         for index, draft in enumerate(drafts):
             parent = index - 1 if self.draft_parents is None else self.draft_parents[index]
             prefixes.append([*prefixes[parent + 1], draft if 0 <= draft < vocab_size else 0])
         return prefixes
 
-    def _check_draft_parents(self, name: str) -> None:
-        parents = self._draft_parents
-        if parents is None or self._drafts is None:
-            return
-        if len(parents) != len(self._drafts) or any(parent >= index for index, parent in enumerate(parents)):
-            raise ValueError(f"{name} must give each draft an earlier one or -1, got {parents}")
-
-    def _make_samples(self) -> None:
-        """Adds the samples after the first, if that is still to do."""
-        if not self._unmade:
-            return
-        for index in range(1, 1 + self._unmade):
-            sample = SequenceOutput(self._params, index, [])
-            sample.finish_reason = self._ended_by
-            self._samples.append(sample)
-        self._live, self._unmade = [] if self.finished else self._samples.copy(), 0
-
     def _scored_prompt(self) -> list[TokenScores] | None:
-        return None if self._params.prompt_logprobs is None else self._prompt_scores.decode(self._prompt_ids)
-
-    def _progress(self) -> Progress:
-        if self._beams is not None:
-            return self._beams.progress()
-        if self._unmade:
-            return Progress([()] * self._params.num_slots)
-        return Progress([s._tokens for s in self._samples], [s.finish_reason or 0 for s in self._samples])
-
-    def _enter(self, owner: Owner, slots: tuple[int, ...]) -> None:
-        self._owner, self.slots = owner, slots
-        self._ever_added = True
-        self._make_samples()
-        for sample, slot in zip(self._samples, slots, strict=False):
-            sample._slot = slot
-
-    def _launched(self) -> None:
-        self._consume_drafts()
-        if self._beams is not None and not self.finished:
-            self._beams.launched += 1
-
-    def _leave(self) -> None:
-        """Gives up the slots. What the steps in flight bring for this request is dropped."""
-        self._owner, self.slots = None, ()
-        self._consume_drafts()
-        for sample in self._live:
-            sample._detach()
-        if self._beams is not None:
-            self._beams.launched = len(self._beams.steps)
-
-    def _end(self, reason: FinishReason | None) -> None:
-        """Ends whatever still runs, for this reason."""
-        self._leave()
-        for sample in self._live:
-            sample.finish_reason = reason
-        self._live, self._ended_by, self.finished = [], reason, True
-
-    def _consume_drafts(self) -> None:
-        self._drafts = self._draft_probs = self._draft_parents = None
+        if self.params.prompt_logprobs is None:
+            return None
+        known = self.internals.prompt_scores.by_position()
+        return [known.get(at, UNSEEN) for at in range(len(self.internals.prompt))]
 
 
 def _unless_empty(value: Any) -> Any:

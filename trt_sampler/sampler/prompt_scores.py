@@ -3,20 +3,24 @@
 import torch
 from torch import Tensor
 
-from trt_sampler.args import MAX_SORTED
+from trt_sampler.backends import Backend
 from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
-from trt_sampler.layout import Flag, Mode
+from trt_sampler.layout import Score
 from trt_sampler.request import Request
-from trt_sampler.step import Job, RowSettings, StepInputs
+from trt_sampler.stateless import scoring_columns
+from trt_sampler.step import StepOutputs
 from trt_sampler.step.checks import check_logits
 from trt_sampler.step.output_buffer import output_buffer
 
 
-def prompt_job(request: Request, logits: Tensor, start: int, vocab_size: int, device: torch.device) -> Job:
-    """The launch that scores prompt tokens `start + 1` onwards, each under the row before it."""
+def score_prompt(
+    backend: Backend, request: Request, logits: Tensor, start: int, vocab_size: int, device: torch.device
+) -> StepOutputs:
+    """Scores prompt tokens `start + 1` onwards, each under the row before it."""
     checks.instance("request", request, Request)
-    params, prompt = request.params, request._prompt
+    params, prompt = request.params, request.internals.prompt
     if params.prompt_logprobs is None:
         raise ValueError("the request did not ask for them: set SamplingParams.prompt_logprobs, got None")
     checks.integer("prompt_logprobs", params.prompt_logprobs, 0, MAX_SORTED)  # it need not have been added
@@ -27,6 +31,10 @@ def prompt_job(request: Request, logits: Tensor, start: int, vocab_size: int, de
     checks.in_vocabulary("prompt_ids", prompt.max(initial=0), vocab_size)
     tokens = upload(prompt[start + 1 : start + 1 + len(logits)], device)
     tempered = params.logprobs_mode != "raw" and not params.greedy
-    settings = RowSettings(temperature=params.temperature or 1.0, flags=Flag.LOGPROBS | Flag.TEMPERED * tempered)
+    columns = scoring_columns(
+        params.temperature or 1.0, Score.LOGPROBS | Score.TEMPERED * tempered, params.prompt_logprobs
+    )
     out = output_buffer(len(tokens), 1, True, params.prompt_logprobs, 0, 0, False).allocate(device)[1]
-    return Job(Mode.STATELESS, StepInputs(logits=logits[: len(tokens)], slots=tokens), out, tokens, settings=settings)
+    backend.sample_rows(logits[: len(tokens)], columns, out, tokens)
+    request.internals.prompt_scores.add(start + 1, out)
+    return out

@@ -11,7 +11,7 @@ from torch import Tensor
 from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
-from trt_sampler.speculative.worker import SpecWorkerBase
+from trt_sampler.speculative.worker import SpecWorkerBase, wants_distributions
 
 BitmaskFor = Callable[[Sequence[Sequence[int]]], Tensor | None]
 
@@ -83,7 +83,7 @@ class DraftModel:
         self, worker: SpecWorkerBase, requests: Sequence[Request], budgets: Sequence[int], bitmask: BitmaskFor
     ) -> None:
         sampler = worker.sampler
-        with_probs = sampler.args.acceptance in ("rejection", "block")
+        with_probs = wants_distributions(sampler.args)
         prefixes = [request.row_prefixes()[0] for request in requests]
         slots = upload([request.slots[0] for request in requests], sampler.device)
         drafts = slots.new_empty(len(requests), 0)

@@ -11,9 +11,9 @@ from trt_sampler import sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
-from trt_sampler.layout import Mode
+from trt_sampler.layout import Acceptance, Mode
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.step import Job, StepInputs, StepOutputs
+from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_inputs, check_outputs
 
 DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
@@ -36,7 +36,9 @@ class SpecWorkerBase:
         elif draft_to_target is not None:
             raise ValueError("give draft_to_target to the TorchSampler, which verifies with it")
         self.sampler = sampler
+        self._core = sampler.core
         self._widened: Tensor | None = None
+        self._mode = Mode.PROPOSE_TEMPERED  # of the latest drafts, unless some of them were drawn in another
         if sampler.draft_vocabulary is not None:
             with torch.inference_mode(False):  # columns that the drafter lacks stay -inf for good
                 shape = (sampler.args.max_num_sequences, sampler.vocab_size)
@@ -63,6 +65,8 @@ class SpecWorkerBase:
           request's temperature, top-k and top-p. Verify with `draft_probs`.
         - Else under "rejection" and "block", from softmax(logits / T). Verify with `draft_logits`.
         - Else under all of the request's settings, racing on the target's own noise. Verify with neither.
+
+        Drafts that were not drawn from softmax(logits / T) are verified strictly if `draft_logits` is given anyway.
         """
         sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
         checks.tensor("slots", slots, (None,), sampler.device)
@@ -76,8 +80,8 @@ class SpecWorkerBase:
         logits, probs = logits.detach()[:, : sampler.vocab_size], None
         if return_probs:
             probs = self._probabilities(logits, slots)
-            logits, mode = probs.log(), Mode.PROPOSE_PLAIN
-        elif sampler.args.acceptance in ("rejection", "block"):
+            logits, mode = probs.log(), Mode.PROPOSE_UNTEMPERED
+        elif wants_distributions(sampler.args):
             mode = Mode.PROPOSE_TEMPERED
         else:
             mode = Mode.PROPOSE_SHARED
@@ -87,7 +91,10 @@ class SpecWorkerBase:
         batch = StepInputs(logits=logits, slots=slots, bitmask=bitmask, draft_ids=_as_ids(earlier_drafts))
         batch = check_inputs(batch, sampler.args, sampler.device, one_row_each=True)
         tokens = torch.empty_like(slots)
-        sampler._kernels.run(Job(mode, batch, StepOutputs(new_tokens=tokens)))
+        self._core.require_sound()
+        self._core.backend.propose(mode, batch, tokens)
+        if batch.draft_ids is None or not batch.draft_ids.shape[1] or mode is not Mode.PROPOSE_TEMPERED:
+            self._mode = mode
         return tokens, probs
 
     def sample_and_accept_draft_tokens(
@@ -142,15 +149,25 @@ class SpecWorkerBase:
         if out.accepted_tokens is None:
             out = replace(out, accepted_tokens=slots.new_empty(len(slots), batch.num_nodes))
         check_outputs(out, len(slots), batch.num_nodes, sampler.device)
-        sampler._kernels.run(Job(Mode.SAMPLE, batch, out))
+        if (
+            self._mode is not Mode.PROPOSE_TEMPERED
+        ):  # the logits would misstate the drafts' chances, and bias the output
+            batch = replace(batch, draft_logits=None)
+        self._core.before_unseen_commit()
+        self._core.backend.sample(batch, out)
         assert out.accepted_tokens is not None
         return out.accepted_tokens, out.counts
 
     def _probabilities(self, logits: Tensor, slots: Tensor) -> Tensor:
-        temperature, top_k, top_p = self.sampler._table.read(slots, "temperature", "top_k", "top_p")
+        temperature, top_k, top_p = self._core.table.read(slots, "temperature", "top_k", "top_p")
         works = self.sampler.flashinfer_works
         compute = sampling_utils.compute_probs_from_logits if works else sampling_utils.compute_probs_in_torch
         return compute(logits, temperature.clamp(min=DISABLE_TEMP_VAL), top_k, top_p)
+
+
+def wants_distributions(args: Args) -> bool:
+    """Whether drafts should come with their distribution. "auto" takes one, but does better on the target's noise."""
+    return args.acceptance != "auto" and Acceptance.named(args.acceptance).by_probability
 
 
 def _as_ids(ids: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Per-slot device state. Each feature's file turns its settings into part of a slot's record."""
+"""Each slot's record on the device: writing it, and the room that it needs."""
 
 from trt_sampler.state.table import NoFreeSlots, SlotTable
 

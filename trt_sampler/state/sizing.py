@@ -1,23 +1,34 @@
-"""The limits in `Args` that given settings need, for callers that build a sampler around their requests."""
+"""The limits in `Args` that given settings need."""
 
 from collections.abc import Iterable
 
 from trt_sampler.args import Args, largest
-from trt_sampler.params import SamplingParams, as_ids
+from trt_sampler.common import checks
+from trt_sampler.features import FEATURES
+from trt_sampler.features.feature import Need
+from trt_sampler.params import SamplingParams
+
+
+def _needs_by_limit(params: SamplingParams) -> dict[str, list[Need]]:
+    by_limit: dict[str, list[Need]] = {}
+    for feature in FEATURES:
+        for need in feature.needs(params):
+            by_limit.setdefault(need.limit, []).append(need)
+    return by_limit
 
 
 def list_needs(params: SamplingParams) -> dict[str, int]:
-    """The least that each limit on a list must be for `add_request` to take these settings."""
-    stops, bad = params.stop_token_ids or (), params.bad_token_ids or ()
-    lengths = (len(as_ids(word)) for word in (*stops, *bad))
-    return {
-        "max_logit_bias": len(params.logit_bias or ()),
-        "max_stop_words": len(params.end_ids) + len(stops) + len(as_ids(params.top_p_reset_ids)),
-        "max_bad_words": len(bad),
-        "max_word_tokens": sum(length for length in lengths if length > 1),
-        "max_logprobs": max(params.logprobs or 0, params.prompt_logprobs or 0),
-        "max_logprob_token_ids": len(params.logprob_token_ids or ()),
-    }
+    """The least that each limit on a list must be for `add_request` to take these settings. Others may be 0."""
+    return {limit: sum(need.amount for need in needs) for limit, needs in _needs_by_limit(params).items()}
+
+
+def check_limits(params: SamplingParams, args: Args) -> None:
+    for limit, needs in _needs_by_limit(params).items():
+        total = sum([need.amount for need in needs])
+        if total > getattr(args, limit):
+            first, *others = (need.setting for need in sorted(needs, key=lambda need: -need.amount) if need.amount)
+            name = f"{first}, with {' and '.join(others)}," if others else first
+            checks.within_limit(name, total, limit, getattr(args, limit))
 
 
 def list_limits(settings: Iterable[SamplingParams]) -> dict[str, int]:
@@ -30,3 +41,9 @@ def list_limits(settings: Iterable[SamplingParams]) -> dict[str, int]:
         for name, need in list_needs(params).items():
             most[name] = max(most.get(name, 0), need)
     return {name: min(getattr(Args, name) + need, largest(name)) for name, need in most.items()}
+
+
+def most_edits(args: Args) -> int:
+    """The most tokens of a row that its features can change or ban in one step."""
+    history = args.max_seq_len + args.max_draft_len
+    return min(history + sum(feature.extra_edits(args) for feature in FEATURES), args.vocab_size)

@@ -1,9 +1,8 @@
 """The table of slot records on the device, and which slots are free."""
 
-import ctypes
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,27 +10,38 @@ import torch
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
-from trt_sampler.common.transfer import staging, upload
-from trt_sampler.layout import HEADER_WORDS, Header
+from trt_sampler.common.transfer import snapshot, staging, upload
+from trt_sampler.features import FEATURES, FIELD_TYPES, HEADER_INTS, Flag, Header
+from trt_sampler.features.feature import FLOAT
+from trt_sampler.features.record import Record
 from trt_sampler.params import SamplingParams
-from trt_sampler.state import bans, beams, bias, draw, penalties, scores, words
 from trt_sampler.state.progress import Progress
-from trt_sampler.state.record import Record
-
-# The kernel reads the first words along with the header, so they must come right after it.
-_FEATURES = (words, draw, penalties, bias, bans, scores, beams)
+from trt_sampler.state.sizing import check_limits
 
 
 class NoFreeSlots(ValueError):
     """The request needs more slots than are free now."""
 
 
+class Summary(NamedTuple):
+    """What the host remembers of a slot's record, in order to route its rows."""
+
+    flags: int
+    top_k: int
+    score_flags: int
+    is_routed: bool
+
+
 class SlotTable:
-    """Owns the slots. All writes are queued on the current stream, and none waits for it."""
+    """Owns the slots. All writes are queued on the current stream, and none waits for it.
+
+    held:            a summary for each slot that is taken.
+    with_processors: those of them whose request has logits processors.
+    """
 
     def __init__(self, args: Args, device: torch.device) -> None:
         self._args, self._device = args, device
-        size = HEADER_WORDS + sum(feature.capacity(args) for feature in _FEATURES) + args.max_seq_len
+        size = HEADER_INTS + sum(feature.room(args) for feature in FEATURES) + args.max_seq_len
         size += -size % 32  # records start on a cache line
         self.records = torch.zeros(args.max_num_sequences, size, dtype=torch.int32, device=device)
         # A lone beam is always its own parent, so width 1 needs no table.
@@ -41,6 +51,8 @@ class SlotTable:
             dtype=torch.int16,
             device=device,
         )
+        self.held: dict[int, Summary] = {}
+        self.with_processors: set[int] = set()
         self._embedding_biases: dict[int, torch.Tensor] = {}
         self._free = list(range(args.max_num_sequences))[::-1]
         self.records[:, Header.finish.offset // 4] = -1  # steps skip a slot that holds no request
@@ -49,66 +61,93 @@ class SlotTable:
     def num_free(self) -> int:
         return len(self._free)
 
-    def encode(self, params: SamplingParams, prompt: np.ndarray, progress: Progress) -> Record:
+    def encode(self, params: SamplingParams, prompt: np.ndarray, progress: Progress, has_processors: bool) -> Record:
         """Checks the settings against the limits. Changes nothing."""
-        args, record = self._args, Record()
-        header = record.header
-        if len(prompt) >= args.max_seq_len:
+        args, header = self._args, Header()
+        most = args.max_seq_len if params.max_tokens is None else params.max_tokens
+        if len(prompt) + (most > 0) > args.max_seq_len:
             raise ValueError(
                 f"prompt_ids has {len(prompt)} tokens: max_seq_len={args.max_seq_len} leaves no room for more"
             )
         checks.in_vocabulary("prompt_ids", prompt.max(initial=0), args.vocab_size)
-        header.prompt_length = len(prompt)
-        header.max_length = min(len(prompt) + (params.max_tokens or args.max_seq_len), args.max_seq_len)
-        header.min_length = min(len(prompt) + (params.min_tokens or 0), header.max_length)
+        header.prompt_length, header.max_length = len(prompt), min(len(prompt) + most, args.max_seq_len)
         if any(progress.outputs):
             _check_outputs(progress, header.max_length - len(prompt), args.vocab_size)
-        for feature in _FEATURES:
-            feature.encode(record, params, args)
-        header.tokens_at = record.append(prompt)
-        count = params.num_slots
+        check_limits(params, args)
+        beams = params.use_beam_search
+        record = Record(header, args, draws=not (beams or params.greedy), has_processors=has_processors)
+        features = [feature for feature in FEATURES if feature.encode(params, record)]
+        header.flags = flags = sum([feature.flag for feature in features])
+        if beams:
+            header.lookback = max(feature.lookback(params, record) for feature in features)
+        elif args.backend == "flashinfer" and params.seed is None:  # FlashInfer's noise follows the batch
+            header.is_routed = record.draws and not flags & ~Flag.ROUTABLE
+        header.tokens = record.append(prompt)
+        return record
+
+    def next_slots(self, count: int) -> tuple[int, ...]:
+        """The slots that the next request gets. Changes nothing."""
         if count > len(self._free):
             raise NoFreeSlots(
                 f"the request needs {count} slots (n, best_of), and {len(self._free)} of "
-                f"max_num_sequences={args.max_num_sequences} are free"
+                f"max_num_sequences={self._args.max_num_sequences} are free"
             )
-        return record
+        return tuple(self._free[: -count - 1 : -1])
 
-    def admit(self, record: Record, params: SamplingParams, seed: int, progress: Progress) -> tuple[int, ...]:
-        """Writes what `encode` built into free slots, and returns them."""
-        slots = tuple(self._free[: -params.num_slots - 1 : -1])
+    def write(
+        self, slots: tuple[int, ...], record: Record, params: SamplingParams, seed: int, progress: Progress
+    ) -> None:
+        """Writes what `encode` built into these slots."""
         header = record.header
         header.seed = seed % 2**64
         header.first_slot = slots[0]
         header.num_hypotheses = len(progress.hypotheses)
         embedding_bias = None
         if params.embedding_bias is not None:
-            embedding_bias = params.embedding_bias.detach()
-            if embedding_bias.device != self._device or embedding_bias.dtype != torch.float32:
-                embedding_bias = embedding_bias.to(self._device, torch.float32, non_blocking=self.records.is_cuda)
-            embedding_bias = embedding_bias.contiguous()
+            embedding_bias = snapshot(params.embedding_bias.detach(), self._device, torch.float32)
             header.embedding_bias = embedding_bias.data_ptr()
-
         self._write(slots, record, progress)
-
-        del self._free[-len(slots) :]
         for slot in slots:
             # Kept until the slot's next owner, so that no record ever holds a dangling address.
             self._embedding_biases.pop(slot, None)
             if embedding_bias is not None:
                 self._embedding_biases[slot] = embedding_bias
-        return slots
+
+    def take(self, slots: tuple[int, ...], record: Record) -> None:
+        """Takes what `next_slots` gave. Like `release`, it may be repeated after an interrupt."""
+        header = record.header
+        self.held.update(
+            dict.fromkeys(slots, Summary(header.flags, header.top_k, header.score_flags, header.is_routed))
+        )
+        if record.has_processors:
+            self.with_processors.update(slots)
+        if self._free and self._free[-1] == slots[0]:
+            del self._free[-len(slots) :]
 
     def release(self, slots: Sequence[int]) -> None:
         """Costs no device work: the next owner's record replaces all that a step reads."""
-        self._free += slots[::-1]
+        for slot in slots:
+            self.held.pop(slot, None)
+            self.with_processors.discard(slot)
+        if not self._free or self._free[-1] != slots[0]:
+            self._free += slots[::-1]
 
     def read(self, slots: torch.Tensor, *fields: str) -> list[torch.Tensor]:
-        """Header fields of these slots, gathered on the device. A slot out of range reads another's."""
-        headers = self.records[:, :HEADER_WORDS].index_select(0, slots.clamp(0, len(self.records) - 1))
-        views = {ctypes.c_int32: headers, ctypes.c_float: headers.view(torch.float32)}
-        kinds: dict[str, Any] = {field[0]: field[1] for field in Header._fields_}
-        return [views[kinds[name]][:, getattr(Header, name).offset // 4].contiguous() for name in fields]
+        """Header fields of these slots, gathered on the device. A slot out of range reads another's.
+
+        A list's field is the low half of its place.
+        """
+        headers = self.records[:, :HEADER_INTS].index_select(0, slots.clamp(0, len(self.records) - 1))
+        columns = (headers[:, getattr(Header, name).offset // 4].contiguous() for name in fields)
+        return [
+            c.view(torch.float32) if FIELD_TYPES[name] is FLOAT else c for name, c in zip(fields, columns, strict=True)
+        ]
+
+    def fetch(self, slot: int) -> tuple[list[int], int]:
+        """A slot's generated tokens and its FinishReason or 0. It waits for the device."""
+        record = self.records[slot].cpu().numpy()
+        header = Header.from_buffer(record.data)
+        return record[header.tokens // 4 :][header.prompt_length : header.length].tolist(), header.finish
 
     def _write(self, slots: tuple[int, ...], record: Record, progress: Progress) -> None:
         header = record.header
@@ -123,7 +162,7 @@ class SlotTable:
             if output:
                 row[record.size : record.size + len(output)] = output
         if progress.hypotheses:
-            rows[0, header.hypotheses_at :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
+            rows[0, header.hypotheses // 4 :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
 
         if len(slots) == 1 and progress.parents is None:
             size = self.records.shape[1]

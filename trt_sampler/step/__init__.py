@@ -1,5 +1,5 @@
-"""The contract of a step: its tensors, their checks and the buffer that holds its outputs."""
+"""The contract of a step: its tensors, their checks, and the buffer that holds its outputs."""
 
-from trt_sampler.step.tensors import Job, RowSettings, StepInputs, StepOutputs
+from trt_sampler.step.tensors import StepInputs, StepOutputs
 
-__all__ = ["Job", "RowSettings", "StepInputs", "StepOutputs"]
+__all__ = ["StepInputs", "StepOutputs"]

@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from trt_sampler.args import MAX_SORTED, Args
+from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.layout import BeamColumn, StatusRow, bitmask_words
+from trt_sampler.common.constants import MAX_SORTED
+from trt_sampler.layout import BeamColumn, StatusRow, bitmask_width
 from trt_sampler.step.tensors import StepInputs, StepOutputs
 
 
@@ -44,9 +45,7 @@ def check_inputs(
     logits = check_logits(batch.logits, rows, 0 if shard else args.vocab_size, device)
     if batch.bitmask is not None:
         check_bitmask(batch.bitmask, len(logits), args.vocab_size, device)
-    if batch.processed_logits is not None or batch.processed_rows is not None:
-        checks.tensor("processed_logits", batch.processed_logits, (None, args.vocab_size), device, (torch.float32,))
-        checks.tensor("processed_rows", batch.processed_rows, (len(logits),), device)
+    check_processed(batch.processed_logits, batch.processed_rows, logits.shape[0], args.vocab_size, device)
     if batch.draft_parents is not None:
         checks.tensor("draft_parents", batch.draft_parents, (size, batch.num_nodes - 1), device)
     if batch.draft_distributions is not None:
@@ -77,8 +76,16 @@ def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device)
 
 def check_bitmask(bitmask: Tensor, rows: int, vocab_size: int, device: torch.device) -> None:
     checks.tensor("bitmask", bitmask, (rows, None), device)
-    if bitmask.shape[1] < bitmask_words(vocab_size):
-        raise ValueError(f"bitmask must have {bitmask_words(vocab_size)} columns or more, got {bitmask.shape[1]}")
+    if bitmask.shape[1] < bitmask_width(vocab_size):
+        raise ValueError(f"bitmask must have {bitmask_width(vocab_size)} columns or more, got {bitmask.shape[1]}")
+
+
+def check_processed(
+    logits: Tensor | None, places: Tensor | None, rows: int, vocab_size: int, device: torch.device
+) -> None:
+    if logits is not None or places is not None:
+        checks.tensor("processed_logits", logits, (None, vocab_size), device, (torch.float32,))
+        checks.tensor("processed_rows", places, (rows,), device)
 
 
 def _check_draft_distributions(batch: StepInputs, vocab_size: int, device: torch.device) -> StepInputs:

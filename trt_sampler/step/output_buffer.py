@@ -28,14 +28,14 @@ class OutputBuffer:
         if beams:
             self._shapes["beams"] = (size, len(BeamColumn))
         self._parts = []
-        self.words = 0
+        self.size = 0
         for name, shape in self._shapes.items():
             strides = (max(shape[1], 1), 1) if len(shape) == 2 else (1,)
-            self._parts.append((name, shape, strides, self.words, self.words + math.prod(shape)))
-            self.words += math.prod(shape)
+            self._parts.append((name, shape, strides, self.size, self.size + math.prod(shape)))
+            self.size += math.prod(shape)
 
     def allocate(self, device: torch.device) -> tuple[Tensor, StepOutputs]:
-        buffer = torch.empty(self.words, dtype=torch.int32, device=device)
+        buffer = torch.empty(self.size, dtype=torch.int32, device=device)
         views = {name: buffer.as_strided(shape, strides, start) for name, shape, strides, start, _ in self._parts}
         return buffer, StepOutputs(num_top=self._num_top, **views)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trt_sampler.layout import Mode, ScoreColumn, StatusRow
+from trt_sampler.layout import ScoreColumn, StatusRow
 
 
 @dataclass(kw_only=True, slots=True)
@@ -22,7 +22,7 @@ class StepInputs:
     slots:            [B], no slot twice. One out of range, such as -1, is padding and gets token 0. A beam
                       request gives all of `request.slots`, in order.
     logits_rows:      [B], the row of each entry's node 0; its other nodes follow. By default b * G.
-    bitmask:          [rows, >= ceil(vocab_size / 32)]. Bit `id % 32` of word `id // 32` allows a token.
+    bitmask:          [rows, >= ceil(vocab_size / 32)]. Bit `id % 32` of column `id // 32` allows a token.
     processed_logits: [any, vocab_size] fp32, rows that take the place of raw ones after raw logprobs.
     processed_rows:   [rows], each logits row's index into `processed_logits`, or -1.
     draft_ids:        [B, D]. An id outside the vocabulary, such as -1, ends the draft there.
@@ -151,38 +151,3 @@ class StepOutputs:
 
     def _floats(self) -> Tensor:
         return self._ints().view(torch.float32)
-
-
-@dataclass(kw_only=True, slots=True)
-class RowSettings:
-    """The settings of a stateless launch: each a number for all rows, or a contiguous [B] tensor.
-
-    `seed` and `offset` are int64 of shape [1], where the row's number joins the noise, or [B], where it
-    does not. Given tokens need neither. `flags` holds bits of `layout.Flag`.
-    """
-
-    temperature: Tensor | float = 1.0
-    top_k: Tensor | int = 0
-    top_p: Tensor | float = 1.0
-    min_p: Tensor | float = 0.0
-    seed: Tensor | None = None
-    offset: Tensor | None = None
-    flags: int = 0
-
-
-@dataclass(slots=True)
-class Job:
-    """One launch: the contract that the reference and the extension both fulfil. Nothing here is checked.
-
-    tokens:     [B * G]. Where an entry is a valid id, it stands in for the node's draw.
-    candidates: [B * G, 1 + K, 2] written by NOMINATE, or [shards, B * G, 1 + K, 2] read by ELECT. The first
-                pair is (count, RowError); the others are (id, fp32 logit).
-    settings:   for STATELESS, where `batch.slots` gives only the number of rows.
-    """
-
-    mode: Mode
-    batch: StepInputs
-    out: StepOutputs
-    tokens: Tensor | None = None
-    candidates: Tensor | None = None
-    settings: RowSettings | None = None

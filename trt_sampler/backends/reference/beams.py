@@ -1,18 +1,17 @@
 """One step of beam search for one request, with scores in fp32."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from trt_sampler.backends.reference.adjust import BadRow
-from trt_sampler.backends.reference.draw import best_first
+from trt_sampler.backends.reference.context import BadRow, best_first
 from trt_sampler.backends.reference.node import Node
-from trt_sampler.backends.reference.scores import write_node_scores
+from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
-from trt_sampler.layout import BeamColumn, EarlyStopping, FinishReason, Header, RowError, StatusRow, fp32
+from trt_sampler.layout import BeamColumn, EarlyStopping, FinishReason, RowError, StatusRow, fp32
 from trt_sampler.step import StepOutputs
 
 
@@ -35,14 +34,14 @@ def advance_beams(nodes: list[Node], slots: list[int], first: int, parents: Tens
     leader, entries = nodes[0].slot, slice(first, first + len(nodes))
     header = leader.header
     step = header.length - header.prompt_length
-    width = int(leader.record[header.widths_at + min(step, header.num_widths - 1)])
+    width = int(leader.items(header.widths, header.num_widths)[min(step, header.num_widths - 1)])
 
     by_parent = [np.empty(0, _CANDIDATE)]
     for index, node in enumerate(nodes):
         if node.slot.header.cumulative > -math.inf:
             try:
-                by_parent.append(_candidates(node, index, width + header.num_endings))
-                write_node_scores(node, None, out)
+                by_parent.append(_candidates(node, index, width + header.num_stops))
+                write_scores(node, None, out)
             except BadRow as bad:
                 out.status[StatusRow.ERROR, first + index] = bad.error
     candidates = np.concatenate(by_parent)
@@ -50,7 +49,7 @@ def advance_beams(nodes: list[Node], slots: list[int], first: int, parents: Tens
 
     ints = out.beams[entries].numpy()
     floats = ints.view(np.float32)
-    hypotheses = leader.section(header.hypotheses_at, len(nodes)).view(np.float32)
+    hypotheses = leader.items(header.hypotheses, len(nodes), np.float32)
     scores = hypotheses[: header.num_hypotheses].tolist()
     for rank, ended in enumerate(_best(candidates, width)):
         if ended.finish:
@@ -113,11 +112,11 @@ def _best(candidates: np.ndarray, count: int) -> list[Candidate]:
     return [Candidate(*fields) for fields in candidates[order].tolist()]
 
 
-def _score(cumulative: float, length: int, header: Header) -> float:
+def _score(cumulative: float, length: int, header: Any) -> float:
     return fp32(cumulative / fp32(length**header.length_penalty))
 
 
-def _finish_reason(running: list[Candidate], scores: list[float], length: int, header: Header) -> int:
+def _finish_reason(running: list[Candidate], scores: list[float], length: int, header: Any) -> int:
     if not running and not scores:
         return FinishReason.ERROR
     longest = header.max_length - header.prompt_length
@@ -133,5 +132,7 @@ def _finish_reason(running: list[Candidate], scores: list[float], length: int, h
 
 
 def _continue(slot: Slot, history: list[int], cumulative: float, finish: int) -> None:
-    slot.tokens[: len(history)] = history
+    """As in the kernel, the slot takes over only the latest tokens, as far as its features say that they read."""
+    start = max(len(history) - 1 - slot.header.lookback, 0)
+    slot.tokens(len(history))[start:] = history[start:]
     slot.header.length, slot.header.cumulative, slot.header.finish = len(history), cumulative, finish

@@ -1,16 +1,46 @@
 """One logits row with the history that it continues: everything up to the draw."""
 
 import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
 
-from trt_sampler.backends.reference.adjust import BadRow, adjust, require_finite
-from trt_sampler.backends.reference.draw import Filters, Kept, keep, race
+from trt_sampler.backends.reference.adjust import adjust, require_finite
+from trt_sampler.backends.reference.context import BadRow, Context
+from trt_sampler.backends.reference.draw import Kept, keep, race
 from trt_sampler.backends.reference.noise import Noise
 from trt_sampler.backends.reference.slot import Slot
+from trt_sampler.features import NAMED, Flag
 from trt_sampler.layout import Purpose, RowError
-from trt_sampler.step import StepInputs
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A step's tensors that go by logits row, as in `StepInputs`."""
+
+    vocab_size: int
+    logits: Tensor
+    bitmask: Tensor | None = None
+    processed_logits: Tensor | None = None
+    processed_rows: Tensor | None = None
+    vocab_offset: int = 0
+
+    def processed(self, row: int) -> Tensor | None:
+        """What takes the place of this row's logits, if anything."""
+        if self.processed_rows is None or self.processed_logits is None or not 0 <= row < len(self.logits):
+            return None
+        index, shard = int(self.processed_rows[row]), slice(self.vocab_offset, self.vocab_offset + self.logits.shape[1])
+        return (
+            self.within_shard(self.processed_logits[index, shard]) if 0 <= index < len(self.processed_logits) else None
+        )
+
+    def within_shard(self, columns: Tensor) -> Tensor:
+        if len(columns) == self.vocab_size:
+            return columns
+        row = columns.new_full((self.vocab_size,), -math.inf)
+        row[self.vocab_offset :][: len(columns)] = columns
+        return row
 
 
 class Node:
@@ -18,52 +48,52 @@ class Node:
 
     row:   its index into the logits.
     place: its index into the outputs that go by node.
+    mask:  the features that count, of those that the slot has.
     """
 
-    def __init__(self, batch: StepInputs, vocab_size: int, slot: Slot, path: list[int], row: int, place: int) -> None:
-        self._batch, self._vocab_size, self._row = batch, vocab_size, row
+    def __init__(self, rows: Rows, slot: Slot, path: list[int], row: int, place: int, mask: int = -1) -> None:
+        self._rows, self.row = rows, row
         self.slot, self.place, self.depth = slot, place, len(path)
         self.history = slot.history() + path
-        self.filters = Filters.of(slot, self.history)
+        self.context = Context(slot, slot.header.flags & mask, self.history, path, slot.header.length + len(path))
+        self.greedy = not self.context.flags & Flag.TEMPERATURE
+        self.temperature = 1.0 if self.greedy else slot.header.temperature
+        self.has_yielded = False  # `adjusted` has lifted min_tokens
 
     @cached_property
     def raw(self) -> Tensor:
         """The row in fp32, with -inf outside a shard."""
-        logits, offset = self._batch.logits, self._batch.vocab_offset
-        if not 0 <= self._row < len(logits):
+        rows = self._rows
+        if not 0 <= self.row < len(rows.logits):
             raise BadRow(RowError.MISPLACED)
-        row = self._within_shard(logits[self._row, : max(self._vocab_size - offset, 0)].detach().float())
+        if self.context.flags & Flag.PROCESSORS and rows.processed(self.row) is None:
+            raise BadRow(RowError.UNPROCESSED)
+        row = rows.within_shard(rows.logits[self.row, : max(rows.vocab_size - rows.vocab_offset, 0)].detach().float())
         require_finite(row, RowError.RAW_NOT_FINITE)
         return row
 
     @cached_property
     def adjusted(self) -> Tensor:
-        return self.adjust(self.raw)
+        row, context, min_tokens = self.adjust(self.raw), self.context, NAMED["min_tokens"].flag
+        if context.flags & min_tokens and context.header.yields and row.max() == -math.inf:
+            self.context, self.has_yielded = replace(context, flags=context.flags & ~min_tokens), True
+            return self.adjust(self.raw)
+        return row
 
     @cached_property
     def kept(self) -> Kept:
-        return keep(self.adjusted, self.filters)
+        return keep(self.adjusted, self.context)
 
     def adjust(self, row: Tensor) -> Tensor:
-        batch = self._batch
-        if batch.processed_rows is not None and batch.processed_logits is not None:
-            index = int(batch.processed_rows[self._row])
-            if 0 <= index < len(batch.processed_logits):
-                shard = slice(batch.vocab_offset, batch.vocab_offset + batch.logits.shape[1])
-                row = self._within_shard(batch.processed_logits[index, shard])
-        return adjust(row, self.slot, self.history, None if batch.bitmask is None else batch.bitmask[self._row])
+        processed, bitmask = self._rows.processed(self.row), self._rows.bitmask
+        return adjust(
+            row if processed is None else processed, self.context, None if bitmask is None else bitmask[self.row]
+        )
 
     def noise(self, purpose: Purpose = Purpose.TARGET) -> Noise:
         header = self.slot.header
-        depth = 0 if purpose is Purpose.TARGET else self.depth
-        return Noise(header.seed, len(self.history), header.sample, purpose, depth)
+        depth = header.epoch if purpose is Purpose.TARGET else self.depth
+        return Noise(header.seed, self.context.position % 2**32, header.sample, purpose, depth)
 
     def draw(self, purpose: Purpose = Purpose.TARGET) -> int:
         return race(self.kept.ids, self.kept.logprobs, self.noise(purpose))
-
-    def _within_shard(self, columns: Tensor) -> Tensor:
-        if len(columns) == self._vocab_size:
-            return columns
-        row = columns.new_full((self._vocab_size,), -math.inf)
-        row[self._batch.vocab_offset :][: len(columns)] = columns
-        return row

@@ -1,51 +1,62 @@
-"""A readable view of one slot's record."""
+"""A readable view of one row's header, parameters and lists."""
 
 import ctypes
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import torch
 
-from trt_sampler.layout import WORD_INTS, FinishReason, Header, WordKind
+from trt_sampler.features import Header
+from trt_sampler.features.header import STOP_INTS, STOPS_IN_HEADER
+from trt_sampler.layout import FinishReason
 
 
 class Slot:
-    """Writes to `header` and to the arrays go to the record itself."""
+    """Writes to `header` and to the lists go to the record itself.
 
-    def __init__(self, record: np.ndarray) -> None:
-        self.record = record
-        self.header = Header.from_buffer(record.data)
-        self.tokens = record[self.header.tokens_at :]
+    start: the record's address, or 0 for a row whose header came from columns.
+    """
+
+    def __init__(self, header: Any, start: int = 0) -> None:
+        self.header, self._start = header, start
+
+    @classmethod
+    def of(cls, record: np.ndarray) -> "Slot":
+        return cls(Header.from_buffer(record.data), record.ctypes.data)
+
+    def items(self, at: int, count: int, dtype: type = np.int32) -> np.ndarray:
+        """A list of int32 or fp32."""
+        if not count:
+            return np.empty(0, dtype)
+        return np.frombuffer(memoryview((ctypes.c_int32 * count).from_address(self._start + at)), dtype)
+
+    def tokens(self, count: int) -> np.ndarray:
+        return self.items(self.header.tokens, count)
 
     def history(self) -> list[int]:
-        return self.tokens[: self.header.length].tolist()
+        """An engine need not give its tokens if nothing reads them."""
+        return self.tokens(self.header.length).tolist() if self.header.tokens else []
 
-    def section(self, at: int, size: int) -> np.ndarray:
-        return self.record[at : at + size]
-
-    def embedding_bias(self, vocab_size: int) -> torch.Tensor:
-        return torch.frombuffer(
-            (ctypes.c_float * vocab_size).from_address(self.header.embedding_bias), dtype=torch.float32
-        )
-
-    def words(self) -> Iterator[tuple[WordKind, list[int], int]]:
-        """Each word's kind, its tokens but the last, and the last."""
-        entries = self.section(self.header.words_at, WORD_INTS * self.header.num_words).reshape(-1, WORD_INTS)
-        for last, kind, at, length in entries.tolist():
-            yield WordKind(kind), self.section(at, length).tolist(), last
-
-    def completions(self, history: list[int]) -> Iterator[tuple[WordKind, int]]:
-        """The tokens that would complete a word. Bad words see the prompt; the others only the output."""
-        for kind, prefix, last in self.words():
-            start = len(history) - len(prefix)
-            if start >= (0 if kind is WordKind.BAD else self.header.prompt_length) and history[start:] == prefix:
-                yield kind, last
+    def stops_due(self, history: list[int]) -> Iterator[tuple[int, int]]:
+        """Each token that would complete a stop, with its FinishReason. A stop lies wholly in the output."""
+        header = self.header
+        stops = self.items(4 * header.stops_at, STOP_INTS * header.num_stops).tolist()
+        stops[: STOP_INTS * STOPS_IN_HEADER] = header.first_stops[: len(stops)]  # as the kernel reads them
+        for at in range(0, len(stops), STOP_INTS):
+            last, reason, prefix_at, length = stops[at : at + STOP_INTS]
+            if ends_with(history, self.items(4 * prefix_at, length).tolist(), header.prompt_length):
+                yield last, reason
 
     def finish_reasons(self, history: list[int], tokens: list[int]) -> list[int]:
-        """For each possible next token, why it would end the sequence, or 0."""
-        endings: dict[int, int] = {}
-        for kind, last in self.completions(history):
-            if kind in (WordKind.END, WordKind.STOP):
-                endings[last] = min(endings.get(last, kind), kind)
-        otherwise = FinishReason.LENGTH if len(history) + 1 >= self.header.max_length else 0
-        return [int(endings.get(token, otherwise)) for token in tokens]
+        """For each possible next token, why it would end the sequence, or 0. An engine decides that itself."""
+        reasons: dict[int, int] = {}
+        for last, reason in self.stops_due(history):
+            reasons[last] = min(reasons.get(last, reason), reason)
+        is_full = self._start and len(history) + 1 >= self.header.max_length
+        return [reasons.get(token, int(FinishReason.LENGTH) if is_full else 0) for token in tokens]
+
+
+def ends_with(history: list[int], tokens: list[int], earliest: int) -> bool:
+    """Whether the history ends with these tokens, which may not begin before position `earliest`."""
+    start = len(history) - len(tokens)
+    return start >= earliest and history[start:] == tokens

@@ -1,16 +1,18 @@
 """The acceptance rules. Each yields (node, token) for what is emitted, and the caller stops it at a finish."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.reference.adjust import BadRow
-from trt_sampler.backends.reference.draw import best_first, race
+from trt_sampler.backends.protocol import BackendConfig
+from trt_sampler.backends.reference.context import BadRow, best_first
+from trt_sampler.backends.reference.draw import race
 from trt_sampler.backends.reference.node import Node
-from trt_sampler.layout import Purpose
+from trt_sampler.layout import Acceptance, Purpose
 
 
 @dataclass
@@ -19,6 +21,24 @@ class Tree:
 
     nodes: dict[int, Node]
     children: dict[int, dict[int, list[int]]]
+
+    @classmethod
+    def grow(
+        cls,
+        drafts: list[int],
+        parents: Iterable[int],
+        room: int,
+        vocab_size: int,
+        make: Callable[[int, list[int]], Node],
+    ) -> "Tree":
+        """Leaves out drafts that are no token, that follow such a one, or that leave no `room` for another token."""
+        paths: dict[int, list[int]] = {0: []}
+        children: dict[int, dict[int, list[int]]] = {0: {}}
+        for index, (draft, parent) in enumerate(zip(drafts, parents, strict=True), 1):
+            if parent + 1 in paths and 0 <= draft < vocab_size and len(paths[parent + 1]) + 1 < room:
+                paths[index], children[index] = [*paths[parent + 1], draft], {}
+                children[parent + 1].setdefault(draft, []).append(index)
+        return cls({index: make(index, path) for index, path in paths.items()}, children)
 
     def draft(self, index: int) -> int | None:
         """The one draft that follows this node, in a chain."""
@@ -29,8 +49,32 @@ Emissions = Iterator[tuple[int, int]]
 DraftDistribution = Callable[[int], Tensor]  # of the draft that follows a node: float64 [vocab_size]
 
 
+def verify_chain(
+    tree: Tree, config: BackendConfig, distribution: DraftDistribution | None, draw: Callable[[int], int]
+) -> Emissions:
+    """By the configured rule. One that goes by probability is strict for a greedy row, or without a distribution."""
+    if config.acceptance is Acceptance.RELAXED and len(tree.nodes) > 1:
+        return follow(tree, partial(relaxed_token, tree, top_n=config.relaxed_top_n, margin=config.relaxed_margin))
+    if not config.acceptance.by_probability or distribution is None or tree.nodes[0].greedy or len(tree.nodes) == 1:
+        return follow(tree, draw)
+    if config.acceptance is Acceptance.BLOCK:
+        return verify_block(tree, cache(distribution))
+    return follow(tree, partial(rejection_token, tree, distribution=cache(distribution)))
+
+
+def draft_distribution(
+    rows: Tensor, temperature: float | None, columns: Tensor | None, vocab_size: int, index: int
+) -> Tensor:
+    """`rows[index]` over the target's ids. With a temperature the rows are logits."""
+    row = rows[index].double()
+    if temperature is not None:
+        row = ((row - row.max()) / temperature).softmax(0)
+    columns = torch.arange(vocab_size, device="cpu") if columns is None else columns.long()
+    return row[columns.clamp(0, len(row) - 1)].where((columns >= 0) & (columns < len(row)), 0)
+
+
 def follow(tree: Tree, choose: Callable[[int], int]) -> Emissions:
-    """The longest path on which each node's token is the next one's draft. With the plain draw, the strict rule."""
+    """The longest path on which each node's token is the next one's draft. With the draw itself, the strict rule."""
 
     def longest_from(index: int) -> list[tuple[int, int | None]]:
         node = tree.nodes[index]
@@ -53,7 +97,7 @@ def relaxed_token(tree: Tree, index: int, top_n: int, margin: float) -> int:
         return token
     row = node.adjusted
     close = draft in best_first(row, top_n) and row.max() - row[draft] <= margin
-    return draft if close and (node.filters.greedy or draft in node.kept.ids) else token
+    return draft if close and (node.greedy or draft in node.kept.ids) else token
 
 
 def rejection_token(tree: Tree, index: int, distribution: DraftDistribution) -> int:

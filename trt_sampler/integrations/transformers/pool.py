@@ -33,10 +33,10 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
             sampler.add_request(request)
         yield sampler
     finally:
+        sampler.drain()  # an interrupt can leave a step in flight
         for request in requests:
             sampler.cancel(request)
-        if not sampler._in_flight:  # an interrupt can leave a step there
-            idle.append(sampler)
+        idle.append(sampler)
 
 
 def _needs(requests: list[Request]) -> dict[str, int]:

@@ -1,0 +1,89 @@
+// What a feature is to the kernel: a struct of parameters in the record, a bit of the header's flags, and traits.
+//
+// The stages name few features. They ask for the mask of a trait, or call a method on each feature that has the trait
+// and is switched on. A feature with no traits of its own is therefore off every shortcut, and cannot be ignored.
+#pragma once
+
+#include "row/record.cuh"
+#include "row/vectors.cuh"
+
+namespace trt_sampler {
+
+struct Trait {
+  enum : u32 {
+    kEdits = 1,           // mark(touch) calls touch(id, tally) for each token that it changes or bans
+    kPenalizes = 2,       // penalize(id, value, tally) gives the new value of each token that any feature marked
+    kChangesValues = 4,   // it adds to logits or scales them, so a beam needs its logprobs first
+    kWarps = 8,           // a greedy row goes without it
+    kFilters = 16,        // it narrows the kept set
+    kRaisesFloor = 32,    // floor(top) is the least key that it keeps, before top-k
+    kSuitsShards = 64,    // a filter that can be applied to the shards' best k tokens
+    kFast = 128,          // it asks nothing of the plan that the fast plan lacks
+    kExpires = 256,       // has_expired(position) says that it no longer matters
+    kFromColumns = 512,   // settle(vocab_size) says what its unchecked parameters amount to
+    kColumnsOnly = 1024,  // no record has it
+  };
+};
+
+// What settle() returns.
+enum Use { kOff, kOn, kGreedy };
+
+// An edit's tally: how often the token counts towards presence and frequency, and these flags.
+constexpr u32 kCounted = 1, kCountMask = (1u << 28) - 1;
+constexpr u32 kSeen = 1u << 28, kBiased = 1u << 29, kBanned = 1u << 30, kAllowed = 1u << 31;
+constexpr int kBatch = 4;  // independent loads in flight a thread
+
+// The usual kinds of feature.
+constexpr u32 kBan = Trait::kEdits;
+constexpr u32 kPenalty = Trait::kEdits | Trait::kPenalizes | Trait::kChangesValues;
+constexpr u32 kFilter = Trait::kWarps | Trait::kFilters;
+
+// Features are numbered in the order in which features/all.cuh includes them.
+template <int kIndex>
+struct Listed;
+template <class F>
+struct Place;
+constexpr int kFirstCount = __COUNTER__ + 1;
+
+template <>
+struct Listed<-1> {
+  static constexpr int kEnd = sizeof(Header);
+};
+
+template <class F, int kIndex, u32 kTraits_>
+struct Listing {
+  using Feature = F;
+  static constexpr u32 kFlag = 1u << kIndex, kTraits = kTraits_;
+  static constexpr int kOffset = (Listed<kIndex - 1>::kEnd + alignof(F) - 1) / alignof(F) * alignof(F);
+  static constexpr int kEnd = kOffset + (std::is_empty_v<F> ? 0 : sizeof(F));
+  static constexpr bool kIsServed = kTraits & Trait::kColumnsOnly   ? kServesColumns
+                                    : kTraits & Trait::kFromColumns ? true
+                                                                    : kServesRecords;
+  static_assert(kIndex < 32 && kEnd <= kMaxParameterBytes);
+};
+
+// Follows a feature's struct. `name` is that of its files.
+#define TRT_SAMPLER_FEATURE(F, name, traits) TRT_SAMPLER_FEATURE_AT(F, name, traits, __COUNTER__ - kFirstCount)
+#define TRT_SAMPLER_FEATURE_AT(F, name, traits, index) \
+  template <>                                          \
+  struct Place<F> : Listing<F, index, traits> {        \
+    static constexpr const char* kName = name;         \
+  };                                                   \
+  template <>                                          \
+  struct Listed<index> : Place<F> {}
+
+template <class F>
+constexpr u32 kFlag = Place<F>::kIsServed ? Place<F>::kFlag : 0;
+
+// Whether the feature is switched on for this row.
+template <class F>
+DEVICE bool has() {
+  return row().header.flags & kFlag<F>;
+}
+
+template <class F>
+DEVICE F& parameters(void* record = &row()) {
+  return *reinterpret_cast<F*>(static_cast<char*>(record) + Place<F>::kOffset);
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,56 @@
+// What one node decides: its token, and whether that ends the sequence.
+#pragma once
+
+#include "finish/commit.cuh"
+#include "finish/rejection.cuh"
+#include "finish/shards.cuh"
+
+namespace trt_sampler {
+
+DEVICE int row_error() { return row().plan.streams ? streamed_error() : row().error; }
+DEVICE bool may_pass_draft() { return draft_row() && row().rule == Acceptance::BLOCK; }
+
+// What the entry's rule makes of the node's draw, if there was one.
+DEVICE_CALL Verified verify(const Launch& launch) {
+  const int error = row_error();
+  if (!error && row().draft_row) return verify_by_probability(launch);
+  if (weighs(launch)) {
+    if (threadIdx.x == 0) ratios_of(launch, row().slot)[row().node] = NAN;
+    return {row().token, false, error};
+  }
+  if (row().rule == Acceptance::BLOCK) return {row().token, can_stop_without_draft(launch), error};
+  if (error || !row().has_draft) return {row().token, false, error};
+  return {is_close_enough(launch) ? row().next_draft : row().token};
+}
+
+// Sets `row().verdict`, but for its scores.
+DEVICE void set_verdict(const Launch& launch, Verified verified) {
+  auto [token, can_stop, error] = verified;
+  if (!is_warp(0)) return;
+  // Only a slot that is in the batch twice can leave a row without a token.
+  if (!error && (token < 0 || token >= launch.table.vocab_size)) error = RowError::NOTHING_LEFT;
+  const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token);
+  const int draft_finish = !error && may_pass_draft() ? finish_reason_by_warp(row().next_draft) : 0;
+  if (lane() == 0) row().verdict = {{error ? 0 : token, finish}, {row().next_draft, draft_finish}, error, can_stop};
+}
+
+DEVICE_CALL void score_verdict(const Launch& launch) {
+  const int sorted = write_row_scores(launch, row().plan.draws ? row().kept.sorted : 0);
+  score_pick(row().verdict.own, sorted);
+  if (may_pass_draft()) score_pick(row().verdict.draft, sorted);
+}
+
+// Writes the outputs of a row that gives nothing. Whatever it does give comes after a barrier, and overwrites this.
+DEVICE void clear_outputs(const Launch& launch) {
+  if (is_mode<Mode::NOMINATE>(launch)) {
+    if (threadIdx.x < 2 && !row().plan.active) nominations_of(launch, 0, row().place)[threadIdx.x] = 0;
+  } else if (is_mode<Mode::ENGINE>(launch)) {
+    if (row().plan.active) return;
+    blank_engine_scores(launch);
+    if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0);
+  } else if (row().node == 0 && warp() == 1 && (!row().plan.active || row().plan.is_beam || has_other_nodes())) {
+    EntryOutputs::of_row(launch).write(0, 0, 0, 0);
+  }
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,132 @@
+// Sizes the fused kernel's memory for a device, chooses its build for each launch, and shapes the launch.
+#include <algorithm>
+
+#include "host/launch.h"
+#include "row/memory.cuh"
+
+namespace trt_sampler {
+namespace {
+
+const void* kernel_for(const Call& call) {
+  const Launch& launch = call.launch;
+  if (launch.batch.mode == Mode::ELECT) return kernel_of<Variant::kElect>();
+  if (call.host.tables_spill) return kernel_of<Variant::kSpilled>();
+  if (call.columns) return kernel_of<Variant::kStateless>();
+  const bool is_step =
+      launch.batch.mode == Mode::SAMPLE && !launch.drafts.count && !launch.given.tokens && !launch.given.processed_rows;
+  return is_step ? kernel_of<Variant::kStep>() : kernel_of<Variant::kGeneral>();
+}
+
+i64 round_up(i64 bytes) { return (bytes + 255) / 256 * 256; }
+
+// A row is split while SMs would idle, as long as each block still has a chunk for every warp.
+int cluster_size(const Call& call, int rows) {
+  const Launch& launch = call.launch;
+  const int chunks = Tables::chunks_of(launch.logits.end_id - launch.logits.first_id);
+  int size = 1;
+  while (size < call.host.max_cluster && 2 * size * rows <= launch.pacing.num_sms && size * kWarps < chunks) size *= 2;
+  return launch.batch.mode == Mode::ELECT ? 1 : size;
+}
+
+// A launch that starts while the kernel before still runs may put two blocks on the first SMs to come free, which then
+// take twice as long as the rest. So one that needs most SMs asks for too much memory to share any. Larger clusters are
+// left alone, since they would no longer all fit their groups of SMs at once.
+int shared_bytes_for(const Call& call, int rows, int cluster) {
+  if (call.launch.batch.mode == Mode::ELECT) return sizeof(Fixed);
+  const int blocks = rows * cluster, num_sms = call.launch.pacing.num_sms;
+  const bool needs_most_sms = blocks <= num_sms && 2 * blocks > num_sms;
+  return call.host.is_hopper_or_later && needs_most_sms && cluster <= 2 ? call.host.lone_shared_bytes
+                                                                        : call.host.shared_bytes;
+}
+
+// Returns the workspace's size. `spilled_bytes` is that of the tables, if they lie in the leases.
+i64 lay_out(Workspace& space, i64 num_slots, int spilled_bytes) {
+  space.lease_bytes = round_up(spilled_bytes + (space.max_edits > space.shared_edits ? 8ll * space.max_edits : 0));
+  const i64 nodes = num_slots * space.max_nodes;
+  space.arrivals_at = round_up(space.num_resident * sizeof(int));
+  space.verdicts_at = space.arrivals_at + round_up(num_slots * sizeof(int));
+  space.ratios_at = space.verdicts_at + round_up(nodes * sizeof(Verdict));
+  space.beam_candidates_at = space.ratios_at + round_up(nodes * sizeof(float));
+  space.leases_at = space.beam_candidates_at + round_up(num_slots * space.max_beam_candidates * sizeof(BeamCandidate));
+  return space.leases_at + space.num_resident * space.lease_bytes;
+}
+
+}  // namespace
+
+#define TRY(call) \
+  if (const cudaError_t error = (call)) return error
+
+cudaError_t configure(Call& call) {
+  Host& host = call.host;
+  Launch& launch = call.launch;
+  Workspace& space = launch.workspace;
+  int per_sm, per_block, reserved, has_clusters;
+  cudaFuncAttributes attributes;
+  TRY(cudaDeviceGetAttribute(&launch.pacing.num_sms, cudaDevAttrMultiProcessorCount, host.device));
+  TRY(cudaDeviceGetAttribute(&per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, host.device));
+  TRY(cudaDeviceGetAttribute(&per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, host.device));
+  TRY(cudaDeviceGetAttribute(&reserved, cudaDevAttrReservedSharedMemoryPerBlock, host.device));
+  TRY(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, host.device));
+  TRY(cudaDeviceGetAttribute(&host.l2_bytes, cudaDevAttrL2CacheSize, host.device));
+  TRY(cudaFuncGetAttributes(&attributes, kernel_of<Variant::kElect>()));
+  const int most = per_block - attributes.sharedSizeBytes, for_two = per_sm / 2 - reserved - attributes.sharedSizeBytes;
+
+  // The edits take what the tables leave, without costing the SM its second block.
+  const int tables = Tables::bytes(Tables::chunks_of(launch.table.vocab_size)), fixed = sizeof(Fixed);
+  host.tables_spill = fixed + tables > most;
+  const int shared_tables = host.tables_spill ? 0 : tables, taken = fixed + shared_tables;
+  const int room = (taken <= for_two ? for_two : most) - taken;
+  space.shared_edits = std::min({space.max_edits, kMaxSharedEdits, room / 4});
+  host.shared_bytes = taken + 4 * space.shared_edits;
+  host.lone_shared_bytes = std::max(host.shared_bytes, std::min(for_two + 1, most));
+  host.is_hopper_or_later = has_clusters && attributes.ptxVersion >= 90;
+  // The portable limit. 16 would save a lone row up to 0.6 us, but cannot launch on a stream of a green context.
+  host.max_cluster = host.is_hopper_or_later && !host.tables_spill ? 8 : 1;
+
+  // This also loads each build that the sampler can reach, so that none can fail or stall on a request.
+  const void* kernels[] = {kernel_of<Variant::kStateless>(), kernel_of<Variant::kStep>(),
+                           kernel_of<Variant::kGeneral>()};
+  if (host.tables_spill) kernels[0] = kernel_of<Variant::kSpilled>();
+  int blocks_per_sm = 1;
+  for (int index = 0; index < (launch.table.records && !host.tables_spill ? 3 : 1); ++index) {
+    int blocks;
+    TRY(cudaFuncSetAttribute(kernels[index], cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+    TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernels[index], kThreads, host.shared_bytes));
+    blocks_per_sm = std::max(blocks_per_sm, blocks);
+  }
+  space.num_resident = blocks_per_sm * launch.pacing.num_sms;
+  host.workspace_bytes = lay_out(space, launch.table.num_slots, tables - shared_tables);
+  return cudaSuccess;
+}
+
+cudaError_t launch_rows(Call call) {
+  Launch& launch = call.launch;
+  Logits& logits = launch.logits;
+  const int rows = launch.batch.size * launch.batch.nodes, vocab_size = launch.table.vocab_size;
+  if (!rows) return cudaSuccess;
+
+  const int bytes = logits.dtype == kFloat32 ? 4 : 2;
+  logits.first_id = std::min(call.host.vocab_offset, vocab_size);
+  logits.end_id = logits.first_id + std::min(call.host.logits_width, vocab_size - logits.first_id);
+  logits.data -= logits.first_id * bytes, logits.stride *= bytes;
+
+  const int row_bytes = (logits.end_id - logits.first_id) * bytes, resident = launch.workspace.num_resident;
+  launch.pacing.exceeds_l2 = static_cast<i64>(rows) * row_bytes > call.host.l2_bytes;
+  const bool takes_turns = resident == 2 * launch.pacing.num_sms && rows > 2 * resident;
+  // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.
+  launch.pacing.head_start_ns = takes_turns ? std::min(row_bytes / 26, 10000) : 0;
+  const u32 size = cluster_size(call, rows);
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;  // see await_previous_kernel()
+  attributes[1].val.clusterDim = {1, size, 1};
+  const u32 num_attributes = call.host.is_hopper_or_later ? 1 + (size > 1) : 0;
+  const cudaLaunchConfig_t config{
+      dim3(rows, size), dim3(kThreads), static_cast<size_t>(shared_bytes_for(call, rows, size)),
+      call.host.stream, attributes,     num_attributes};
+  static const Columns kNoColumns{};
+  void* arguments[] = {&launch, const_cast<Columns*>(call.columns ? call.columns : &kNoColumns)};
+  return cudaLaunchKernelExC(&config, kernel_for(call), arguments);
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,68 @@
+// The fused kernel: from logits to committed tokens in one launch, for any mix of settings.
+//
+// A cluster of blocks takes one row. It opens and plans the row and prepares its edits (prepare/), and streams the
+// logits once (stream/). Its first block then draws (select/), and verifies, scores and commits (finish/).
+//
+// Invariant: a row's token depends on its logits and its record alone, never on the batch or the launch shape.
+#pragma once
+
+#include "finish/lead.cuh"
+#include "prepare/open.cuh"
+#include "stream/collect.cuh"
+
+namespace trt_sampler {
+
+DEVICE void open_and_stream(const Launch& launch, const Columns* columns) {
+  const Cluster cluster;
+  const bool opens = is_warp(0);
+  Location at = Location::of(launch, cluster.index);
+  const Share share = Share::of(cluster.rank, cluster.size, at.span);
+  const Streamer streamer = Streamer::of(launch);
+  Guess guess{};
+  if (opens) {
+    guess = prepare_row(launch, at);
+  } else {
+    copy_launch(launch);
+  }
+  clear_scratch();
+  await_previous_kernel();
+
+  if (UNLIKELY(launch.logits.first_rows)) at.look_up_logits(launch);
+  if (opens)
+    has_columns(launch) ? read_row_from_columns(launch, *columns, at) : read_row_from_record(launch, at, guess);
+  // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
+  // for its loads together.
+  const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span, streamer); };
+  const bool starts_early = (launch.logits.dtype == kBfloat16) & (at.logits_row >= 0);
+  Chunk<__nv_bfloat16> first_chunk{};
+  if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
+  if (opens) settle_row(launch);
+  __syncthreads();
+
+  const Plan plan = row().plan;
+  if (!plan.streams) return;
+  // Blocks that start together also finish streaming together, and memory then idles while they all select. So in a
+  // long launch each SM's first block gets a head start on its second, and from then on they take turns.
+  if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
+    __nanosleep(launch.pacing.head_start_ns);
+  if ((launch.logits.dtype == kBfloat16) & !plan.adjusted)
+    return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
+  if (plan.adjusted & plan.has_edits) build_edits(shared_launch());
+  stream_row();
+}
+
+DEVICE void sample_row(const Launch& launch, const Columns* columns = nullptr) {
+  open_and_stream(launch, columns);
+  const Cluster cluster;
+  if (!kTablesSpill && cluster.size > 1) {  // even for an idle row, so that all blocks pass the same barriers
+    cluster.share();
+    if (cluster.rank == 0 && row().plan.streams) collect_tables(cluster.size);
+    cluster.part();
+  }
+  __syncthreads();
+  admit_next_kernel();
+  if (cluster.rank == 0) lead(shared_launch());
+  if (UNLIKELY(row().lease)) return_lease(shared_launch());
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,37 @@
+// A row without a record takes its header and its features' parameters from columns: tensors by slot or by entry.
+#pragma once
+
+#include "features/all.cuh"
+
+namespace trt_sampler {
+
+// By a warp, a column a lane, so that all of the loads are in flight at once. The fields must be 0 beforehand.
+DEVICE void read_columns(const Columns& columns, int entry, int slot) {
+#pragma unroll 1
+  for (int index = lane(); index < static_cast<int>(columns.count); index += 32) {
+    const Column column = columns.list[index];
+    const u64 place =
+        column.source + static_cast<i64>(column.kind & ColumnKind::BY_ENTRY ? entry : slot) * column.stride;
+    const bool loads = column.kind & ColumnKind::LOADS, is_wide = column.kind & ColumnKind::WIDE;
+    const u32* from = reinterpret_cast<const u32*>(place);
+    const u32 low = loads ? __ldcg(from) : place, high = loads & is_wide ? __ldcg(from + 1) : place >> 32;
+    u32* to = reinterpret_cast<u32*>(reinterpret_cast<char*>(&row()) + column.to);
+    to[0] = low;
+    if (is_wide) to[1] = high;
+  }
+}
+
+// The flags come in as the features that have columns, and go out as those that are switched on. By one thread.
+DEVICE void settle_columns(const Launch& launch) {
+  u32& flags = row().header.flags;
+  bool is_greedy = false;
+  for_each_feature<Trait::kFromColumns>(flags, [&](auto& feature, u32 flag) {
+    const Use use = feature.settle(launch.table.vocab_size);
+    if (use == kOff) flags &= ~flag;
+    is_greedy |= use == kGreedy;
+  });
+  if (is_greedy) flags &= ~kFlagsWith<Trait::kWarps>;
+  row().purpose = row().header.epoch << 8;
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,126 @@
+// Opening a row: warp 0 finds its logits, reads its header and parameters and has it planned, in three steps between
+// which the block starts on other things.
+#pragma once
+
+#include "prepare/columns.cuh"
+#include "prepare/plan.cuh"
+#include "row/workspace.cuh"
+
+namespace trt_sampler {
+
+// What every thread can know without the header, and so can start loading by.
+struct Location {
+  int place, entry, node, logits_row;  // the row is -1 if there is none
+  const char* logits;
+  Span span;
+  int first_row, num_rows;  // of an engine's entry
+
+  static DEVICE Location of(const Launch& launch, u32 place) {
+    const int nodes = nodes_of(launch), entry = nodes == 1 ? place : place / nodes;
+    return {int(place),
+            entry,
+            int(place) - entry * nodes,
+            int(place),
+            launch.logits.data + place * launch.logits.stride,
+            {u32(launch.logits.first_id), u32(launch.logits.end_id)},
+            entry,
+            1};
+  }
+
+  // For a launch that says where each entry's rows are. An engine's end where the next entry's begin.
+  DEVICE void look_up_logits(const Launch& launch) {
+    first_row = __ldg(launch.logits.first_rows + entry);
+    int end = launch.logits.num_rows;
+    if (is_mode<Mode::ENGINE>(launch)) end = min(end, __ldg(launch.logits.first_rows + entry + 1));
+    num_rows = first_row >= 0 && first_row < end ? end - first_row : 0;
+    logits_row = node < num_rows ? first_row + node : -1;
+    logits = launch.logits.data + logits_row * launch.logits.stride;
+  }
+};
+
+// A warp for each line of the constant cache, so that their misses overlap. Warp 0 takes no part.
+DEVICE void copy_launch(const Launch& launch) {
+  static_assert(sizeof(Launch) % 8 == 0 && sizeof(Launch) <= 64 * (kWarps - 1));
+  const u32 index = (warp() - 1) * 8 + lane();
+  if (lane() < 8 && index < sizeof(Launch) / 8)
+    reinterpret_cast<u64*>(&shared_memory->launch)[index] = reinterpret_cast<const u64*>(&launch)[index];
+}
+
+// The kernel before may yet write the slots, so one read while it runs is only a guess. But a right guess lets the
+// header be fetched together with the true slot, and not after it.
+struct Guess {
+  int slot;
+  int* record;  // null for what is no slot
+
+  static DEVICE Guess of(const Launch& launch, int slot) {
+    return {slot, is_slot(launch, slot) ? record_of(launch, slot) : nullptr};
+  }
+  DEVICE bool has_own_part() const { return (record != nullptr) & (lane() * sizeof(uint4) < kParametersEnd); }
+  DEVICE const uint4* own_part() const { return reinterpret_cast<const uint4*>(record) + lane(); }
+  DEVICE uint4 read() const { return has_own_part() ? __ldcg(own_part()) : uint4{}; }
+};
+
+// This can run while the kernel before still does.
+DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
+  const int slot = has_columns(launch) ? -1 : __ldcv(launch.batch.slots + at.entry);
+  constexpr int kCopied = offsetof(Row, logits), kCleared = offsetof(Row, drafts);
+  static_assert(kCopied == 32 * sizeof(uint4) && kCleared - kCopied <= 32 * sizeof(uint4));
+  if (has_columns(launch)) reinterpret_cast<uint4*>(&row())[lane()] = {};
+  if (lane() < (kCleared - kCopied) / sizeof(uint4)) reinterpret_cast<uint4*>(&row().logits)[lane()] = {};
+  __syncwarp();
+  if (lane() == 0) {
+    row().span = at.span, row().dtype = launch.logits.dtype,
+    row().num_chunks = Tables::chunks_of(launch.table.vocab_size);
+    row().entry = at.entry, row().node = at.node, row().place = at.place;
+  }
+  const Guess guess = Guess::of(launch, slot);
+  if (guess.has_own_part()) prefetch(guess.own_part());
+  return guess;
+}
+
+// By one thread, while the header is on its way.
+DEVICE void note_location(const Launch& launch, const Location& at) {
+  row().logits = at.logits, row().logits_row = at.logits_row;
+  if (launch.given.bitmask) row().bitmask = launch.given.bitmask + at.logits_row * launch.given.bitmask_stride;
+  if (kTablesSpill) take_lease(launch);
+}
+
+DEVICE void read_row_from_record(const Launch& launch, const Location& at, Guess guess) {
+  uint4 copy = guess.read();
+  const int slot = __ldcg(launch.batch.slots + at.entry);
+  if (lane() == 0) note_location(launch, at);
+  if (kServesDrafts) read_drafts(launch, at.entry);
+  if (UNLIKELY(slot != guess.slot)) guess = Guess::of(launch, slot), copy = guess.read();
+  reinterpret_cast<uint4*>(&row())[lane()] = copy;
+  if (lane() == 0) row().slot = slot, row().record = guess.record;
+  __syncwarp();
+}
+
+DEVICE void read_row_from_columns(const Launch& launch, const Columns& columns, const Location& at) {
+  const int* slots = launch.batch.slots;
+  const int slot = slots ? __ldcg(slots + (at.entry << launch.engine.slots_are_wide)) : at.entry;
+  if (lane() == 0) note_location(launch, at);
+  read_engine_drafts(launch, at.first_row, at.num_rows);
+  if (is_slot(launch, slot)) read_columns(columns, at.entry, slot);
+  __syncwarp();
+  if (lane() == 0) {
+    row().slot = slot, row().num_rows = at.num_rows;
+    row().header.length +=
+        launch.engine.length_bias - (max(at.num_rows, 1) - 1);  // an engine's length counts the drafts
+    settle_columns(launch);
+  }
+  __syncwarp();
+}
+
+// A barrier must follow.
+DEVICE void settle_row(const Launch& launch) {
+  if (has_fast_plan(launch)) {
+    if (lane() == 0) plan_row<true>(launch);
+    return;
+  }
+  __syncwarp();  // the header has been read, and may now be changed
+  if (kServesDrafts && launch.drafts.count) trace_drafts(launch);
+  if (lane() == 0 && is_slot(launch, row().slot)) plan_row<false>(launch);
+}
+
+}  // namespace trt_sampler

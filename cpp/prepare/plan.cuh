@@ -1,0 +1,123 @@
+// Planning a row: from its header and the launch to what the block has to do.
+#pragma once
+
+#include "prepare/drafts.cuh"
+
+namespace trt_sampler {
+
+enum Need { kNothing, kFinish, kLogits };
+
+DEVICE int wanted_scores(const Launch& launch, u32 flags) {
+  return flags & kFlag<Scores> && (launch.out.scores || is_mode<Mode::ENGINE>(launch))
+             ? parameters<Scores>().score_flags
+             : 0;
+}
+
+// All that Variant::kStep does without: the other modes, drafts, given tokens and processed rows.
+DEVICE Need plan_mode(const Launch& launch) {
+  Header& header = row().header;
+  const Given& given = launch.given;
+  if (given.processed_rows && row().logits_row >= 0) {
+    const int index = given.processed_rows[row().logits_row];
+    if (index >= 0 && index < given.num_processed)
+      row().processed = given.processed + static_cast<i64>(index) * launch.table.vocab_size;
+  }
+  if (is_mode<Mode::ENGINE>(launch)) {
+    if (header.length + max(row().num_rows, 1) <= header.prefill_length) return kNothing;
+    if (row().processed) header.flags &= ~kAdjustingFlags;  // the engine has applied them
+  }
+  if (has<Beams>()) {
+    if (proposes(launch) || weighs(launch)) return kNothing;
+    if (is_mode<Mode::SAMPLE>(launch)) return row().node ? kNothing : kLogits;
+  }
+  if (row().depth < 0) return kNothing;
+  plan_verification(launch);
+  if (proposes(launch)) header.flags &= ~kFlag<Processors>;  // a draft is only a guess
+  if (proposes_freely(launch)) {
+    header.flags &= kFlag<Temperature>;
+    if (is_mode<Mode::PROPOSE_UNTEMPERED>(launch))
+      header.flags = kFlag<Temperature>, parameters<Temperature>().temperature = 1;
+    row().purpose = row().at_depth(Purpose::DRAFT);
+  }
+  if (weighs(launch)) {
+    header.flags &= ~kFlag<Scores>;
+    return row().rule != Acceptance::BLOCK ? kNothing : row().has_draft ? kLogits : kFinish;
+  }
+  if (is_mode<Mode::ELECT>(launch) || has<Beams>()) return kFinish;
+  if (given.tokens && !row().has_draft) {
+    row().token = given.tokens[row().place];
+    row().is_given = row().token >= 0 && row().token < launch.table.vocab_size;
+  }
+  return row().is_given && !wanted_scores(launch, header.flags) ? kFinish : kLogits;
+}
+
+DEVICE u32 flags_at(int position) {
+  u32 flags = row().header.flags;
+  for_each_feature<Trait::kExpires>(
+      ~0u, [&](const auto& feature, u32 flag) { flags &= feature.has_expired(position) ? ~flag : ~0u; });
+  return flags;
+}
+
+// Whether the row is a running request's that has only the commonest settings, in a launch that adds nothing to them.
+DEVICE bool has_fast_plan(const Launch& launch) {
+  return kVariant == Variant::kStep &&
+         !(row().header.finish | flags_at(row().header.length) & ~kFlagsWith<Trait::kFast>)&(row().record != nullptr) &
+             !launch.given.bitmask;
+}
+
+// An engine reports a row that is greedy by its temperature as one that no filter has touched.
+DEVICE bool keeps_whole_row(const Launch& launch, int scores) {
+  return is_mode<Mode::ENGINE>(launch) && row().is_cold && scores & (Score::PROCESSED | Score::KEPT_IDS);
+}
+
+// By one thread, with `row()` cleared and the header in place. Bitwise `&` and `|` keep it free of branches.
+// kFast promises that has_fast_plan() holds, which lets most of this fold away.
+template <bool kFast>
+DEVICE void plan_row(const Launch& launch) {
+  const Need need = kFast ? kLogits : row().header.finish ? kNothing : kServesDrafts ? plan_mode(launch) : kLogits;
+  if (need == kNothing) return;
+  const int position = row().header.length + depth();
+  const u32 flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
+  const auto any = [=](u32 mask) { return (flags & mask) != 0; };
+  const bool is_processed = processed_row(), has_bitmask = !kFast && launch.given.bitmask;
+  const bool has_draft = kServesDrafts && row().has_draft, is_given = kServesDrafts && row().is_given;
+  const int scores = wanted_scores(launch, flags);
+
+  const bool is_beam = any(kFlag<Beams>) & is_mode<Mode::SAMPLE>(launch);
+  const bool wanted = (need == kLogits) & (!is_beam || parameters<Beams>().cumulative > -INFINITY);
+  const bool is_unprocessed = any(kFlag<Processors>) & !is_processed;
+  const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed;
+  const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch);
+  const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
+  const bool needs_kept = (scores & (Score::PROCESSED | Score::KEPT_IDS)) | has_draft;
+  const bool scores_raw =
+      (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 & !(scores & (Score::PROCESSED | Score::LOGITS));
+  const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
+                         (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
+
+  const bool has_counts = any(kFlag<CountPenalties>);
+  const bool is_bounded = has_counts && !sums_kept && parameters<CountPenalties>().only_lowers();
+  const bool shifted = is_beam & !is_processed & any(kFlagsWith<Trait::kChangesValues>);
+  const bool has_edits = any(kFlagsWith<Trait::kEdits>);
+  const bool is_dense = is_processed | shifted | any(kFlag<EmbeddingBias>) | has_counts & !is_bounded;
+
+  Plan plan{};
+  plan.active = true, plan.streams = streams, plan.is_beam = is_beam, plan.greedy = greedy;
+  plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_dense, plan.is_bounded = is_bounded;
+  plan.adjusted = !shifted & (has_edits | is_dense | has_bitmask | any(kFlag<AllowedIds>));
+  plan.sums_raw = is_beam | scores_raw | ((scores & Score::RAW_LOGPROB) != 0);
+  plan.sums_moment = scores_raw & ((scores & Score::ENTROPY) != 0);
+  plan.sums_kept = sums_kept, plan.needs_kept = needs_kept, plan.draws = draws;
+  plan.bounds = draws & is_wide & !needs_kept & !is_bounded;
+  plan.has_preliminaries = plan.sums_raw | sums_kept | any(kFlag<TopPDecay> | kFlag<MinTokens>);
+  plan.commits_at_once = draws & !scores & !has_other_nodes() & !is_bounded & !proposes(launch);
+  const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
+  row().plan = plan, row().position = position, row().score_flags = scores;
+  row().inverse_temperature = inverse_temperature;
+  row().raw_inverse_temperature = scores & Score::TEMPERED ? inverse_temperature : 1;
+  if (!kFast) row().header.flags = flags;
+  if (wanted & !streams) row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;
+  if (any(kFlag<AllowedIds>)) row().allowed = items(parameters<AllowedIds>().allowed_bitmask);
+}
+
+}  // namespace trt_sampler

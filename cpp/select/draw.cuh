@@ -1,0 +1,111 @@
+// The draw, by the quickest route that a row's filters allow. All routes give the same token.
+#pragma once
+
+#include "select/nucleus.cuh"
+#include "select/race.cuh"
+
+namespace trt_sampler {
+
+// One warp finds the kept set while four others score the list. Warp 0 gets the token.
+DEVICE int draw_from_short_list(u32 sorted) {
+  sort_short_list(sorted);
+  const Softmax softmax = row().softmax();
+  const u32 count = min(sorted, parameters<TopK>().top_k), index = threadIdx.x - 32;
+  if (is_warp(0)) trim_list<true>(count, sorted, softmax, row().top_p_total);
+  if (index < count)
+    scratch().scores[index] = score_of(scratch().list[index], softmax, row().noise(row().purpose), NoHandicap{});
+  __syncthreads();
+  if (!is_warp(0)) return -1;
+  const u32 kept = row().kept.count;
+  Key best = 0;
+#pragma unroll
+  for (u32 i = 0; i < kShortList; i += 32) best = max(best, lane() + i < kept ? scratch().scores[lane() + i] : 0);
+  return id_of(Max::in_warp(best));
+}
+
+DEVICE_CALL int draw_from_long_list(u32 count) {
+  const u32 sorted = sort_long_list(count);
+  trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
+  __syncthreads();
+  return draft_row() ? -1 : race_in_list(row().softmax(), row().purpose, NoHandicap{});
+}
+
+DEVICE_CALL int draw_from_wide_kept() {
+  __syncthreads();  // for what sum_chunks() found
+  find_wide_kept();
+  return draft_row() ? -1 : race_in_kept(row().purpose, NoHandicap{});  // verification has a race of its own
+}
+
+DEVICE int race_above(Key floor) { return race_in_strips(floor, row().purpose, NoHandicap{}); }
+
+// Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
+// kept itself, and if it is not, every kept token is ahead of it.
+DEVICE_CALL int draw_from_nucleus(int token) {
+  constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
+#pragma unroll 1
+  for (int round = 1; token >= 0; ++round) {
+    const Key key = make_key(Reader(kAdjusted)[token], token);
+    const Membership membership = top_p_membership(key);
+    if (membership == kKept) return token;
+    if (membership == kTooClose || round == kMaxRounds) break;
+    reset_scratch();
+    token = race_above(key + 1);
+  }
+  return draw_from_wide_kept();
+}
+
+// Whether the best k tokens alone settle the kept set, given `top_p_total`.
+DEVICE bool list_suffices() {
+  const bool weighs_past_floor =
+      has<TopPBase>() && !top_p_weighs_row() && row().header.flags & kFlagsWith<Trait::kRaisesFloor>;
+  return has<TopK>() & (parameters<TopK>().top_k <= kListCapacity) & !weighs_past_floor;
+}
+
+// The draw among the list's `sorted` tokens, which are the row's best, but have not met any filter.
+DEVICE int draw_from_unfiltered_list(int sorted) {
+  const Softmax softmax{value_of(scratch().list[0]), row().inverse_temperature};
+  const Key floor = first_floor(softmax.top);
+  const int count = has<TopK>() ? min(sorted, top_k()) : sorted;
+  u32 reached = 0;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch().list[index] >= floor;
+  trim_any_list(block_reduce<Sum>(reached), sorted, softmax, 0);
+  return draft_row() ? -1 : race_in_list(softmax, row().purpose, NoHandicap{});
+}
+
+DEVICE void keep_alone(Key best) {
+  if (row().plan.needs_kept && threadIdx.x == 0) row().kept = {best, to_mass(1)};
+}
+
+// Where the tables hold upper bounds, the row's true maximum has to be found first.
+DEVICE_CALL int draw_within_bounds() {
+  const bool from_list = list_suffices();
+  const int sorted = sort_list(list_best_within_bounds(Strips::of(kAdjusted), from_list ? top_k() : 1, kAnyFinite));
+  const Key best = sorted ? scratch().list[0] : 0;
+  if (threadIdx.x == 0) row().tops[kAdjusted] = best >> 32;
+  if (!sorted || row().plan.greedy) return keep_alone(best), id_of(best);
+  return from_list ? draw_from_unfiltered_list(sorted) : draw_from_wide_kept();
+}
+
+// Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
+DEVICE int draw() {
+  if (is_bounded()) return draw_within_bounds();
+  const Plan plan = row().plan;
+  const u32 top = row().tops[kAdjusted];
+  if (plan.greedy) {
+    const int token = is_warp(0) ? best_token(top) : -1;
+    keep_alone(make_key(top, token));
+    return token;
+  }
+  const Strips strips{kAdjusted, top};
+  const Key floor = first_floor(unordered(top));
+  if (plan.bounds) {
+    const int token = race_above(floor);
+    return has<TopP>() ? draw_from_nucleus(token) : token;
+  }
+  if (!list_suffices()) return draw_from_wide_kept();
+  const int count = list_best(strips, parameters<TopK>().top_k, floor);
+  return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,92 @@
+// The kept set. Each filter raises a floor: first those that go by the best logit alone, then top-k, then top-p.
+#pragma once
+
+#include "select/top.cuh"
+
+namespace trt_sampler {
+
+// What the filters before top-k leave.
+DEVICE Key first_floor(float top) {
+  Key floor = kAnyFinite;
+  for_each_feature<Trait::kRaisesFloor>(row().header.flags,
+                                        [&](const auto& filter, u32) { floor = max(floor, filter.floor(top)); });
+  return floor;
+}
+
+// Top-p over the first `count` of the sorted list, by the whole block or, for a short list, by one warp. `total` is
+// the mass to renormalise by, or 0 for their own. `row().kept` has the result after the next barrier.
+template <bool kOneWarp>
+DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
+  constexpr int kEach = kListCapacity / kThreads;
+  static_assert(kShortList == 32 * kEach);
+  const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
+  float values[kEach];  // past the count they are stale; reading them anyway keeps the four free of branches
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) values[i] = value_of(scratch().list[first + i]);
+  Mass through[kEach], mine = 0, ahead, listed;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
+  if constexpr (kOneWarp) {
+    ahead = warp_inclusive_sum(mine) - mine;
+    listed = __shfl_sync(kAllLanes, ahead + mine, 31);
+  } else {
+    ahead = block_exclusive_sum(mine, listed);
+  }
+  const Mass target = has<TopP>() ? parameters<TopP>().target(total ? total : listed) : ~0ull;
+  if (listed < target ? first != 0 : ahead >= target || ahead + mine < target) return;  // all threads but one
+  if (listed >= target) {
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i)
+      if (ahead + through[i] >= target) count = first + i + 1, listed = ahead + through[i];
+  }
+  row().kept = {count ? scratch().list[count - 1] : ~0ull, listed, static_cast<int>(count), sorted};
+}
+
+DEVICE_CALL void trim_any_list(u32 count, int sorted, Softmax softmax, Mass total) {
+  trim_list<false>(count, sorted, softmax, total);
+  __syncthreads();
+}
+
+DEVICE void set_kept(Key floor, Mass mass) {
+  __syncthreads();  // a guess may still be being read
+  if (threadIdx.x == 0) row().kept = {floor, mass};
+  __syncthreads();
+}
+
+// The mass of the tokens that reach `floor`. A barrier must follow sum_chunks().
+DEVICE Mass mass_from(Key floor) {
+  return floor == kAnyFinite && row().plan.sums_kept ? row().whole_mass : mass_reaching(floor);
+}
+
+// Sets `row().kept` for any filters, but is slow for a top-k that fits the list. Its mass is only for `needs_kept`.
+DEVICE_CALL void find_wide_kept() {
+  Key floor = first_floor(row().softmax().top), base = has<TopPBase>() ? kAnyFinite : floor;
+  if (has<TopK>()) {
+    const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
+    floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;
+  }
+  if (!has<TopP>()) return set_kept(floor, row().plan.needs_kept ? mass_from(floor) : 0);
+  const Mass total = mass_from(base);
+
+#pragma unroll 1
+  for (int guess = 80; guess <= 1280; guess *= 16) {  // most rows' nucleus is short; each guess suits one of the sorts
+    const int count = sort_best(Strips::of(kAdjusted), guess, floor);
+    trim_any_list(count, count, row().softmax(), total);
+    if (row().kept.mass >= parameters<TopP>().target(total) || count < guess) return;
+  }
+  floor = find_cutoff(Strips::of(kAdjusted), floor, parameters<TopP>().target(total), true);
+  set_kept(floor, row().plan.needs_kept ? mass_reaching(floor) : 0);
+}
+
+// The sum of term(value, id) over the kept tokens.
+template <class Term>
+DEVICE Mass sum_kept(Term term) {
+  if (!row().kept.count) return sum_reaching<Mass>(Strips::of(kAdjusted), row().kept.floor, term);
+  Mass sum = 0;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
+    sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
+  return block_reduce<Sum>(sum);
+}
+
+}  // namespace trt_sampler

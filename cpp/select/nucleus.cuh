@@ -1,0 +1,64 @@
+// Whether top-p keeps one token, without finding where it cuts. The sums are in floats, so a close call is left open.
+#pragma once
+
+#include "select/kept.cuh"
+
+namespace trt_sampler {
+
+enum Membership { kKept, kDropped, kTooClose };
+
+constexpr float kDoubt = 0x1p-13f;  // above the error of a float sum of 2,048 terms a thread
+
+// Top-p keeps a token if it and those behind it weigh more than 1 - p of the total.
+DEVICE float excess(float behind, float total) { return behind - (total - parameters<TopP>().top_p * total); }
+DEVICE bool surely_kept(float behind, float total) { return excess(behind, total) > total * kDoubt; }
+
+// For a token with much of the row ahead of it. A small part of the row usually has enough weight behind it. Ties with
+// higher ids count, so this starts from the end.
+DEVICE_CALL Membership membership_from_behind(Key key, Key floor, float total) {
+  const Reader reader(kAdjusted);
+  const Softmax softmax = row().softmax();
+  float behind = 0;
+#pragma unroll 1
+  for (int end = row().span.end_chunk(); end > static_cast<int>(row().span.first_chunk()); end -= kWarps) {
+    const int chunk = end - 1 - warp();
+    const auto first_of = [&](int i) { return first_id_in(chunk, i); };
+    float sum = 0;
+    if (chunk >= static_cast<int>(row().span.first_chunk())) {
+      reader.for_four(first_of, [&](const auto& vector, int v) {
+        const u32 bits = vector.at_least(value_of(floor)) & ~vector.reaching(key + 1, first_of(v));
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) sum += bits >> i & 1 ? softmax.weight(vector[i]) : 0;
+      });
+    }
+    behind += block_reduce<Sum>(sum);
+    if (surely_kept(behind, total)) return kKept;
+  }
+  return excess(behind, total) > -total * kDoubt ? kTooClose : kDropped;
+}
+
+// The weight of the chunks that have no token ahead of this one, by each warp for itself.
+DEVICE float weight_of_chunks_behind(Key key, Softmax softmax) {
+  float sum = 0;
+  for_summaries([&](ChunkSummary chunk, u32 index) {
+    if (make_key(chunk.top, index * kChunk) <= key) sum += weight_of(chunk, softmax);
+  });
+  return Sum::in_warp(sum);
+}
+
+DEVICE Membership top_p_membership(Key key) {
+  constexpr u32 kManyStrips = 4 * kFewStrips;  // as many as one round from behind reads
+  const Strips strips = Strips::of(kAdjusted);
+  const Softmax softmax = row().softmax();
+  const Key floor = has<TopPBase>() ? kAnyFinite : first_floor(softmax.top);  // of the tokens that top-p weighs
+  const float total = from_mass(mass_from(floor)), target = parameters<TopP>().top_p * total;
+  if (surely_kept(softmax.weight(value_of(key)), total)) return kKept;
+  if (row().plan.sums_kept && surely_kept(weight_of_chunks_behind(key, softmax), total)) return kKept;
+  const Picked picked = pick_afresh(strips, key + 1);
+  if (UNLIKELY(picked.count > kManyStrips)) return membership_from_behind(key, floor, total);
+  const float ahead =
+      sum_picked<float>(strips, picked, key + 1, [&](float value, int) { return softmax.weight(value); });
+  return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,238 @@
+// Going back to the strips that the stream's table says can matter.
+#pragma once
+
+#include "select/histogram.cuh"
+#include "stream/totals.cuh"
+
+namespace trt_sampler {
+
+constexpr int kLanesPerStrip = kStrip / kVector;       // each reads a vector of it
+constexpr u32 kFewStrips = kThreads / kLanesPerStrip;  // as many as the block reads at once
+
+// The least entry of a strip that may hold a key of some floor or more. Ties with the floor count only up to its id.
+struct Reach {
+  u32 last_strip, through_last, after_last;
+};
+
+// The strips of one view of the row, with that view's ordered maximum.
+struct Strips {
+  View view;
+  u32 top;
+
+  static DEVICE Strips of(View view) { return {view, row().tops[view]}; }
+
+  DEVICE const u16* table() const { return Tables::of_row().best(row().plan.adjusted ? view : kAdjusted); }
+
+  // 16 bits hold a bf16 logit exactly. For any other they are a bucket, whose two ends bound it.
+  DEVICE bool exact() const { return row().dtype == kBfloat16 && (view == kRaw || !is_adjusted()); }
+
+  // The bf16 number in a bucket: its least if positive, and its greatest if negative.
+  static DEVICE u32 on_grid(u32 entry) { return entry << 16 | (entry >= 0x8000 ? 0 : 0xffff); }
+
+  // No token of a strip with this entry has a greater ordered value.
+  DEVICE u32 ceiling(u32 entry) const { return exact() ? on_grid(entry) : min(entry << 16 | 0xffff, top); }
+
+  DEVICE Reach reach(Key floor) const {
+    const u32 value = floor >> 32, entry = value >> 16;
+    return {static_cast<u32>(id_of(floor)) / kStrip, entry + (ceiling(entry) < value),
+            entry + (ceiling(entry) <= value)};
+  }
+};
+
+// A thread's entries of a table: four pairs, far apart. Real vocabularies have their best tokens at low ids, and
+// this spreads those over the threads. Entries past the end are 0.
+struct Entries {
+  static constexpr int kCount = 8;
+  u32 pairs[kCount / 2], first_strip;
+
+  DEVICE u32 operator[](int i) const { return i % 2 ? pairs[i / 2] >> 16 : pairs[i / 2] & 0xffff; }
+  DEVICE u32 strip(u32 i) const { return first_strip + i / 2 * 2 * kThreads + i % 2; }
+
+  DEVICE u32 greatest() const {
+    const u32 pair = __vmaxu2(__vmaxu2(pairs[0], pairs[1]), __vmaxu2(pairs[2], pairs[3]));
+    return max(pair >> 16, pair & 0xffff);
+  }
+
+  // A bit for each entry that is `least` or more.
+  DEVICE u32 at_least(u32 least) const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) bits |= (i % 2 ? pairs[i / 2] : pairs[i / 2] << 16) >= least << 16 ? 1 << i : 0;
+    return bits;
+  }
+
+  // A bit for each entry that is within reach, where entry i is that of strip_of(i).
+  template <class StripOf>
+  DEVICE u32 within(Reach reach, StripOf strip_of) const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      bits |= (*this)[i] >= (strip_of(i) <= reach.last_strip ? reach.through_last : reach.after_last) ? 1 << i : 0;
+    return bits;
+  }
+};
+
+template <class Visit>
+DEVICE void for_own_entries(Strips strips, Visit visit) {
+  const u32* pairs = reinterpret_cast<const u32*>(strips.table());
+  const u32 end = row().span.end_strip() / 2;
+#pragma unroll 1
+  for (u32 first = row().span.first_strip() / 2 + threadIdx.x; first < end; first += Entries::kCount / 2 * kThreads) {
+    Entries entries{{}, 2 * first};
+#pragma unroll
+    for (int i = 0; i < Entries::kCount / 2; ++i)
+      entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
+    visit(entries);
+  }
+}
+
+// Adds strip_of(i) for each set bit i to the picks. Past `most` they are only counted.
+template <class StripOf>
+DEVICE void pick(u32 bits, StripOf strip_of, int most = kMaxPicked) {
+  if (!bits) return;
+  const int count = __popc(bits);
+  int at = atomicAdd(&scratch().num_picked, count);
+  if (at + count > most) return;
+#pragma unroll 1
+  do {
+    const u32 i = 31 - __clz(bits);
+    scratch().picked[at++] = strip_of(i);
+    bits ^= 1 << i;
+  } while (bits);
+}
+
+// The strips that passed a test. If there are too many to list it is all strips, and the user tests them again.
+struct Picked {
+  u32 count;
+  int all_from;  // the first strip, or -1
+
+  DEVICE u32 operator[](u32 index) const { return listed() ? scratch().picked[index] : all_from + index; }
+  DEVICE bool listed() const { return all_from < 0; }
+
+  static DEVICE Picked so_far() {
+    __syncthreads();
+    const u32 count = scratch().num_picked;
+    return count <= kMaxPicked
+               ? Picked{count, -1}
+               : Picked{row().span.end_strip() - row().span.first_strip(), static_cast<int>(row().span.first_strip())};
+  }
+};
+
+// Picks the strips that may hold a key of `floor` or more. Without `splits_ties`, which is quicker, it takes all that
+// tie with the floor. The scratch must be clear.
+DEVICE Picked pick_reaching(Strips strips, Key floor, bool splits_ties) {
+  for_own_entries(strips, [&](const Entries& entries) {
+    const auto strip_of = [&](u32 i) { return entries.strip(i); };
+    pick(splits_ties ? entries.within(strips.reach(floor), strip_of) : entries.at_least(floor >> 48), strip_of);
+  });
+  return Picked::so_far();
+}
+
+// The same from any state of the scratch. It empties the list, and leaves the bins alone.
+DEVICE Picked pick_afresh(Strips strips, Key floor) {
+  __syncthreads();  // an earlier walk may still be reading the counters
+  if (threadIdx.x == 0) scratch().num_picked = scratch().num_listed = 0;
+  __syncthreads();
+  return pick_reaching(strips, floor, true);
+}
+
+DEVICE u32 own_vector_in(u32 strip) { return strip * kStrip + threadIdx.x % kLanesPerStrip * kVector; }
+
+// Where a thread has several strips to read in turn, this starts them all.
+DEVICE void prefetch_many(Picked picked, const Reader& reader) {
+  if (LIKELY(picked.count <= kFewStrips)) return;
+#pragma unroll 1
+  for (u32 index = threadIdx.x; index < picked.count; index += kThreads) reader.prefetch_strip(picked[index]);
+}
+
+// Calls visit(values, first id) for each vector of these strips.
+template <class Visit>
+DEVICE void for_vectors(Strips strips, Picked picked, Visit visit) {
+  const Reader reader(strips.view);
+  prefetch_many(picked, reader);
+#pragma unroll 1
+  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += kFewStrips) {
+    const u32 first = own_vector_in(picked[index]);
+    visit(reader.eight(first), first);
+  }
+}
+
+// The sum of term(value, id) over the picked strips' tokens with a key of `floor` or more.
+template <class T, class Term>
+DEVICE T sum_picked(Strips strips, Picked picked, Key floor, Term term) {
+  T sum = 0;
+  for_vectors(strips, picked, [&](const Floats& values, u32 first) {
+    const u32 bits = values.reaching(floor, first);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      if (bits >> i & 1) sum += term(values[i], first + i);
+  });
+  return block_reduce<Sum>(sum);
+}
+
+template <class T, class Term>
+DEVICE T sum_reaching(Strips strips, Key floor, Term term) {
+  return sum_picked<T>(strips, pick_afresh(strips, floor), floor, term);
+}
+
+DEVICE_CALL int count_reaching(Strips strips, Key floor) {
+  return sum_reaching<u32>(strips, floor, [](float, int) { return 1u; });
+}
+
+DEVICE_CALL Mass mass_reaching(Key floor) {
+  const Softmax softmax = row().softmax();
+  return sum_reaching<Mass>(Strips::of(kAdjusted), floor, [&](float value, int) { return softmax.mass(value); });
+}
+
+// Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
+// A count past the capacity means that the list is of no use.
+DEVICE int list_from_few(View view, Picked picked, Key floor) {
+  const Reader reader(view);
+  const u32 index = threadIdx.x / kLanesPerStrip, first = own_vector_in(picked[index]);
+#pragma unroll 1
+  for (u32 bits = index < picked.count ? reader.may_reach(first, value_of(floor)) : 0; bits;) {
+    const u32 i = 31 - __clz(bits);
+    bits ^= 1 << i;
+    const Key key = make_key(reader[first + i], first + i);
+    if (key < floor) continue;
+    const int at = atomicAdd(&scratch().num_listed, 1);
+    if (at < kListCapacity) scratch().list[at] = key;
+  }
+  __syncthreads();
+  return scratch().num_listed;
+}
+
+// It lists the tokens' places among the picks first, and fetches their values together afterwards: so many strips push
+// each other out of the cache, and fetching one by one would wait for L2 each time.
+DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
+  const Reader reader(view);
+  prefetch_many(picked, reader);
+#pragma unroll 1
+  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += 4 * kFewStrips) {
+    const auto first_of = [&](u32 i) {
+      return index + i * kFewStrips < picked.count ? own_vector_in(picked[index + i * kFewStrips]) : reader.span.end;
+    };
+    u32 bits = 0;
+    reader.for_four(first_of,
+                    [&](const auto& vector, int i) { bits |= vector.reaching(floor, first_of(i)) << i * kVector; });
+    if (!bits) continue;
+    int at = atomicAdd(&scratch().num_listed, __popc(bits));
+    if (at + __popc(bits) > kListCapacity) break;
+#pragma unroll 1
+    for (; bits; bits &= bits - 1)
+      scratch().list[at++] =
+          own_vector_in(index + (__ffs(bits) - 1) / kVector * kFewStrips) + (__ffs(bits) - 1) % kVector;
+  }
+  __syncthreads();
+  const int count = scratch().num_listed;
+  if (count > kListCapacity) return count;
+#pragma unroll 2
+  for (int index = threadIdx.x; index < count; index += kThreads) {
+    const u32 place = scratch().list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
+    scratch().list[index] = make_key(reader[id], id);
+  }
+  __syncthreads();
+  return count;
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,41 @@
+"""Unpacks published wheels into a folder, without installing them or what they require."""
+
+import subprocess
+import sys
+import tempfile
+import zipfile
+from fnmatch import fnmatch
+from importlib import metadata
+from pathlib import Path
+
+_PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 26, 27, 28, 31, 34)]
+
+
+def unpack(requirements, into, *, keep=("*",), skip=(), python=None):
+    """`keep` and `skip` are patterns of file names. `python` is the version to fetch them for."""
+    with tempfile.TemporaryDirectory() as downloads:
+        options = ["-qq", "--no-deps", "--only-binary=:all:", "--platform=manylinux2014_x86_64", *_PLATFORMS]
+        version = python or "{}.{}".format(*sys.version_info)
+        command = [sys.executable, "-m", "pip", "download", *options, f"--python-version={version}", "-d", downloads]
+        subprocess.run([*command, *requirements], check=True)
+        for path in Path(downloads).glob("*.whl"):
+            with zipfile.ZipFile(path) as wheel:
+                wheel.extractall(
+                    into, [name for name in wheel.namelist() if _matches(name, keep) and not _matches(name, skip)]
+                )
+
+
+def not_installed(requirements):
+    return [each for each in requirements if not any(metadata.distributions(name=each.partition("==")[0]))]
+
+
+def add_entry_point(folder, group, name, target):
+    """Makes a plug-in count as installed for a process that has this folder on its path."""
+    info = Path(folder, f"{name}-0.dist-info")
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+
+
+def _matches(name, patterns):
+    return any(fnmatch(name, pattern) for pattern in patterns)

@@ -1,0 +1,70 @@
+"""What the extension and the reference both do. Each mode of the kernel is a method, and none checks its tensors."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from trt_sampler.layout import Acceptance, Mode
+from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.columns import Columns
+from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendConfig:
+    """What stays the same for all of a backend's launches.
+
+    max_edits:           the most tokens of a row that its features change or ban.
+    max_beam_candidates: the most continuations that one beam offers.
+    """
+
+    vocab_size: int
+    num_slots: int = 0
+    max_drafts: int = 0
+    max_edits: int = 0
+    max_beam_candidates: int = 0
+    acceptance: Acceptance = Acceptance.STRICT
+    relaxed_top_n: int = 0
+    relaxed_margin: float = 0.0
+
+
+class Mailbox(Protocol):
+    """Brings one step's results to the host. `post` never waits; `collect` waits for that step alone."""
+
+    def post(self, buffer: Tensor) -> None: ...
+
+    def collect(self) -> np.ndarray: ...
+
+
+class Backend(Protocol):
+    """`given` is int32, by node: where it holds a valid id, that token stands in for the node's draw."""
+
+    def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
+        """Draws, verifies and commits."""
+
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
+        """Draws one draft for each entry, from one row, after the path in `inputs.draft_ids`."""
+
+    def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
+        """Fills int32 [nodes, 1 + K, 2]. A node's first pair is (count, RowError), and the others (id, fp32 logit)."""
+
+    def elect(self, inputs: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
+        """Draws among all shards' candidates, which are stacked, and commits. It reads no logits."""
+
+    def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
+        """Draws from rows that have no slot and no history."""
+
+    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
+        """Draws and verifies for an engine, which keeps the state."""
+
+    def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
+
+    def make_mailbox(self, size: int) -> Mailbox: ...
+
+    def wait_for_launches(self, *, own_stream: bool) -> None:
+        """To be called before memory that launches use is freed.
+
+        torch hands it out again at once, which is safe only for device memory, on the stream that allocated it.
+        """

@@ -1,0 +1,254 @@
+"""Runs each mode of the step on the CPU, one entry after another."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_sampler.backends.protocol import BackendConfig
+from trt_sampler.backends.reference import beams, engine, shards, verify
+from trt_sampler.backends.reference.columns import read_slot
+from trt_sampler.backends.reference.context import BadRow
+from trt_sampler.backends.reference.draw import keep, keep_all, race
+from trt_sampler.backends.reference.node import Node, Rows
+from trt_sampler.backends.reference.scores import write_scores
+from trt_sampler.backends.reference.slot import Slot
+from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
+from trt_sampler.features import HEADER_INTS, Flag
+from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow
+from trt_sampler.state import SlotTable
+from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.columns import Columns
+from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+
+_PROPOSED_UNDER = {  # a draft is only a guess, so it needs no processor
+    Mode.PROPOSE_SHARED: ~Flag.PROCESSORS,
+    Mode.PROPOSE_TEMPERED: Flag.TEMPERATURE,
+    Mode.PROPOSE_UNTEMPERED: 0,
+}
+
+
+class ReferenceMailbox:
+    def post(self, buffer: Tensor) -> None:
+        self._results = buffer.numpy().copy()
+
+    def collect(self) -> np.ndarray:
+        return self._results
+
+
+class ReferenceBackend:
+    """Its calls run in inference mode, which lets them write outputs that were made in either mode."""
+
+    def __init__(self, config: BackendConfig, table: SlotTable | None) -> None:
+        self._config, self._vocab_size = config, config.vocab_size
+        if table is not None:
+            self._records, self._beam_parents = table.records.numpy(), table.beam_parents
+
+    @torch.inference_mode()
+    def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
+        out, indices = _cleared(out), inputs.slots.tolist()
+        is_group = cache(self._is_beam_group)  # each of a request's beams asks
+        with self._all_or_nothing(indices):
+            for entry, slot in self._running(indices):
+                if slot.header.flags & Flag.BEAMS:
+                    self._advance_beam(inputs, out, entry, indices, slot, is_group)
+                else:
+                    tree = self._tree(inputs, entry, slot)
+                    _commit(tree, self._emissions(inputs, entry, tree, given), entry, out)
+
+    @torch.inference_mode()
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
+        tokens.zero_()
+        for entry, slot in self._running(inputs.slots.tolist()):
+            path = [] if inputs.draft_ids is None else inputs.draft_ids[entry].tolist()
+            if slot.header.flags & Flag.BEAMS or not all(0 <= token < self._vocab_size for token in path):
+                continue
+            node = self._node(inputs, entry, slot, 1, 0, path, _PROPOSED_UNDER[mode])
+            try:
+                if mode is Mode.PROPOSE_SHARED:
+                    tokens[entry] = node.draw()
+                else:
+                    kept = keep(node.raw, node.context) if mode is Mode.PROPOSE_TEMPERED else keep_all(node.raw, 1.0)
+                    tokens[entry] = race(kept.ids, kept.logprobs, node.noise(Purpose.DRAFT))
+            except BadRow:
+                pass  # token 0 is a draft like any other
+
+    @torch.inference_mode()
+    def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
+        candidates[:, 0] = 0
+        for entry, slot in self._running(inputs.slots.tolist()):
+            for node in self._tree(inputs, entry, slot).nodes.values():
+                shards.nominate(node, candidates[node.place])
+
+    @torch.inference_mode()
+    def elect(self, inputs: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
+        def choose(tree: verify.Tree, index: int) -> int:
+            node = tree.nodes[index]
+            kept = keep(shards.elected_row(candidates[:, node.place], self._vocab_size), node.context)
+            return race(kept.ids, kept.logprobs, node.noise())
+
+        out, indices = replace(_cleared(out), scores=None), inputs.slots.tolist()
+        with self._all_or_nothing(indices):
+            for entry, slot in self._running(indices):
+                tree = self._tree(inputs, entry, slot)
+                _commit(tree, verify.follow(tree, partial(choose, tree)), entry, out)
+
+    @torch.inference_mode()
+    def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
+        out = _cleared(out)
+        assert out.status is not None
+        for row in range(len(logits)):
+            node = Node(Rows(self._vocab_size, logits), read_slot(columns, row, row, self._vocab_size), [], row, row)
+            try:
+                token = self._draw(node, given)
+                _ = node.kept  # a bad row fails even if its token is given
+                write_scores(node, token, out)
+                out.new_tokens[row], out.status[StatusRow.COUNT, row] = token, 1
+            except BadRow as bad:
+                out.status[StatusRow.FINISH, row], out.status[StatusRow.ERROR, row] = FinishReason.ERROR, bad.error
+
+    @torch.inference_mode()
+    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
+        engine.serve(self._config, inputs, out)
+
+    @torch.inference_mode()
+    def trace_beams(self, slots: Tensor, out: Tensor) -> None:
+        out.fill_(BEAM_SEARCH_PAD_TOKEN)
+        indices = slots.tolist()
+        if self._is_beam_group(indices):
+            beams.trace_beams([Slot.of(self._records[index]) for index in indices], self._beam_parents[indices], out)
+
+    def make_mailbox(self, size: int) -> ReferenceMailbox:
+        return ReferenceMailbox()
+
+    def wait_for_launches(self, *, own_stream: bool) -> None:
+        pass
+
+    @contextmanager
+    def _all_or_nothing(self, indices: list[int]) -> Iterator[None]:
+        """No interrupt can split a launch, so none may split this."""
+        slots = [index for index in indices if 0 <= index < len(self._records)]
+        headers = [Slot.of(self._records[slot]).header for slot in slots]
+        used = max((header.tokens // 4 + header.length for header in headers), default=0)
+        before = self._records[slots, : max(used, HEADER_INTS)]
+        try:
+            yield
+        except BaseException:
+            self._records[slots, : before.shape[1]] = before
+            raise
+
+    def _running(self, indices: list[int]) -> Iterator[tuple[int, Slot]]:
+        for entry, index in enumerate(indices):
+            if 0 <= index < len(self._records) and not (slot := Slot.of(self._records[index])).header.finish:
+                yield entry, slot
+
+    def _draw(self, node: Node, given: Tensor | None) -> int:
+        token = -1 if given is None else int(given[node.place])
+        return token if 0 <= token < self._vocab_size else node.draw()
+
+    def _node(
+        self, inputs: StepInputs, entry: int, slot: Slot, nodes: int, index: int, path: list[int], mask: int = -1
+    ) -> Node:
+        rows = Rows(
+            self._vocab_size,
+            inputs.logits,
+            inputs.bitmask,
+            inputs.processed_logits,
+            inputs.processed_rows,
+            inputs.vocab_offset,
+        )
+        first = entry * nodes if inputs.logits_rows is None else int(inputs.logits_rows[entry])
+        return Node(rows, slot, path, first + index if first >= 0 else -1, entry * nodes + index, mask)
+
+    def _tree(self, inputs: StepInputs, entry: int, slot: Slot) -> verify.Tree:
+        drafts = [] if inputs.draft_ids is None else inputs.draft_ids[entry].tolist()
+        room, make = (
+            slot.header.max_length - slot.header.length,
+            partial(self._node, inputs, entry, slot, inputs.num_nodes),
+        )
+        return verify.Tree.grow(drafts, _parents(inputs, entry), room, self._vocab_size, make)
+
+    def _emissions(self, inputs: StepInputs, entry: int, tree: verify.Tree, given: Tensor | None) -> verify.Emissions:
+        def draw(index: int) -> int:
+            return self._draw(tree.nodes[index], given)
+
+        if _parents(inputs, entry) != list(range(-1, inputs.num_nodes - 2)):
+            return verify.follow(tree, draw)
+        distribution, all_rows = None, inputs.draft_distributions
+        if all_rows is not None and (rows := all_rows[entry]) is not None:
+            temperature = None if inputs.draft_logits is None else tree.nodes[0].temperature
+            distribution = partial(verify.draft_distribution, rows, temperature, inputs.draft_columns, self._vocab_size)
+        return verify.verify_chain(tree, self._config, distribution, draw)
+
+    def _advance_beam(
+        self,
+        inputs: StepInputs,
+        out: StepOutputs,
+        entry: int,
+        indices: list[int],
+        slot: Slot,
+        is_group: Callable[[tuple[int, ...]], bool],
+    ) -> None:
+        """The request's last entry does the step for all of them."""
+        assert out.status is not None
+        first = entry - slot.header.sample
+        group = indices[max(first, 0) : first + slot.header.num_beams]
+        if first < 0 or not is_group(tuple(group)) or group[0] != slot.header.first_slot:
+            out.status[StatusRow.ERROR, entry] = RowError.MISPLACED
+        elif entry == first + len(group) - 1:
+            nodes = [
+                self._node(inputs, first + beam, Slot.of(self._records[index]), inputs.num_nodes, 0, [])
+                for beam, index in enumerate(group)
+            ]
+            beams.advance_beams(nodes, group, first, self._beam_parents, out)
+
+    def _is_beam_group(self, indices: Sequence[int]) -> bool:
+        if not indices or not all(0 <= index < len(self._records) for index in indices):
+            return False
+        headers = [Slot.of(self._records[index]).header for index in indices]
+        return all(
+            (header.first_slot, header.sample, header.num_beams) == (indices[0], beam, len(indices))
+            for beam, header in enumerate(headers)
+        )
+
+
+def _parents(inputs: StepInputs, entry: int) -> list[int]:
+    return (
+        list(range(-1, inputs.num_nodes - 2)) if inputs.draft_parents is None else inputs.draft_parents[entry].tolist()
+    )
+
+
+def _commit(tree: verify.Tree, emissions: verify.Emissions, entry: int, out: StepOutputs) -> None:
+    assert out.status is not None
+    slot, count = tree.nodes[0].slot, 0
+    header = slot.header
+    try:
+        for index, token in emissions:
+            node = tree.nodes[index]
+            write_scores(node, token, out)
+            for by_position, value in ((out.accepted_tokens, token), (out.accepted_nodes, index)):
+                if by_position is not None:
+                    by_position[entry, count] = value
+            out.new_tokens[entry] = slot.tokens(header.length + 1)[-1] = token
+            count, header.length = count + 1, header.length + 1
+            (header.finish,) = slot.finish_reasons(node.history, [token])
+            if header.finish:
+                break
+    except BadRow as bad:
+        header.finish, out.status[StatusRow.ERROR, entry] = FinishReason.ERROR, bad.error
+    out.status[StatusRow.COUNT, entry], out.status[StatusRow.FINISH, entry] = count, header.finish
+
+
+def _cleared(out: StepOutputs) -> StepOutputs:
+    """The outputs as an entry that emits nothing leaves them, with stand-ins for a missing status and beams."""
+    size = len(out.new_tokens.zero_())
+    for by_position in (out.accepted_tokens, out.accepted_nodes):
+        if by_position is not None:
+            by_position.fill_(-1)
+    status = out.new_tokens.new_empty(len(StatusRow), size) if out.status is None else out.status
+    table = out.new_tokens.new_empty(size, len(BeamColumn)) if out.beams is None else out.beams
+    return replace(out, status=status.zero_(), beams=table.zero_())

@@ -1,0 +1,26 @@
+"""The header of a row that has no record: see `step.columns`."""
+
+import ctypes
+
+from trt_sampler.backends.reference.slot import Slot
+from trt_sampler.features import FEATURES, Flag, Header, Use
+from trt_sampler.layout import ColumnKind
+from trt_sampler.step.columns import Columns, unpack
+
+
+def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int) -> Slot:
+    header = Header()
+    for source, stride, to, kind in unpack(columns):
+        place, size = (
+            source + stride * (entry if kind & ColumnKind.BY_ENTRY else slot),
+            8 if kind & ColumnKind.WIDE else 4,
+        )
+        value = ctypes.string_at(place, size) if kind & ColumnKind.LOADS else place.to_bytes(8, "little")
+        ctypes.memmove(ctypes.addressof(header) + to, value, size)
+
+    # The flags come in as the features that have columns, and go out as those that are switched on.
+    uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & header.flags}
+    header.flags = sum(flag for flag, use in uses.items() if use is Use.ON)
+    if Use.GREEDY in uses.values():
+        header.flags &= ~(Flag.TEMPERATURE | Flag.FILTERS)
+    return Slot(header)

@@ -1,0 +1,234 @@
+"""`EngineSampler`: one launch a step, for an engine that keeps its own slots, settings, history and counts.
+
+The vLLM and SGLang plug-ins stand on it, and docs/own-state.md shows how another engine can.
+"""
+
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from trt_sampler import sampling_utils
+from trt_sampler.args import Args, largest
+from trt_sampler.backends import BackendConfig, make_backend, resolve_device
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
+from trt_sampler.features.scores import MODES
+from trt_sampler.features.top_p_base import BASES
+from trt_sampler.layout import Acceptance, RowError, Score
+from trt_sampler.step import columns
+from trt_sampler.step.checks import check_bitmask, check_logits, check_processed
+from trt_sampler.step.engine_state import EngineState, bind_columns
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
+
+__all__ = ["Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineState"]
+
+_MODES = {**MODES, "raw_logits": int(Score.LOGITS), "processed_logits": int(Score.PROCESSED | Score.LOGITS)}
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What `EngineSampler.bind` returns. It keeps the state's tensors alive.
+
+    num_slots: how many slots all of them have.
+    """
+
+    state: EngineState
+    num_slots: int
+    columns: columns.Columns
+
+
+class EngineSampler:
+    """Draws, verifies and scores from an engine's own tensors. It commits nothing, and keeps nothing for a request.
+
+    max_slots:     the most slots that a state has, and the most entries in a step.
+    max_drafts:    the most drafts of one entry. A step with drafts gives this many tokens and one more, with padding.
+    acceptance:    how drafts that come with logits are verified. All three rules are lossless.
+    logprobs_mode: which distribution the logprobs are of. The last two report logits in their place.
+    top_p_base:    as in `SamplingParams`.
+    max_list_ids:  the sum of the widths of a state's bias, allowed, early and bad-word lists.
+    seed:          for states without `seeds`. Tensor-parallel ranks need the same one.
+
+    Raises ImportError without FlashInfer 0.6.4 or later, and RuntimeError without a GPU or the extension. Use it from
+    one thread at a time, and on one CUDA stream or on streams that you order yourself.
+    """
+
+    def __init__(
+        self,
+        *,
+        vocab_size: int,
+        max_slots: int,
+        device: str | torch.device = "cuda",
+        max_drafts: int = 0,
+        acceptance: Literal["rejection", "block", "strict"] = "rejection",
+        logprobs_mode: Literal["raw", "tempered", "processed", "raw_logits", "processed_logits"] = "raw",
+        top_p_base: Literal["filtered", "top_k", "row"] = "filtered",
+        max_list_ids: int = 4096,
+        seed: int | None = None,
+    ) -> None:
+        sampling_utils.require_flashinfer()
+        self.vocab_size = checks.integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
+        self.max_slots = checks.integer("max_slots", max_slots, 1, largest("max_num_sequences"))
+        self.max_drafts = checks.integer("max_drafts", max_drafts, 0, largest("max_draft_len"))
+        self._mode = _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)]
+        self._top_p_base = BASES[checks.choice("top_p_base", top_p_base, BASES)]
+        self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
+        self._seed = secrets.randbits(63) if seed is None else checks.seed("seed", seed)
+        config = BackendConfig(
+            vocab_size=self.vocab_size,
+            num_slots=self.max_slots,
+            max_drafts=self.max_drafts,
+            max_edits=min(self._max_list_ids, self.vocab_size),
+            acceptance=Acceptance.named(checks.choice("acceptance", acceptance, ("rejection", "block", "strict"))),
+        )
+        self.device = resolve_device(Args(vocab_size=1, device=device).device)
+        with torch.inference_mode(False):
+            self._backend = make_backend(config, self.device)
+            # The kernel counts in the host's memory, so that reading the counts never waits.
+            on_gpu = self.device.type == "cuda"
+            self._failures = torch.zeros(1 + max(RowError), dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+        self._failure_counts = self._failures.numpy()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_failures"):
+            self._backend.wait_for_launches(own_stream=True)  # torch does not know that they write to the pinned counts
+
+    @property
+    def failures(self) -> dict[RowError, int]:
+        """How many rows have failed for each cause, in the steps that the device has finished. It never waits."""
+        return {RowError(cause): count for cause, count in enumerate(self._failure_counts.tolist()) if count}
+
+    def bind(self, state: EngineState) -> Binding:
+        """Checks the tensors once. Their values may change between steps; bind again if one is replaced.
+
+        Raises ValueError on a wrong shape, dtype, stride or device.
+        """
+        checks.instance("state", state, EngineState)
+        bound, num_slots = bind_columns(state, self.vocab_size, self.device, self._top_p_base, self._max_list_ids)
+        return Binding(state, min(num_slots, self.max_slots), bound)
+
+    def step(
+        self,
+        binding: Binding,
+        logits: Tensor,
+        *,
+        lengths: Tensor | None = None,
+        positions: Tensor | None = None,
+        slots: Tensor | None = None,
+        drafts: ChainDrafts | None = None,
+        logprobs: int | None = None,
+        named_logprobs: int = 0,
+        max_kept_ids: int | None = None,
+        bitmask: Tensor | None = None,
+        processed_logits: Tensor | None = None,
+        processed_rows: Tensor | None = None,
+    ) -> EngineOutputs:
+        """One launch (two for block verification) on the current stream. It never waits, and writes to no input.
+
+        logits:         [rows, >= vocab_size] bf16, fp16 or fp32: a row for each entry, or those that `drafts` lays out.
+        lengths:        [B] int32 or int64, how many tokens each entry's last row follows, drafts included.
+        positions:      instead of `lengths`: the position of that row's input token, which is one less.
+        slots:          [B] int32 or int64, each entry's place in the state, and none twice. By default entry b is in
+                        slot b. One out of range, such as -1, is padding.
+        logprobs:       report each token's logprob and rank, and this many of the best tokens.
+        named_logprobs: the most named ids to report, in place of the best tokens, for a slot that has some.
+        max_kept_ids:   report each kept set, as ids if it has at most this many.
+        bitmask, processed_logits, processed_rows: as in `StepInputs`. A processed row has had all of its bias,
+                        penalties and bans, so those of the state are not applied to it.
+
+        A bad row (NaN, +inf, or nothing left to draw) emits token 0, and is counted in `failures`.
+        Raises ValueError before the launch on a wrong shape, dtype or device.
+        """
+        device, vocab_size = self.device, self.vocab_size
+        if (lengths is None) == (positions is None):
+            raise ValueError("give either lengths or positions")
+        counts = positions if lengths is None else lengths
+        assert counts is not None
+        checks.tensor(
+            "positions" if lengths is None else "lengths", counts, (None,), device, _INDEX_DTYPES, contiguous=False
+        )
+        size = counts.shape[0]
+        logits = check_logits(logits, size if drafts is None else None, vocab_size, device)
+        rows = logits.shape[0]
+        if slots is not None:
+            checks.tensor("slots", slots, (size,), device, _INDEX_DTYPES)
+        elif size > binding.num_slots:
+            raise ValueError(f"the step has {size} entries, and the state and max_slots allow {binding.num_slots}")
+        num_slots = (
+            binding.num_slots if drafts is None else min(binding.num_slots, self._check_drafts(drafts, size, rows))
+        )
+        if bitmask is not None:
+            check_bitmask(bitmask, rows, vocab_size, device)
+        check_processed(processed_logits, processed_rows, rows, vocab_size, device)
+
+        settings = binding.columns + columns.values("length", counts, by_entry=True)
+        if binding.state.seeds is None:
+            settings += self._fresh_seed()
+        nodes, new = 1 if drafts is None else 1 + self.max_drafts, logits.new_empty
+        out = EngineOutputs(
+            new((size, nodes), dtype=torch.int64), new(size, dtype=torch.int32), new(size, dtype=torch.int32)
+        )
+        if logprobs is not None or named_logprobs or max_kept_ids is not None:
+            settings += self._add_scores(out, rows, logprobs, named_logprobs, max_kept_ids)
+        inputs = EngineInputs(
+            logits,
+            settings,
+            slots,
+            num_slots,
+            lengths is None,
+            drafts,
+            bitmask,
+            processed_logits,
+            processed_rows,
+            self._failures,
+        )
+        self._backend.serve(inputs, out)
+        return out
+
+    def _check_drafts(self, drafts: ChainDrafts, size: int, rows: int) -> int:
+        """Returns how many slots they can serve."""
+        checks.tensor("first_rows", checks.instance("drafts", drafts, ChainDrafts).first_rows, (size + 1,), self.device)
+        checks.tensor("input_ids", drafts.input_ids, (None,), self.device)
+        if drafts.input_indices is not None:
+            checks.tensor("input_indices", drafts.input_indices, (rows,), self.device, (torch.int64,))
+        if drafts.logits is None:
+            return self.max_slots
+        checks.tensor(
+            "drafts.logits",
+            drafts.logits,
+            (None, self.max_drafts, None),
+            self.device,
+            checks.FLOAT_DTYPES,
+            contiguous=False,
+        )
+        if drafts.logits.stride(2) != 1 or not 0 < drafts.logits.shape[2] <= self.vocab_size:
+            raise ValueError(
+                f"drafts.logits must have 1 to {self.vocab_size} adjacent columns, "
+                f"got shape {list(drafts.logits.shape)} and strides {drafts.logits.stride()}"
+            )
+        return drafts.logits.shape[0]
+
+    def _fresh_seed(self) -> columns.Columns:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a graph would repeat its noise: give the state `seeds`")
+        self._seed += 1
+        return columns.constant("seed", self._seed) + columns.slot_number("sample")
+
+    def _add_scores(
+        self, out: EngineOutputs, rows: int, logprobs: int | None, named: int, max_kept_ids: int | None
+    ) -> columns.Columns:
+        flags, num_top, new = 0, 0, out.tokens.new_empty
+        if logprobs is not None or named:
+            flags = self._mode | Score.LOGPROBS
+            num_top = checks.integer("logprobs", logprobs or 0, 0, min(MAX_SORTED, self.vocab_size))
+            shape = (rows, 1 + max(num_top, checks.integer("named_logprobs", named)))
+            out.logprob_ids, out.logprobs, out.ranks = new(shape), new(shape, dtype=torch.float32), new(rows)
+        if max_kept_ids is not None:
+            flags |= Score.KEPT_IDS
+            places, width = out.tokens.numel(), checks.integer("max_kept_ids", max_kept_ids, 1, MAX_SORTED)
+            out.kept_counts, out.kept_ids = new(places, dtype=torch.int32), new((places, width), dtype=torch.int32)
+            out.kept_masks = new((places, (self.vocab_size + 7) // 8), dtype=torch.uint8)
+        return columns.constant("score_flags", flags) + columns.constant("num_top", num_top)

@@ -1,0 +1,31 @@
+"""Bans all but some tokens, which the record holds as a bitmask."""
+
+import numpy as np
+
+from trt_sampler.args import Args
+from trt_sampler.common import checks
+from trt_sampler.features.feature import LIST, Feature, Params, Setting, Stage
+from trt_sampler.features.record import Record
+from trt_sampler.layout import bitmask_width, pack_bitmask
+
+
+class AllowedIds(Feature):
+    stage = Stage.BAN
+    settings = (Setting("allowed_token_ids", checks.some_integers, "json", "allow only these ids, as in [10, 11]"),)
+    parameters = (("allowed_bitmask", LIST),)
+
+    def room(self, args: Args) -> int:
+        return bitmask_width(args.vocab_size)
+
+    def encode(self, params: Params, record: Record) -> bool:
+        if params.allowed_token_ids is None:
+            return False
+        ids = np.array(params.allowed_token_ids)
+        checks.in_vocabulary("allowed_token_ids", ids.max(), record.args.vocab_size)
+        allowed = np.zeros(record.args.vocab_size, bool)
+        allowed[ids] = True
+        record.header.allowed_bitmask = record.append(pack_bitmask(allowed))
+        return True
+
+    def lookback(self, params: Params, record: Record) -> int:
+        return 0

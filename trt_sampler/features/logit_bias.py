@@ -1,0 +1,69 @@
+"""A bias for a few tokens."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from trt_sampler.args import Args
+from trt_sampler.common import checks
+from trt_sampler.features.feature import (
+    INT,
+    LIST,
+    Feature,
+    Need,
+    Params,
+    Setting,
+    Stage,
+    Use,
+)
+from trt_sampler.features.record import Record
+
+
+class Biases(dict[int, float]):
+    """Read-only, so that no unchecked id can reach the device."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("logit_bias is read-only: make other settings with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _check(name: str, value: Any) -> Biases:
+    if not isinstance(value, Mapping):
+        raise checks.wrong_type(name, value, "a dict from token id to bias")
+    return Biases((checks.integer(f"{name} id", id_), checks.bias(f"{name}[{id_}]", x)) for id_, x in value.items())
+
+
+class LogitBias(Feature):
+    stage = Stage.BIAS
+    settings = (Setting("logit_bias", _check, "json", 'add to logits, as in {"13": -5}'),)
+    parameters = (("bias_ids", LIST), ("biases", LIST), ("num_biases", INT))
+    from_columns = True
+
+    def needs(self, params: Params) -> Iterable[Need]:
+        return [Need("max_logit_bias", "logit_bias", len(params.logit_bias))] if params.logit_bias else ()
+
+    def room(self, args: Args) -> int:
+        return 2 * args.max_logit_bias
+
+    def extra_edits(self, args: Args) -> int:
+        return args.max_logit_bias
+
+    def encode(self, params: Params, record: Record) -> bool:
+        if not params.logit_bias:
+            return False
+        record.header.num_biases = len(params.logit_bias)
+        record.header.bias_ids = record.append_ids("logit_bias", list(params.logit_bias))
+        with np.errstate(over="ignore"):  # a bias below the fp32 range is a ban
+            record.header.biases = record.append(list(params.logit_bias.values()), np.float32)
+        return True
+
+    def settle(self, header: Any, vocab_size: int) -> Use:
+        return Use(header.num_biases > 0)

@@ -1,0 +1,17 @@
+"""Bans each token that would repeat an n-gram of the prompt and output."""
+
+from trt_sampler.common import checks
+from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
+from trt_sampler.features.record import Record
+
+
+class Ngram(Feature):
+    stage = Stage.BAN
+    settings = (Setting("no_repeat_ngram_size", checks.integer, "int", "never repeat N tokens in a row"),)
+    parameters = (("ngram", INT),)
+
+    def encode(self, params: Params, record: Record) -> bool:
+        if not params.no_repeat_ngram_size:
+            return False
+        record.header.ngram = min(params.no_repeat_ngram_size, record.header.max_length + 1)
+        return True

@@ -1,0 +1,57 @@
+"""Repetition, frequency and presence penalties. Steps count the slot's tokens, so no table can go stale."""
+
+from functools import partial
+
+from trt_sampler.common import checks
+from trt_sampler.features.feature import (
+    FLOAT,
+    INT,
+    Feature,
+    Params,
+    Setting,
+    Stage,
+)
+from trt_sampler.features.record import Record
+
+
+class Penalties(Feature):
+    stage = Stage.PENALTY
+    settings = (
+        Setting(
+            "repetition_penalty",
+            partial(checks.real, low=1e-30),
+            "float",
+            "scale down the logits of tokens in the prompt or output",
+        ),
+        Setting("frequency_penalty", checks.real, "float", "subtract X for each time that a token is in the output"),
+        Setting("presence_penalty", checks.real, "float", "subtract X from the logits of tokens in the output"),
+        Setting(
+            "prompt_ignore_length",
+            checks.integer,
+            "int",
+            "make all three penalties cover all but the first N prompt tokens",
+            qualifies=("repetition_penalty", "frequency_penalty", "presence_penalty"),
+        ),
+    )
+    parameters = (
+        ("repetition_penalty", FLOAT),
+        ("frequency_penalty", FLOAT),
+        ("presence_penalty", FLOAT),
+        ("repetition_from", INT),
+        ("count_from", INT),
+    )
+
+    def encode(self, params: Params, record: Record) -> bool:
+        repeats = params.repetition_penalty not in (None, 1)
+        if not (repeats or params.frequency_penalty or params.presence_penalty):
+            return False
+        header = record.header
+        header.repetition_penalty = params.repetition_penalty or 1.0
+        header.frequency_penalty = params.frequency_penalty or 0.0
+        header.presence_penalty = params.presence_penalty or 0.0
+        header.count_from = header.prompt_length
+        if params.prompt_ignore_length is not None:
+            header.count_from = header.repetition_from = min(params.prompt_ignore_length, header.prompt_length)
+        if not repeats:
+            header.repetition_from = header.count_from  # spares the step a walk over the prompt
+        return True

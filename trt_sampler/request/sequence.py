@@ -1,0 +1,87 @@
+"""What one sample has generated. Steps append to it, and callers see it through a `SequenceOutput`."""
+
+from typing import Protocol
+
+import numpy as np
+
+from trt_sampler.layout import FinishReason
+from trt_sampler.params import SamplingParams
+from trt_sampler.request.scores import TokenScores, decode_for
+
+
+class Generated(Protocol):
+    """A sample or a beam, as a `SequenceOutput` reads it. The cost of each list follows its own length.
+
+    beam: a beam's cumulative logprob and score.
+    """
+
+    params: SamplingParams
+    index: int
+    finish_reason: FinishReason | None
+    beam: tuple[float, float] | None
+
+    def __len__(self) -> int: ...
+
+    def tokens_from(self, start: int) -> list[int]: ...
+
+    def scores_from(self, start: int) -> list[TokenScores]: ...
+
+    def kept_ids_from(self, start: int) -> list[list[int]]: ...
+
+
+class Sequence:
+    """slot:       where it runs, while its request is admitted.
+    score_rows: if `is_scored`, each token's row of `StepOutputs.scores`. A token from elsewhere has an empty one.
+    kept_rows:  with `return_kept_ids`, each token's int32 ids.
+    """
+
+    __slots__ = (
+        "_raw_sum",
+        "_scores",
+        "beam",
+        "finish_reason",
+        "index",
+        "is_scored",
+        "kept_rows",
+        "params",
+        "score_rows",
+        "slot",
+        "tokens",
+    )
+
+    def __init__(
+        self, params: SamplingParams, index: int, tokens: list[int], scores: list[TokenScores] | None = None
+    ) -> None:
+        self.params, self.index, self.tokens = params, index, tokens
+        self.finish_reason: FinishReason | None = None
+        self.beam: tuple[float, float] | None = None
+        self.slot, self.is_scored = -1, params.wants_scores
+        self.score_rows, self.kept_rows = [b""] * len(tokens), [b""] * len(tokens)
+        self._scores = scores or []  # of the tokens that have been decoded
+        self._raw_sum = (0, 0.0)  # how many tokens it covers, and their sum
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def tokens_from(self, start: int) -> list[int]:
+        return self.tokens[start:]
+
+    def scores_from(self, start: int) -> list[TokenScores]:
+        self._scores += [decode_for(self.params, row) for row in self.score_rows[len(self._scores) :]]
+        return self._scores[start:]
+
+    def kept_ids_from(self, start: int) -> list[list[int]]:
+        return [np.frombuffer(row, np.int32).tolist() for row in self.kept_rows[start:]]
+
+    def raw_sum(self) -> float:
+        """The sum of the raw logprobs, which `best_of` ranks by."""
+        count, total = self._raw_sum
+        new = self.scores_from(count)
+        self._raw_sum = count + len(new), sum((scores.raw_logprob for scores in new), total)
+        return self._raw_sum[1]
+
+    def adopt(self, tokens: list[int]) -> None:
+        """Goes on to these tokens, the later of which were drawn without the host seeing their scores."""
+        for rows in (self.score_rows, self.kept_rows):
+            rows += [b""] * (len(tokens) - len(rows))
+        self.tokens += tokens[len(self.tokens) :]

@@ -1,0 +1,109 @@
+"""All of a request that its callers do not see: what the sampler reads and writes."""
+
+from array import array
+from collections import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from trt_sampler.layout import FinishReason
+from trt_sampler.params import SamplingParams
+from trt_sampler.request.beam_log import BeamLog, BeamStep
+from trt_sampler.request.scores import PromptScores
+from trt_sampler.request.sequence import Sequence
+from trt_sampler.state.progress import Progress
+
+LogitsProcessor = Callable[[list[int], Tensor], Tensor]
+
+
+class Holder(Protocol):
+    """What a request needs of its admission to a sampler. The `pending` calls wait for the steps in flight."""
+
+    vocab_size: int
+
+    def note_drafts(self) -> None: ...
+
+    def pending_tokens(self, sequence: Sequence) -> list[int]: ...
+
+    def pending_beam_steps(self) -> list[BeamStep]: ...
+
+
+@dataclass(slots=True)
+class Drafts:
+    """What the next step is to verify."""
+
+    ids: abc.Sequence[int] | Tensor | None = None
+    probs: Tensor | None = None
+    parents: abc.Sequence[int] | None = None
+
+    def clear(self) -> None:
+        self.ids = self.probs = self.parents = None
+
+    def check_parents(self, name: str) -> None:
+        if self.parents is None or self.ids is None:
+            return
+        if len(self.parents) != len(self.ids) or any(parent >= index for index, parent in enumerate(self.parents)):
+            raise ValueError(f"{name} must give each draft an earlier one or -1, got {self.parents}")
+
+
+class RequestState:
+    """samples:  one for each slot, and none for beams. All but the first are made late, by `all_samples`, so that
+              refusing a huge `n` is cheap.
+    live:     those of them that have not finished.
+    accepted: the drafts that the last step with any accepted, and how many tokens there were after it.
+    ended_by: the reason that was given to whatever still ran when the request ended.
+    """
+
+    def __init__(
+        self,
+        prompt_ids: tuple[int, ...],
+        params: SamplingParams,
+        processors: tuple[LogitsProcessor, ...],
+        output_ids: list[int],
+    ) -> None:
+        self.prompt_ids, self.params, self.processors = prompt_ids, params, processors
+        self.prompt = np.frombuffer(array("i", prompt_ids), np.int32)
+        self.prompt_scores = PromptScores(params.prompt_logprobs or 0)
+        self.beams = BeamLog(params) if params.use_beam_search else None
+        self.samples = [] if params.use_beam_search else [Sequence(params, 0, output_ids)]
+        self.live = self.samples.copy()
+        self.drafts = Drafts()
+        self.accepted: tuple[list[int], int] = ([], 0)
+        self.holder: Holder | None = None
+        self.was_added = False
+        self.ended_by: FinishReason | None = None
+
+    @property
+    def num_unmade(self) -> int:
+        return 0 if self.beams is not None else self.params.num_slots - len(self.samples)
+
+    def all_samples(self) -> list[Sequence]:
+        if self.num_unmade:
+            samples = self.samples + [Sequence(self.params, index, []) for index in range(1, self.params.num_slots)]
+            for sample in samples[1:]:
+                sample.finish_reason = self.ended_by
+            self.live, self.samples = [] if self.ended_by else samples.copy(), samples
+        return self.samples
+
+    def progress(self) -> Progress:
+        if self.beams is not None:
+            return self.beams.progress()
+        if self.num_unmade:
+            return Progress([()] * self.params.num_slots)
+        return Progress([s.tokens for s in self.samples], [s.finish_reason or 0 for s in self.samples])
+
+    def forget_flight(self) -> None:
+        """Forgets the drafts, and that any step is in flight."""
+        self.drafts.clear()
+        if self.beams is not None:
+            self.beams.launched = len(self.beams.steps)
+
+    def end(self, reason: FinishReason | None) -> None:
+        """Ends whatever still runs, for this reason."""
+        self.forget_flight()
+        for sample in self.live:
+            sample.finish_reason = reason
+        self.live, self.ended_by = [], reason

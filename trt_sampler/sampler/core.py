@@ -1,0 +1,74 @@
+"""The tensor-level core: the slot table, the backend and the router. It knows slots, and no requests."""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from trt_sampler import sampling_utils
+from trt_sampler.args import Args
+from trt_sampler.backends import BackendConfig, make_backend, resolve_device
+from trt_sampler.layout import Acceptance
+from trt_sampler.sampler.draft_vocabulary import DraftVocabulary
+from trt_sampler.sampler.routing import Router
+from trt_sampler.state import SlotTable
+from trt_sampler.state.sizing import most_edits
+from trt_sampler.step import StepInputs, StepOutputs
+
+
+class Core:
+    """What a `TorchSampler`, its speculative workers and its shards share.
+
+    repair:          set while a call changes several things. If the call is interrupted, it finishes or undoes them.
+    commits_unseen:  whether a tensor-level step has run, or been captured. Its tokens reach no `Request`.
+    """
+
+    def __init__(self, args: Args, draft_to_target: Sequence[int] | Tensor | None) -> None:
+        self.device = device = resolve_device(args.device)
+        self.seed = secrets.randbits(63) if args.seed is None else args.seed
+        self.repair: Callable[[], None] | None = None
+        self.commits_unseen = False
+        routed = args.backend == "flashinfer"
+        self.flashinfer_works = device.type == "cpu" or sampling_utils.warm_up_flashinfer(
+            device,
+            args.vocab_size,
+            on_build_failure=args.on_build_failure,
+            needed_by='backend="flashinfer"' if routed else None,
+        )
+        config = BackendConfig(
+            vocab_size=args.vocab_size,
+            num_slots=args.max_num_sequences,
+            max_drafts=args.max_draft_len,
+            max_edits=most_edits(args),
+            max_beam_candidates=args.max_beam_width + args.max_stop_words,
+            acceptance=Acceptance.named(args.acceptance),
+            relaxed_top_n=args.relaxed_topk,
+            relaxed_margin=args.relaxed_delta,
+        )
+        self.table = SlotTable(args, device)
+        self.backend = make_backend(config, device, self.table)
+        self._router = Router(args, self.table, self.derive_seed(-1)) if routed else None
+        self.draft_vocabulary = (
+            None if draft_to_target is None else DraftVocabulary(draft_to_target, args.vocab_size, device)
+        )
+
+    def __del__(self) -> None:
+        if hasattr(self, "backend"):
+            self.backend.wait_for_launches(own_stream=False)
+
+    def derive_seed(self, number: int) -> int:
+        digest = hashlib.blake2b(f"{self.seed % 2**64}:{number}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little") >> 1
+
+    def require_sound(self) -> None:
+        if self.repair is not None:
+            raise RuntimeError("an earlier call to this sampler was interrupted: call drain() to mend what it left")
+
+    def before_unseen_commit(self) -> None:
+        self.require_sound()
+        self.commits_unseen = True
+
+    def sample(self, inputs: StepInputs, out: StepOutputs) -> None:
+        """One step, on checked tensors."""
+        self.backend.sample(inputs, out, None if self._router is None else self._router.draw(inputs))

@@ -1,0 +1,199 @@
+"""A step in flight, and how its results reach the requests."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trt_sampler.backends import Mailbox
+from trt_sampler.layout import FinishReason, RowError, ScoreColumn, StatusRow
+from trt_sampler.request.beam_log import BeamStep
+from trt_sampler.sampler.admission import Admission
+from trt_sampler.sampler.batch import Batch
+from trt_sampler.step.output_buffer import OutputBuffer
+
+Results = dict[str, np.ndarray]
+Appends = Iterator[None]  # lazy calls of list methods
+Ended = dict[Admission, FinishReason | None]  # with the reason to give whatever of the request still runs
+
+
+class Flight:
+    """dropped:  the slots that have been given up since the launch. Their entries reach nobody.
+    before:   after tensor-level steps, each entry's length and finish reason at the launch, on the host.
+    failures: a message for each entry that the host knows a better one for, should it fail. It ends the request.
+    drained:  whether `drain` has delivered it.
+    """
+
+    def __init__(self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str]) -> None:
+        self.batch, self._buffer, self._mailbox, self.failures = batch, buffer, mailbox, failures
+        self.dropped: set[int] = set()
+        self.before: Tensor | None = None
+        self.drained = False
+        self._appended: list[bool] = []
+        self._outcome: tuple[bool, Ended] | None = None
+
+    def results(self) -> Results:
+        """Waits for this step alone."""
+        results = self._buffer.split(self._mailbox.collect())
+        if self.dropped:
+            entries = self.batch.entry_of_slot
+            results["status"][:, [entries[slot] for slot in self.dropped if slot in entries]] = 0
+        return results
+
+    def tokens_of(self, slot: int) -> list[int]:
+        entry = self.batch.entry_of_slot.get(slot)
+        if entry is None or slot in self.dropped:
+            return []
+        results = self.results()
+        tokens = results["accepted_tokens"][entry] if "accepted_tokens" in results else results["new_tokens"][entry:]
+        return tokens[: results["status"][StatusRow.COUNT, entry]].tolist()
+
+    def beam_steps_of(self, slots: tuple[int, ...]) -> list[BeamStep]:
+        first = self.batch.entry_of_slot.get(slots[0])
+        return [] if first is None or slots[0] in self.dropped else [_beam_step(self.results(), first, len(slots))]
+
+    def deliver(self, holders: Mapping[int, Admission]) -> tuple[bool, Ended]:
+        """Appends the results. Returns whether any sequence finished, and the requests that must now end.
+
+        It may be repeated after an interrupt.
+        """
+        if self._outcome is not None:
+            return self._outcome
+        batch, results = self.batch, self.results()
+        status, has_drafts = results["status"], "accepted_tokens" in results
+        if not self._appended:
+            appends = self._append_several(results) if has_drafts else self._append_one(results)
+            if batch.beams:
+                appends.append(self._append_beam_steps(results))
+            # No bytecode runs inside this call, so no interrupt can come between the appends and their mark.
+            deque(chain(*appends, map(self._appended.append, (True,))), maxlen=0)
+        if has_drafts:
+            self._note_accepted(results, holders)
+        ended = self._ended_beams(status) if batch.beams else {}
+        finished = status[StatusRow.FINISH].nonzero()[0].tolist()
+        if finished:
+            self._finish_samples(finished, status, holders, ended)
+        self._outcome = bool(finished), ended
+        return self._outcome
+
+    def _append_one(self, results: Results) -> list[Appends]:
+        """The hot path: no Python-level loop over the entries."""
+        batch, counts = self.batch, results["status"][StatusRow.COUNT]
+        appends = [_append_each(batch.token_lists, results["new_tokens"].tolist(), counts)]
+        if batch.wants_scores:
+            appends.append(_append_each(batch.score_lists, _score_bytes(results), counts * batch.scored))
+        if batch.wants_kept:
+            appends.append(_append_each(batch.kept_lists, _kept_bytes(results), counts * batch.keeps))
+        return appends
+
+    def _append_several(self, results: Results) -> list[Appends]:
+        batch, counts = self.batch, results["status"][StatusRow.COUNT].tolist()
+        new = [tokens[:count] for tokens, count in zip(results["accepted_tokens"].tolist(), counts, strict=True)]
+        appends: list[Appends] = [map(list.extend, batch.token_lists, new)]
+
+        def by_node(lists: list[list[bytes]], rows: list[bytes], wanted: np.ndarray) -> Appends:
+            nodes, entries = results["accepted_nodes"].tolist(), wanted.nonzero()[0].tolist()
+            new = [[rows[at * len(nodes[at]) + node] for node in nodes[at][: counts[at]]] for at in entries]
+            return map(list.extend, [lists[at] for at in entries], new)
+
+        if batch.wants_scores:
+            appends.append(by_node(batch.score_lists, _score_bytes(results), batch.scored))
+        if batch.wants_kept:
+            appends.append(by_node(batch.kept_lists, _kept_bytes(results), batch.keeps))
+        return appends
+
+    def _append_beam_steps(self, results: Results) -> Appends:
+        logs, steps = [], []
+        for admission, first in self.batch.beams:
+            assert admission.state.beams is not None
+            if results["status"][StatusRow.COUNT, first] and not self._raised(results["status"], admission, first):
+                logs.append(admission.state.beams.steps)
+                steps.append(_beam_step(results, first, len(admission.slots)))
+        return map(list.append, logs, steps)
+
+    def _note_accepted(self, results: Results, holders: Mapping[int, Admission]) -> None:
+        batch, counts = self.batch, results["status"][StatusRow.COUNT].tolist()
+        for slot, tokens, nodes, count in zip(
+            batch.host_slots, batch.token_lists, results["accepted_nodes"].tolist(), counts, strict=True
+        ):
+            if count > 1:
+                holders[slot].state.accepted = [node - 1 for node in nodes[1:count]], len(tokens)
+            elif slot not in self.dropped:
+                holders[slot].state.accepted = [], 0
+
+    def _ended_beams(self, status: np.ndarray) -> Ended:
+        ended = Ended()
+        for admission, first in self.batch.beams:
+            finish, raised = status[StatusRow.FINISH, first], self._raised(status, admission, first)
+            if raised or finish == FinishReason.ERROR:
+                admission.request.error = self._message((raised or _failed(status, admission, first))[0], status)
+                ended[admission] = FinishReason.ERROR
+            elif finish:
+                ended[admission] = None
+        return ended
+
+    def _finish_samples(
+        self, entries: list[int], status: np.ndarray, holders: Mapping[int, Admission], ended: Ended
+    ) -> None:
+        touched = {}
+        for entry in entries:
+            admission = holders[self.batch.host_slots[entry]]
+            if admission.state.beams is not None:
+                continue
+            touched[admission] = admission.state
+            reason = self.batch.sequences[entry].finish_reason = FinishReason(status[StatusRow.FINISH, entry])
+            if reason is FinishReason.ERROR:
+                admission.request.error = admission.request.error or self._message(entry, status)
+                if entry in self.failures:
+                    ended[admission] = reason
+        for admission, state in touched.items():
+            state.live = [sample for sample in state.live if sample.finish_reason is None]
+            if not state.live:
+                ended.setdefault(admission, None)
+
+    def _raised(self, status: np.ndarray, admission: Admission, first: int) -> list[int]:
+        """The beams that failed because a processor raised."""
+        return [entry for entry in _failed(status, admission, first) if entry in self.failures] if self.failures else []
+
+    def _message(self, entry: int, status: np.ndarray) -> str:
+        return self.failures.get(entry) or RowError(status[StatusRow.ERROR, entry]).message
+
+
+def _failed(status: np.ndarray, admission: Admission, first: int) -> list[int]:
+    return (first + status[StatusRow.ERROR, first : first + len(admission.slots)].nonzero()[0]).tolist()
+
+
+def _append_each(lists: Iterable[list[Any]], items: Iterable[Any], wanted: np.ndarray) -> Appends:
+    if np.count_nonzero(wanted) < len(wanted):
+        mask = wanted.tolist()
+        lists, items = compress(lists, mask), compress(items, mask)
+    return map(list.append, lists, items)
+
+
+def _score_bytes(results: Results) -> list[bytes]:
+    scores = results["scores"]
+    return scores.view(f"V{4 * scores.shape[1]}")[:, 0].tolist()
+
+
+def _kept_bytes(results: Results) -> list[bytes]:
+    """Each node's kept ids. For a node that asked for none they are arbitrary."""
+    counts = results["scores"][:, ScoreColumn.KEPT_COUNT]
+    if "kept_ids" not in results:
+        return [b""] * len(counts)
+    sizes = 4 * counts.clip(0, results["kept_ids"].shape[1])
+    ids = results["kept_ids"][:, : sizes.max(initial=4) // 4]
+    starts = np.arange(len(ids)) * 4 * ids.shape[1]
+    return list(map(ids.tobytes().__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())))
+
+
+def _beam_step(results: Results, first: int, width: int) -> BeamStep:
+    """Copies, because the mailbox is reused."""
+    entries, status = slice(first, first + width), results["status"]
+    scores = results.get("scores")
+    if scores is not None:
+        scores = scores[:: len(scores) // len(results["new_tokens"])][entries].copy()
+    tokens, parents = results["new_tokens"][entries].copy(), status[StatusRow.PARENT, entries].copy()
+    return BeamStep(tokens, parents, results["beams"][entries].copy(), scores, bool(status[StatusRow.FINISH, first]))

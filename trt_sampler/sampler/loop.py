@@ -1,0 +1,223 @@
+"""The step loop: which requests a sampler holds, and the steps that are in flight for them.
+
+Every change that takes several statements first stores, as `core.repair`, a call that finishes or undoes it. That call
+may be repeated from any point. So after an interrupt the sampler refuses work until `drain` has made it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from trt_sampler.args import Args
+from trt_sampler.common import checks
+from trt_sampler.features.record import Record
+from trt_sampler.layout import FinishReason
+from trt_sampler.request import Request
+from trt_sampler.request.beam_log import BeamStep
+from trt_sampler.sampler import catch_up
+from trt_sampler.sampler.admission import Admission
+from trt_sampler.sampler.batch import Batch
+from trt_sampler.sampler.core import Core
+from trt_sampler.sampler.sample_state import SampleState
+from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.output_buffer import output_buffer
+
+
+class StepLoop:
+    def __init__(self, args: Args, core: Core, mailbox_size: int) -> None:
+        self._args, self._core, self._table = args, core, core.table
+        self._mailboxes = [core.backend.make_mailbox(mailbox_size) for _ in range(args.max_steps_in_flight)]
+        self._admitted: dict[Request, Admission] = {}
+        self._holders: dict[int, Admission] = {}  # by slot
+        self._in_flight: deque[SampleState] = deque()
+        self._batch: Batch | None = None
+        self._num_launched = self._num_added = 0
+
+    def add(self, request: Request) -> None:
+        self._core.require_sound()
+        if request.finished or request.slots:
+            raise ValueError(f"the request has already {'finished' if request.finished else 'been added'}")
+        state = request.internals
+        params, progress = state.params, state.progress()
+        record = self._table.encode(params, state.prompt, progress, bool(state.processors))
+        if params.max_tokens == 0:
+            return self._change(partial(self._end, request, FinishReason.LENGTH))
+        slots = self._table.next_slots(params.num_slots)
+        seed = self._core.derive_seed(self._num_added) if request.seed is None else checks.seed("seed", request.seed)
+        self._table.write(slots, record, params, seed, progress)
+        admission = Admission(self, request, slots, self._args.vocab_size)
+        self._change(partial(self._open, admission, record, seed, self._num_added + (not state.was_added)))
+
+    def cancel(self, request: Request) -> None:
+        self._require_own(request)
+        if not request.finished:
+            self._change(partial(self._end, request, FinishReason.CANCELLED))
+
+    def preempt(self, request: Request) -> None:
+        self._require_own(request)
+        if not request.slots:
+            return
+        if self._core.commits_unseen:
+            self._change(partial(self._catch_up_and_close, self._admitted[request], self._num_pending(request.slots)))
+        else:
+            self._change(partial(self._close, request))
+
+    def batch_for(self, requests: Sequence[Request]) -> Batch:
+        """Also checks that another step may be launched."""
+        self._core.require_sound()
+        if len(self._in_flight) == len(self._mailboxes):
+            raise RuntimeError(
+                f"max_steps_in_flight={len(self._in_flight)} steps are in flight: "
+                "call update_requests, or drain() if their states are lost"
+            )
+        requests = requests if type(requests) is list else checks.items("requests", requests)
+        if self._batch is not None and self._batch.requests == requests:
+            return self._batch
+        batch = Batch(requests.copy(), self._admitted, self._core.device)
+        self._batch = batch if batch.is_regular else None
+        return batch
+
+    def launch(
+        self, batch: Batch, inputs: StepInputs, failures: dict[int, str], run: Callable[[StepInputs, StepOutputs], None]
+    ) -> SampleState:
+        core, kept = self._core, self._args.max_kept_ids if batch.wants_kept else 0
+        layout = output_buffer(
+            len(batch.host_slots),
+            inputs.num_nodes,
+            batch.wants_scores,
+            batch.num_top,
+            batch.num_named,
+            kept,
+            bool(batch.beams),
+        )
+        buffer, out = layout.allocate(core.device)
+        mailbox = self._mailboxes[self._num_launched % len(self._mailboxes)]
+        before = None
+        if core.commits_unseen:
+            before = torch.stack(self._table.read(batch.slots, "length", "finish")).to("cpu", non_blocking=True)
+
+        core.repair = partial(self._take_back, batch)
+        run(inputs, out)
+        mailbox.post(buffer)
+        if not batch.is_regular:
+            for admission in batch.admissions:
+                admission.note_launch()
+        state = SampleState(batch, out, layout, mailbox, failures)
+        state.internals.before = before
+        self._num_launched += 1
+        self._in_flight.append(state)
+        core.repair = None
+        return state
+
+    def update(self, state: SampleState) -> None:
+        core = self._core
+        core.require_sound()
+        if not self._in_flight or state is not self._in_flight[0]:
+            if isinstance(state, SampleState) and state.internals.drained:
+                return
+            raise ValueError(
+                "state is not this sampler's oldest step in flight: pass each state once, in order, "
+                "or call drain() if one is lost"
+            )
+        core.repair = partial(self._deliver_for_drain, state)
+        self._deliver(state)
+        core.repair = None
+
+    def drain(self) -> None:
+        if self._core.repair is not None:
+            self._change(self._core.repair)
+        self._change(self._deliver_all)
+
+    def forget_batch(self) -> None:
+        self._batch = None
+
+    def pending_tokens(self, slot: int) -> list[int]:
+        self._core.require_sound()
+        return [token for state in self._in_flight for token in state.internals.tokens_of(slot)]
+
+    def pending_beam_steps(self, slots: tuple[int, ...]) -> list[BeamStep]:
+        self._core.require_sound()
+        return [step for state in self._in_flight for step in state.internals.beam_steps_of(slots)]
+
+    def holds(self, request: Request) -> bool:
+        return request in self._admitted
+
+    def _require_own(self, request: Request) -> None:
+        self._core.require_sound()
+        if request.slots and request not in self._admitted:
+            raise ValueError("the request belongs to another sampler")
+
+    def _change(self, change: Callable[[], None]) -> None:
+        self._core.repair = change
+        change()
+        self._core.repair = None
+
+    def _open(self, admission: Admission, record: Record, seed: int, num_added: int) -> None:
+        self._table.take(admission.slots, record)
+        self._admitted[admission.request] = admission
+        self._holders.update(dict.fromkeys(admission.slots, admission))
+        self._num_added, admission.request.seed = num_added, seed
+        admission.open()
+
+    def _close(self, request: Request) -> None:
+        admission = self._admitted.get(request)
+        if admission is None:
+            return
+        self._batch = None
+        admission.close()
+        self._table.release(admission.slots)
+        for slot in admission.slots:
+            self._holders.pop(slot, None)
+        for state in self._in_flight:
+            state.internals.dropped.update(admission.slots)
+        del self._admitted[request]
+
+    def _end(self, request: Request, reason: FinishReason | None) -> None:
+        request.internals.end(reason)
+        request.finished = True
+        self._close(request)
+
+    def _num_pending(self, slots: tuple[int, ...]) -> list[int]:
+        return [len(self.pending_tokens(slot)) for slot in slots]
+
+    def _catch_up_and_close(self, admission: Admission, num_pending: list[int]) -> None:
+        goes_on, reason = catch_up.before_preempting(admission, self._table, num_pending)
+        if goes_on:
+            self._close(admission.request)
+        else:
+            self._end(admission.request, reason)
+
+    def _deliver(self, state: SampleState) -> None:
+        flight = state.internals
+        if flight.before is not None:
+            catch_up.before_delivery(flight, self._holders, self._table)
+            flight.before = None
+        any_finished, ended = flight.deliver(self._holders)
+        if any_finished:
+            self._batch = None
+        for admission, reason in ended.items():
+            self._end(admission.request, reason)
+        if self._in_flight and self._in_flight[0] is state:
+            self._in_flight.popleft()
+
+    def _deliver_for_drain(self, state: SampleState) -> None:
+        state.internals.drained = True
+        self._deliver(state)
+
+    def _deliver_all(self) -> None:
+        while self._in_flight:
+            self._deliver_for_drain(self._in_flight[0])
+
+    def _take_back(self, batch: Batch) -> None:
+        """Undoes a step that may or may not have been launched, by writing its records again from the requests."""
+        self._deliver_all()
+        for admission in batch.admissions:
+            if admission.request in self._admitted:
+                state, seed = admission.state, admission.request.seed
+                assert seed is not None
+                state.forget_flight()
+                progress = state.progress()
+                record = self._table.encode(state.params, state.prompt, progress, bool(state.processors))
+                self._table.write(admission.slots, record, state.params, seed, progress)

@@ -1,0 +1,70 @@
+"""Columns: how a row that has no record gets its header and its features' parameters.
+
+Each column fills one field. It works out `source + stride * slot`, and takes what lies at that address, or else the
+number itself. So a field can be a tensor's value, the address of a tensor's row, or a constant. Whoever makes a column
+keeps its tensor alive.
+"""
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from trt_sampler.features import FIELD_TYPES, Header
+from trt_sampler.features.feature import FLOAT
+from trt_sampler.layout import ColumnKind
+
+MAX_COLUMNS = 48
+
+Columns = bytes
+"""Any number of columns, as the kernel reads them. `+` joins them."""
+
+
+class Column(NamedTuple):
+    source: int
+    stride: int
+    to: int  # the field's offset in the header
+    kind: int
+
+
+COLUMN_FORMAT = "QiHH"
+_COLUMN = struct.Struct(f"={COLUMN_FORMAT}")
+_FLOAT_COLUMN = struct.Struct("=f8xHH")
+_LOADS, _BY_ENTRY = int(ColumnKind.LOADS), int(ColumnKind.BY_ENTRY)
+_PLACES = {
+    name: (getattr(Header, name).offset, ColumnKind.WIDE * (ctypes.sizeof(kind) == 8))
+    for name, kind in FIELD_TYPES.items()
+}
+
+
+def constant(field: str, value: float) -> Columns:
+    if FIELD_TYPES[field] is FLOAT:
+        return _FLOAT_COLUMN.pack(value, *_PLACES[field])
+    return _COLUMN.pack(int(value) % 2**64, 0, *_PLACES[field])
+
+
+def values(field: str, tensor: Tensor, *, by_entry: bool = False, skip: int = 0) -> Columns:
+    """`tensor[slot]`, or the only value of a tensor that has one. `skip` bytes of each value are passed over."""
+    to, kind = _PLACES[field]
+    stride = tensor.stride(0) * tensor.element_size() if tensor.shape[0] > 1 else 0
+    return _COLUMN.pack(tensor.data_ptr() + skip, stride, to, kind | _LOADS | _BY_ENTRY * by_entry)
+
+
+def rows(field: str, tensor: Tensor) -> Columns:
+    """For a list: the address of `tensor[slot]`."""
+    return _COLUMN.pack(tensor.data_ptr(), tensor.stride(0) * tensor.element_size(), *_PLACES[field])
+
+
+def slot_number(field: str) -> Columns:
+    return _COLUMN.pack(0, 1, *_PLACES[field])
+
+
+def unpack(columns: Columns) -> Iterator[Column]:
+    return (Column(*fields) for fields in _COLUMN.iter_unpack(columns))
+
+
+def with_count(columns: Columns) -> bytes:
+    """The whole argument of the kernel."""
+    return (len(columns) // _COLUMN.size).to_bytes(8, "little") + columns.ljust(MAX_COLUMNS * _COLUMN.size, b"\0")

@@ -1,0 +1,142 @@
+"""An engine's state by slot, and the columns through which the kernel reads it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trt_sampler.common import checks
+from trt_sampler.features import FIELD_TYPES, NAMED, WARPERS, Flag
+from trt_sampler.features.feature import FLOAT, LIST
+from trt_sampler.layout import MassBase, bitmask_width
+from trt_sampler.step import columns
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EngineState:
+    """Tensors on the sampler's device whose first index is the slot. Pinned memory that is mapped there will do.
+
+    Each is only read, and one left as None is a setting that is off. They are int32 unless they are said to be
+    otherwise. A vector may have any stride, and a list's items must be adjacent. Values are not checked: a count may
+    not exceed its list's width, and an id outside the vocabulary is passed over.
+
+    temperature, top_p, min_p (fp32), top_k: as the tensors of `sample_logits`.
+    seeds:            int64. With it a slot draws the tokens of a `Request` with that seed. Without it each step has
+                      fresh noise.
+    prefill_lengths:  a slot emits nothing while its length is below this, and takes no drafts until it is above.
+
+    repetition_penalty, frequency_penalty, presence_penalty (fp32): they need `output_counts`.
+    output_counts:    [slots, >= vocab_size], how often each token is in the output, without this step's drafts.
+    prompt_bitmask:   [slots, >= ceil(vocab_size / 32)], the prompt's tokens, which the repetition penalty covers too.
+
+    bias_ids, biases (fp32), num_biases: two lists and their length. A slot's ids are distinct.
+    allowed_ids, num_allowed: a slot with any allows no others.
+    early_ids, num_early_ids, min_lengths: the ids are banned until the length, prompt included, reaches the minimum.
+    early_ids_yield:  nonzero where that ban is lifted if it alone leaves nothing to draw.
+    bad_tokens, bad_offsets, num_bad_words: word i is the tokens from offset i up to offset i + 1. They need `tokens`.
+    tokens:           [slots, any], the prompt and the output. Only the latest few are read.
+    bad_words_from:   the first position where a bad word may begin, such as the prompt's length. By default 0.
+    named_ids, num_named: ids whose logprobs a step reports.
+    """
+
+    temperature: Tensor | None = None
+    top_k: Tensor | None = None
+    top_p: Tensor | None = None
+    min_p: Tensor | None = None
+    seeds: Tensor | None = None
+    prefill_lengths: Tensor | None = None
+
+    repetition_penalty: Tensor | None = None
+    frequency_penalty: Tensor | None = None
+    presence_penalty: Tensor | None = None
+    output_counts: Tensor | None = None
+    prompt_bitmask: Tensor | None = None
+
+    bias_ids: Tensor | None = None
+    biases: Tensor | None = None
+    num_biases: Tensor | None = None
+    allowed_ids: Tensor | None = None
+    num_allowed: Tensor | None = None
+    early_ids: Tensor | None = None
+    num_early_ids: Tensor | None = None
+    min_lengths: Tensor | None = None
+    early_ids_yield: Tensor | None = None
+    bad_tokens: Tensor | None = None
+    bad_offsets: Tensor | None = None
+    num_bad_words: Tensor | None = None
+    tokens: Tensor | None = None
+    bad_words_from: Tensor | None = None
+    named_ids: Tensor | None = None
+    num_named: Tensor | None = None
+
+
+# For each feature, the tensors that it cannot do without, and then those that it can.
+_GROUPS = {
+    "count_penalties": (
+        ("output_counts",),
+        ("repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_bitmask"),
+    ),
+    "logit_bias": (("bias_ids", "biases", "num_biases"), ()),
+    "allowed_list": (("allowed_ids", "num_allowed"), ()),
+    "min_tokens": (("early_ids", "num_early_ids", "min_lengths"), ("early_ids_yield",)),
+    "bad_words": (("bad_tokens", "bad_offsets", "num_bad_words", "tokens"), ("bad_words_from",)),
+    "scores": (("named_ids", "num_named"), ()),
+}
+# The header's name for a tensor, where it has another.
+_FIELDS = {
+    "seeds": "seed",
+    "prefill_lengths": "prefill_length",
+    "repetition_penalty": "count_repetition",
+    "frequency_penalty": "count_frequency",
+    "presence_penalty": "count_presence",
+    "min_lengths": "min_length",
+    "early_ids_yield": "yields",
+}
+_EDIT_LISTS = ("bias_ids", "allowed_ids", "early_ids", "bad_offsets")  # each item can name a token
+
+
+def bind_columns(
+    state: EngineState, vocab_size: int, device: torch.device, top_p_base: MassBase, max_list_ids: int
+) -> tuple[columns.Columns, int]:
+    """Checks the state. Returns its columns, and how many slots all of its tensors have."""
+    given = {name: tensor for name in EngineState.__slots__ if (tensor := getattr(state, name)) is not None}
+    least_widths = {"output_counts": vocab_size, "prompt_bitmask": bitmask_width(vocab_size)}
+    bound = b"".join([_column(name, tensor, device, least_widths.get(name, 0)) for name, tensor in given.items()])
+
+    flags = Flag.TEMPERATURE | Flag.SCORES
+    for name in given.keys() & WARPERS.keys():
+        flags |= WARPERS[name].flag
+    for feature, (needed, optional) in _GROUPS.items():
+        if not given.keys().isdisjoint((*needed, *optional)):
+            if missing := [name for name in needed if name not in given]:
+                others = ", ".join(name for name in (*needed, *optional) if name in given)
+                raise ValueError(f"the state has {others}, and so needs {', '.join(missing)}")
+            flags |= NAMED[feature].flag
+    ids = sum([given[name].shape[1] for name in _EDIT_LISTS if name in given])
+    if min(ids, vocab_size) > max_list_ids:
+        raise ValueError(f"the state's lists can name {ids} tokens, more than max_list_ids={max_list_ids}")
+
+    if "temperature" not in given:
+        bound += columns.constant("temperature", 1.0)
+    if "output_counts" in given and "repetition_penalty" not in given:
+        bound += columns.constant("count_repetition", 1.0)
+    if top_p_base is not MassBase.FILTERED and "top_p" in given:
+        flags |= NAMED["top_p_base"].flag
+        bound += columns.constant("top_p_base", top_p_base)
+    num_slots = min([tensor.shape[0] for tensor in given.values()], default=checks.INT32_MAX)
+    return bound + columns.constant("flags", flags), num_slots
+
+
+def _column(name: str, tensor: Tensor, device: torch.device, least_width: int) -> columns.Columns:
+    field = _FIELDS.get(name, name)
+    kind = FIELD_TYPES[field]
+    dtype = torch.float32 if kind is FLOAT or name == "biases" else torch.int64 if name == "seeds" else torch.int32
+    checks.tensor(name, tensor, (None, None) if kind is LIST else (None,), device, (dtype,), contiguous=False)
+    if kind is not LIST:
+        return columns.values(field, tensor)
+    if tensor.shape[1] < least_width or (tensor.shape[1] > 1 and tensor.stride(1) != 1):
+        raise ValueError(
+            f"{name} must have {least_width} or more adjacent columns, "
+            f"got shape {list(tensor.shape)} and strides {tensor.stride()}"
+        )
+    return columns.rows(field, tensor)

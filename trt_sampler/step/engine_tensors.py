@@ -1,0 +1,77 @@
+"""The tensors of an engine's step: see `trt_sampler.engine`."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from trt_sampler.step.columns import Columns
+
+
+@dataclass(slots=True)
+class EngineOutputs:
+    """What a step gives, in new tensors on the device. B counts the entries, and G is 1 + the most drafts.
+
+    tokens:       int64 [B, G], the emitted tokens and then -1. The first is always a valid id.
+    counts:       int32 [B], how many were emitted: 0 for padding and for an unfinished prefill.
+    rejected:     int32 [B], how many of the entry's rows emitted nothing, or 0 where none did.
+
+    With logprobs, by logits row. A row that emitted nothing has valid ids and values that mean nothing.
+
+    logprob_ids:  int64 [rows, 1 + width]: the token, and then the request's named ids or else the best tokens.
+    logprobs:     fp32, like `logprob_ids`. Spare columns hold id 0 at -inf.
+    ranks:        int64 [rows], how many tokens have at least the token's logit.
+
+    With kept sets, for each of `tokens` in turn:
+
+    kept_counts:  int32 [B * G], the size of the set that it was drawn from, or 0 for no token.
+    kept_ids:     int32 [B * G, max_kept_ids], the set in ascending order, if it fits.
+    kept_masks:   uint8 [B * G, ceil(vocab_size / 8)], a bit for each token, if it does not fit.
+    """
+
+    tokens: Tensor
+    counts: Tensor
+    rejected: Tensor
+    logprob_ids: Tensor | None = None
+    logprobs: Tensor | None = None
+    ranks: Tensor | None = None
+    kept_counts: Tensor | None = None
+    kept_ids: Tensor | None = None
+    kept_masks: Tensor | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class ChainDrafts:
+    """A chain of drafts for each entry. An entry's rows follow each other, and each but the first takes a draft.
+
+    first_rows:    int32 [B + 1], each entry's first logits row, and then the number of rows.
+    input_ids:     int32, the token that each row took as its input. One outside the vocabulary ends the chain.
+    input_indices: int64 [rows], each row's place in `input_ids`. By default it is the row's own number.
+    logits:        [slots, drafts, width], where draft d of a slot was drawn from softmax(logits[slot, d] / T).
+                   Without them a draft stands if it equals the token that the row draws.
+    """
+
+    first_rows: Tensor
+    input_ids: Tensor
+    input_indices: Tensor | None = None
+    logits: Tensor | None = None
+
+
+@dataclass(slots=True)
+class EngineInputs:
+    """A checked step, as the backends take it.
+
+    num_slots:   a slot from here on is padding.
+    length_bias: what turns the column of lengths into a count of tokens.
+    failures:    int32 in memory that both sides can reach, a count for each `RowError`.
+    """
+
+    logits: Tensor
+    columns: Columns
+    slots: Tensor | None
+    num_slots: int
+    length_bias: int
+    drafts: ChainDrafts | None
+    bitmask: Tensor | None
+    processed_logits: Tensor | None
+    processed_rows: Tensor | None
+    failures: Tensor
