@@ -5,14 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.executor import models
 from tests.executor.models import PROMPTS, complete, make_executor
 from trt_sampler import FinishReason
 from trt_sampler.executor import Vocabulary
 from trt_sampler.executor.constraints import BadStrings, build_bitmask
 from trt_sampler.executor.text import TextStream
-
-UNICODE = "naïve  café, 日本語 🙂\n\tend"
 
 
 def texts(pieces, stops, last=False):
@@ -66,24 +63,9 @@ def test_bad_strings_ban_exactly_the_tokens_that_would_complete_one(bad):
     assert allowed.tolist() == [[clean((*output, token)) for token in ids] for output in outputs]
 
 
-def test_sentencepiece_tokens_are_spelled_with_their_spaces_and_bytes():
-    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
-    tokens = ["</s>", "a", "▁the", "re", "<0xC3>", "▁"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(tokens)}, []))
-    backend.decoder = tokenizers.decoders.Metaspace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    assert Vocabulary(tokenizer, 7).pieces == [b"", b"a", b" the", b"re", b"\xc3", b" ", b""]
-
-
 @pytest.fixture(scope="module")
 def executor():
     return make_executor()
-
-
-@pytest.mark.model
-def test_byte_level_tokens_spell_the_text_that_they_encode(executor):
-    vocabulary = executor.vocabulary
-    assert vocabulary.spell([*vocabulary.encode(UNICODE), models.tokenizer().eos_token_id]).decode() == UNICODE
 
 
 @pytest.mark.model

@@ -1,19 +1,12 @@
 """Between text and ids: prompts on the way in, and each token's bytes on the way out."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
+from trt_sampler.executor.loading import import_extra
 
 Messages = Sequence[Mapping[str, Any]]
-
-# Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
@@ -21,7 +14,8 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         self.tokenizer = tokenizer
-        self.pieces = _pieces(tokenizer, size)
+        spelled, special = _token_bytes(tokenizer), _special_ids(tokenizer)
+        self.pieces = [b"" if id_ in special else spelled.get(id_, b"") for id_ in range(size)]
 
     def encode(self, prompt: str | Messages, *, chat: bool = True) -> list[int]:
         """With `chat`, a string is one user message, if the tokenizer has a chat template."""
@@ -61,19 +55,21 @@ def utf8(name: str, text: Any) -> bytes:
         raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
 
 
-def _pieces(tokenizer: Any, size: int) -> list[bytes]:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    byte_level = backend is not None and "ByteLevel" in repr(backend.decoder)
-    added, special = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
-    pieces = [b""] * size
-    for token, id_ in tokenizer.get_vocab().items():
-        if id_ >= size or id_ in special or (id_ in added and added[id_].special):
-            continue
-        if byte_level:
-            spelled = id_ not in added and all(char in _BYTE_OF for char in token)
-            pieces[id_] = bytes(map(_BYTE_OF.__getitem__, token)) if spelled else token.encode()
-        elif byte := _BYTE_TOKEN.fullmatch(token):
-            pieces[id_] = bytes.fromhex(byte[1])
-        else:  # behind another token, because decoders drop the first one's leading space
-            pieces[id_] = tokenizer.convert_tokens_to_string(["a", token])[1:].encode()
-    return pieces
+def _token_bytes(tokenizer: Any) -> dict[int, bytes]:
+    """By id. `tokenizers` decodes to whole characters only, so the bytes come from transformers' stop strings."""
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    byte_level = decoder is not None and decoder.decode(["a", "Ġa"]) == "a a"
+    # Each token is decoded behind a word, because decoders drop the first token's leading space.
+    word = min(filter(str.isalnum, tokenizer.get_vocab()), default="")
+    before = tokenizer.convert_tokens_to_string(tokenizer.tokenize(word))
+    spelled, ids = import_extra("transformers").StopStringCriteria.clean_tokenizer_vocab(
+        tokenizer, before, "byte_level" if byte_level else "byte_fallback"
+    )
+    # An added token is stored as plain text, also where the others are stored in the byte-level alphabet.
+    added = tokenizer.added_tokens_decoder if byte_level else {}
+    return dict(zip(ids, spelled, strict=True)) | {id_: token.content.encode() for id_, token in added.items()}
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    added = tokenizer.added_tokens_decoder
+    return {*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
