@@ -14,7 +14,8 @@ from trt_sampler.executor.loading import import_extra
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_arguments(parser: argparse.ArgumentParser) -> Any:
+    """Returns the group of flags, whose type argparse keeps private."""
     group = parser.add_argument_group("model")
     group.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")

@@ -3,8 +3,9 @@
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.constraints import Constraint
 from trt_sampler.executor.executor import DraftStats, Executor
-from trt_sampler.executor.generation import Completion, Generation
+from trt_sampler.executor.generation import Generation
 from trt_sampler.executor.loading import load_model, load_tokenizer
+from trt_sampler.executor.transcript import Completion
 from trt_sampler.executor.vocabulary import Vocabulary
 
 __all__ = [

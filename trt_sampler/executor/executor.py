@@ -99,7 +99,7 @@ class Executor:
     def cancel(self, generation: Generation) -> None:
         """Ends a waiting or running generation, which keeps its text so far."""
         self.sampler.cancel(generation.request)
-        generation._update()
+        generation.transcript.update()
 
     def run(self) -> Iterator[Generation]:
         """Steps until nothing is left, and yields a generation after each step that it took part in."""
@@ -134,7 +134,7 @@ class Executor:
                     self.sampler.add_request(generation.request)
                     self._running.append(generation)
                 except ValueError as error:
-                    generation._refusal = str(error)
+                    generation.transcript.refusal = str(error)
                     self.cancel(generation)
                     refused.append(generation)
             self._waiting.popleft()
@@ -165,7 +165,7 @@ class Executor:
             self.draft_stats.drafted += count
             self.draft_stats.accepted += len(request.accepted_drafts)
         for generation in batch:
-            if generation._update():
+            if generation.transcript.update():
                 self.cancel(generation)
 
     def _logits(self, batch: list[Generation], prefixes: list[list[list[int]]]) -> Tensor:

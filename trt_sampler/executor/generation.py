@@ -1,40 +1,18 @@
-"""A request as the executor holds it: with its text, stop strings and constraints."""
+"""A request as the executor's caller holds it: with its text, stop strings and constraints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
 from trt_sampler.executor.constraints import Constraint, as_strings, string_bans
-from trt_sampler.executor.text import TextStream
+from trt_sampler.executor.transcript import Completion, Transcript
 from trt_sampler.executor.vocabulary import Vocabulary
-from trt_sampler.layout import FinishReason
 from trt_sampler.request import Request
-from trt_sampler.request.outputs import SequenceOutput
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One sample or beam. `text` ends before a stop string; the lists end with the token that completed it.
-
-    The other fields are those of `SequenceOutput`.
-    """
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    score: float | None
-    cumulative_logprob: float | None
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-    named_logprobs: list[dict[int, float]] | None
-    entropies: list[float] | None
 
 
 class Generation:
-    """What `Executor.submit` returns. `request` has the seed and the prompt's logprobs."""
+    """What `Executor.submit` returns. `request` has the seed and the prompt's logprobs.
+
+    `transcript` is for the executor alone.
+    """
 
     def __init__(
         self,
@@ -44,19 +22,11 @@ class Generation:
         bad: str | Sequence[str],
         constraints: Sequence[Constraint],
     ) -> None:
-        params, stops = request.params, as_strings("stop", stop)
-        self.ranked = params.use_beam_search or params.picks_best
-        if stops and self.ranked:
-            raise ValueError(
-                "stop strings cannot be used with beams or best_of, which the sampler ranks by tokens: "
-                "use stop_token_ids"
-            )
+        self.transcript = Transcript(request, vocabulary, as_strings("stop", stop))
+        self.ranked = self.transcript.ranked
         self.request = request
         self.prompt_length = len(request.prompt_ids)
-        self.constraints = [*constraints, *string_bans(vocabulary, stop, bad, params.min_tokens).values()]
-        self._new_stream = partial(TextStream, vocabulary.pieces, stops, params.end_ids)
-        self._streams = [] if self.ranked else [self._new_stream() for _ in range(params.n)]
-        self._refusal: str | None = None
+        self.constraints = [*constraints, *string_bans(vocabulary, stop, bad, request.params.min_tokens).values()]
 
     @property
     def finished(self) -> bool:
@@ -64,53 +34,14 @@ class Generation:
 
     @property
     def error(self) -> str | None:
-        """Why the sampler refused the request, or why a sequence failed before any stop string."""
-        failed = self.request.error and any(c.finish_reason is FinishReason.ERROR for c in self.completions)
-        return self.request.error if failed else self._refusal
+        """Why the request was refused, or why a sequence failed before any stop string."""
+        return self.transcript.error()
 
     @property
     def text(self) -> str:
         """The first completion's text. It only grows: with beams or `best_of` it is empty until the end."""
-        if self.ranked:
-            return self.completions[0].text if self.finished else ""
-        return self._streams[0].text
+        return self.transcript.text()
 
     @property
     def completions(self) -> list[Completion]:
-        outputs = self.request.outputs
-        streams = self._streams or [self._new_stream() for _ in outputs]
-        _advance(streams, outputs)
-        return [_completion(output, stream) for output, stream in zip(outputs, streams, strict=True)]
-
-    def _update(self) -> bool:
-        """Reads the latest step. Returns whether every sample has ended or met a stop string."""
-        if self.ranked:
-            return self.finished
-        outputs = self.request.outputs
-        _advance(self._streams, outputs)
-        return all(s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True))
-
-
-def _advance(streams: list[TextStream], outputs: list[SequenceOutput]) -> None:
-    for stream, output in zip(streams, outputs, strict=True):
-        stream.advance(output.token_ids, last=output.finish_reason is not None)
-
-
-def _completion(output: SequenceOutput, stream: TextStream) -> Completion:
-    def cut(values: list[T] | None) -> list[T] | None:
-        return None if values is None else values[: stream.num_tokens]
-
-    cumulative = output.cumulative_logprob
-    if cumulative is not None:
-        cumulative -= sum((output.logprobs or [])[stream.num_tokens :])
-    return Completion(
-        text=stream.text,
-        token_ids=output.token_ids[: stream.num_tokens],
-        finish_reason=FinishReason.STOP_WORDS if stream.stopped else output.finish_reason,
-        score=output.score,
-        cumulative_logprob=cumulative,
-        logprobs=cut(output.logprobs),
-        top_logprobs=cut(output.top_logprobs),
-        named_logprobs=cut(output.named_logprobs),
-        entropies=cut(output.entropies),
-    )
+        return self.transcript.completions()

@@ -1,0 +1,97 @@
+"""What the executor has read of a request: the text of each sequence, and why it failed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from trt_sampler.executor.text import TextStream
+from trt_sampler.executor.vocabulary import Vocabulary
+from trt_sampler.layout import FinishReason
+from trt_sampler.request import Request
+from trt_sampler.request.outputs import SequenceOutput
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample or beam. `text` ends before a stop string; the lists end with the token that completed it.
+
+    The other fields are those of `SequenceOutput`.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    score: float | None
+    cumulative_logprob: float | None
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    named_logprobs: list[dict[int, float]] | None
+    entropies: list[float] | None
+
+
+class Transcript:
+    """Internal: the executor writes it, and a `Generation` shows it."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, stops: Sequence[bytes]) -> None:
+        params = request.params
+        self.ranked = params.use_beam_search or params.picks_best
+        if stops and self.ranked:
+            raise ValueError(
+                "stop strings cannot be used with beams or best_of, which the sampler ranks by tokens: "
+                "use stop_token_ids"
+            )
+        self.refusal: str | None = None
+        self._request = request
+        self._new_stream = partial(TextStream, vocabulary.pieces, stops, params.end_ids)
+        self._streams = [] if self.ranked else [self._new_stream() for _ in range(params.n)]
+
+    def update(self) -> bool:
+        """Reads the latest step. Returns whether every sample has ended or met a stop string."""
+        if self.ranked:
+            return self._request.finished
+        outputs = self._request.outputs
+        _advance(self._streams, outputs)
+        return all(s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True))
+
+    def error(self) -> str | None:
+        failed = self._request.error and any(c.finish_reason is FinishReason.ERROR for c in self.completions())
+        return self._request.error if failed else self.refusal
+
+    def text(self) -> str:
+        if self.ranked:
+            return self.completions()[0].text if self._request.finished else ""
+        return self._streams[0].text
+
+    def completions(self) -> list[Completion]:
+        outputs = self._request.outputs
+        streams = self._streams or [self._new_stream() for _ in outputs]
+        _advance(streams, outputs)
+        return [_completion(output, stream) for output, stream in zip(outputs, streams, strict=True)]
+
+
+def _advance(streams: list[TextStream], outputs: list[SequenceOutput]) -> None:
+    for stream, output in zip(streams, outputs, strict=True):
+        stream.advance(output.token_ids, last=output.finish_reason is not None)
+
+
+def _completion(output: SequenceOutput, stream: TextStream) -> Completion:
+    def cut(values: list[T] | None) -> list[T] | None:
+        return None if values is None else values[: stream.num_tokens]
+
+    cumulative = output.cumulative_logprob
+    if cumulative is not None:
+        cumulative -= sum((output.logprobs or [])[stream.num_tokens :])
+    return Completion(
+        text=stream.text,
+        token_ids=output.token_ids[: stream.num_tokens],
+        finish_reason=FinishReason.STOP_WORDS if stream.stopped else output.finish_reason,
+        score=output.score,
+        cumulative_logprob=cumulative,
+        logprobs=cut(output.logprobs),
+        top_logprobs=cut(output.top_logprobs),
+        named_logprobs=cut(output.named_logprobs),
+        entropies=cut(output.entropies),
+    )
