@@ -3,11 +3,13 @@
 import copy
 from functools import cache
 
+import numpy as np
 import torch
 
 from tests.support import MODEL
 from trt_sampler import SamplingParams
 from trt_sampler.executor import Executor, load_model, load_tokenizer
+from trt_sampler.layout import pack_bitmask
 
 PROMPTS = (
     "The capital of France is",
@@ -35,6 +37,16 @@ def perturbed_model(device):
     weight = draft.get_input_embeddings().weight.data
     weight += 0.3 * weight.std() * torch.randn(weight.shape, generator=generator).to(device)
     return draft
+
+
+class Script:
+    """A constraint that makes the model write these tokens."""
+
+    def __init__(self, token_ids):
+        self._token_ids = token_ids
+
+    def restrict(self, output_ids, row):
+        row &= pack_bitmask(np.arange(32 * len(row)) == self._token_ids[len(output_ids)])
 
 
 def make_executor(device="cpu", **args):

@@ -5,33 +5,70 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.executor.models import PROMPTS, complete, make_executor
+from tests.executor import models
+from tests.executor.models import PROMPTS, Script, complete, make_executor
 from trt_sampler import FinishReason
-from trt_sampler.executor import Vocabulary
-from trt_sampler.executor.constraints import BadStrings, build_bitmask
+from trt_sampler.executor.constraints import build_bitmask, string_bans
+from trt_sampler.executor.strings import searches_for
 from trt_sampler.executor.text import TextStream
 
 
+class Pieces:
+    """A vocabulary in which a piece given as a str is the name of a special token."""
+
+    def __init__(self, *pieces):
+        self.pieces = CountedReads(b"" if isinstance(piece, str) else piece for piece in pieces)
+        self.special_tokens = {id_: piece.encode() for id_, piece in enumerate(pieces) if isinstance(piece, str)}
+
+    def spell(self, token_ids):
+        return b"".join(map(self.pieces.__getitem__, token_ids))
+
+
+class CountedReads(list):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+    def __iter__(self):
+        self.reads += len(self)
+        return super().__iter__()
+
+
 def texts(pieces, stops, last=False):
-    stream, seen = TextStream(pieces, stops, ()), []
-    for count in range(1, len(pieces) + 1):
-        stream.advance(range(count), last=last and count == len(pieces))
+    vocabulary = Pieces(*pieces)
+    stream, seen = TextStream(vocabulary.pieces, searches_for(vocabulary, "stop", stops), ()), []
+    for token in range(len(pieces)):
+        stream.advance([token], last=last and token == len(pieces) - 1)
         seen.append(stream.text)
     return seen, stream.num_tokens
+
+
+def allowed(vocabulary, outputs, *, stop=(), bad=(), min_tokens=None):
+    bans, size = list(string_bans(vocabulary, stop, bad, min_tokens).values()), len(vocabulary.pieces)
+    bitmask = build_bitmask([(bans, output) for output in outputs], size)
+    return np.unpackbits(bitmask.numpy().view(np.uint8), axis=1, bitorder="little")[:, :size].tolist()
 
 
 @pytest.mark.parametrize(
     ("pieces", "stops", "last", "expected", "num_tokens"),
     [
-        pytest.param([b"a E", b"N", b"D b", b"c"], [b"END"], False, ["a "] * 4, 3, id="over three tokens"),
-        pytest.param([b"a E", b"N", b"T"], [b"END"], False, ["a ", "a ", "a ENT"], 3, id="false start"),
-        pytest.param([b"a", b"a", b"a", b"b"], [b"aab"], False, ["", "", "a", "a"], 4, id="overlapping start"),
-        pytest.param([b"xabc"], [b"c", b"ab"], False, ["x"], 1, id="earliest of two"),
-        pytest.param([b"a", b"EN"], [b"END"], True, ["a", "aEN"], 2, id="released at the end"),
-        pytest.param([b"E", b"", b"ND"], [b"END"], False, [""] * 3, 3, id="around a special token"),
+        pytest.param([b"a E", b"N", b"D b", b"c"], ["END"], False, ["a "] * 4, 3, id="over three tokens"),
+        pytest.param([b"a E", b"N", b"T"], ["END"], False, ["a ", "a ", "a ENT"], 3, id="false start"),
+        pytest.param([b"a", b"a", b"a", b"b"], ["aab"], False, ["", "", "a", "a"], 4, id="overlapping start"),
+        pytest.param([b"xabc"], ["c", "ab"], False, ["x"], 1, id="earliest of two"),
+        pytest.param([b"a", b"EN"], ["END"], True, ["a", "aEN"], 2, id="released at the end"),
+        pytest.param([b"E", "<s>", b"ND"], ["END"], False, [""] * 3, 3, id="around a special token"),
         pytest.param([b"\xe6", b"\x97", b"\xa5!"], [], False, ["", "", "日!"], 3, id="split character"),
         pytest.param([b"a\xe6", b"\x97"], [], True, ["a", "a"], 2, id="unfinished character"),
-        pytest.param([b"a\xe6", b"\x97\xa5"], ["日".encode()], False, ["a", "a"], 2, id="split stop"),
+        pytest.param([b"a\xe6", b"\x97\xa5"], ["日"], False, ["a", "a"], 2, id="split stop"),
+        pytest.param([b"ab", b"c"], ["abc", "ab", "abd"], False, ["", ""], 1, id="one begins another"),
+        pytest.param([b"a", "<s>", b"b"], ["<s>"], False, ["a"] * 3, 2, id="a special token"),
+        pytest.param([b"a<", b"s>"], ["<s>"], False, ["a"] * 2, 2, id="its name in plain tokens"),
+        pytest.param([b"a:", "<s>", b"us"], [":<s>u"], False, ["a"] * 3, 3, id="text on both sides of it"),
+        pytest.param([b"a:", "<s>", b"b"], [":<s>u"], False, ["a", "a", "a:b"], 3, id="false start with it"),
+        pytest.param([b"a", "<s>", b"b"], ["s", "<"], False, ["a", "a", "ab"], 3, id="part of its name"),
     ],
 )
 def test_a_stream_shows_only_settled_text(pieces, stops, last, expected, num_tokens):
@@ -44,23 +81,46 @@ def test_an_end_id_adds_no_text():
     assert (stream.text, stream.num_tokens) == ("{}", 2)
 
 
-class Pieces:
-    pieces = (b"", b"a", b"b", b"ab", b"ba", b"aab", b"bab", b"c", b"\xc3", b"\xa9", b"\xa9a")
-    spell = Vocabulary.spell
-
-
-@pytest.mark.parametrize("bad", [[b"a"], [b"aba"], [b"aab", b"bb"], [b"ababa"], ["éa".encode()]], ids=repr)
+@pytest.mark.parametrize(
+    "bad", [["a"], ["aba"], ["aab", "bb"], ["ababa"], ["éa"], ["ab", "abc", "ca"], ["cabababab", "\0"]], ids=repr
+)
 def test_bad_strings_ban_exactly_the_tokens_that_would_complete_one(bad):
-    vocabulary = Pieces()
+    short = ("<s>", b"a", b"b", b"ab", b"ba", b"aab", b"bab", b"c", b"\xc3", b"\xa9", b"\xa9a", b"\xff\0")
+    vocabulary = Pieces(*short, b"ccababababc", b"cabababac")
     ids = range(len(vocabulary.pieces))
 
     def clean(output):
-        return not any(string in vocabulary.spell(output) for string in bad)
+        return not any(string.encode() in vocabulary.spell(output) for string in bad)
 
     outputs = [o for length in range(4) for o in itertools.product(ids, repeat=length) if clean(o)]
-    bitmask = build_bitmask([([BadStrings(vocabulary, bad)], output) for output in outputs], len(ids))
-    allowed = np.unpackbits(bitmask.numpy().view(np.uint8), axis=1, bitorder="little")[:, : len(ids)]
-    assert allowed.tolist() == [[clean((*output, token)) for token in ids] for output in outputs]
+    assert allowed(vocabulary, outputs, bad=bad) == [[clean((*output, token)) for token in ids] for output in outputs]
+
+
+@pytest.mark.parametrize(
+    ("bad", "output", "expected"),
+    [("<s>", [], [0, 1, 1]), ("s", [], [1, 1, 1]), ("<s>a", [0], [1, 0, 1]), ("a<s>", [1], [0, 1, 1])],
+)
+def test_a_bad_string_reaches_a_special_token_by_its_whole_name(bad, output, expected):
+    assert allowed(Pieces("<s>", b"a", b"b"), [output], bad=bad) == [expected]
+
+
+def test_the_ban_on_early_stops_yields_where_nothing_else_is_allowed():
+    vocabulary = Pieces(b"a", b"b")
+    assert allowed(vocabulary, [[], [0]], stop="b", bad="aa", min_tokens=5) == [[1, 0], [0, 1]]
+
+
+def test_thousands_of_bad_strings_do_not_each_cost_a_pass_over_the_vocabulary():
+    vocabulary = Pieces(*(b"%d" % number for number in range(100)))
+    bad = [f"{number}!" for number in range(4200)]
+    for length in range(3):
+        assert allowed(vocabulary, [[7] * length], bad=bad) == [[1] * 100]
+    assert vocabulary.pieces.reads < 2000
+
+
+def test_a_bad_string_reads_only_the_end_of_a_long_output():
+    vocabulary = Pieces(b"a", b"b")
+    assert allowed(vocabulary, [[0] * 5000], bad="aab") == [[1, 0]]
+    assert vocabulary.pieces.reads < 50
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +165,18 @@ def test_a_bad_string_never_appears_however_it_could_be_spelled(device, settings
     assert any("the" in c.text for c in complete(executor, "Once", **settings))
     completions = complete(executor, "Once", bad="the", **settings)
     assert [(len(c.token_ids), "the" in c.text) for c in completions] == [(12, False)] * 4
+
+
+@pytest.mark.model
+def test_a_stop_string_that_names_a_special_token_stops_there(executor):
+    script = [*models.tokenizer().encode(" one two"), models.tokenizer().convert_tokens_to_ids("<|padding|>"), 20, 21]
+    (completion,) = complete(executor, "Once", stop="<|padding|>", constraints=[Script(script)], max_tokens=5)
+    assert (completion.text, completion.token_ids) == (" one two", script[:3])
+    assert completion.finish_reason is FinishReason.STOP_WORDS
+
+
+@pytest.mark.model
+def test_a_word_of_stop_token_ids_stays_in_the_text(executor):
+    script = models.tokenizer().encode(" one two three")
+    (completion,) = complete(executor, "Once", stop_token_ids=script[1:2], constraints=[Script(script)])
+    assert completion.text == " one two"

@@ -10,7 +10,7 @@ from torch import Tensor
 from trt_sampler.cli import model, settings
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
-from trt_sampler.executor import Constraint, Executor, Vocabulary
+from trt_sampler.executor import Executor, Vocabulary
 from trt_sampler.executor.constraints import build_bitmask, string_bans
 from trt_sampler.executor.vocabulary import utf8
 from trt_sampler.explain import MAX_TOP, Explanation, explain
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 def _bitmasks(
     vocabulary: Vocabulary, chosen: Settings, params: SamplingParams, output_ids: list[int]
 ) -> Iterator[tuple[str, Tensor]]:
-    constraints: dict[str, Constraint] = {**string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)}
+    constraints = string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)
     if chosen.json_schema is not None:
         grammar = SchemaCompiler(vocabulary).constraint(chosen.json_schema, params.end_ids)
         if not grammar.follow(output_ids):

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.common import checks
-from trt_sampler.executor.text import overlaps
-from trt_sampler.executor.vocabulary import Vocabulary, utf8
+from trt_sampler.executor.spelling import Spelling
+from trt_sampler.executor.strings import Search, StringSet, searches_for
+from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.layout import bitmask_words, pack_bitmask
 
 
@@ -23,41 +23,43 @@ class Constraint(Protocol):
 
 
 class BadStrings:
-    """Bans every token that would complete one of the strings, in the first `until` tokens or for good.
+    """Bans every token that would complete one of the strings.
 
     It looks at bytes, so it holds however the text is split into tokens.
     """
 
-    def __init__(self, vocabulary: Vocabulary, strings: Sequence[bytes], until: int | None = None) -> None:
-        self._vocabulary, self._strings, self._until = vocabulary, strings, until
+    def __init__(self, searches: Sequence[Search]) -> None:
+        self._searches = searches
 
     def restrict(self, output_ids: Sequence[int], row: np.ndarray) -> None:
-        if self._until is not None and len(output_ids) >= self._until:
-            return
-        text = self._vocabulary.spell(output_ids)
-        for string in self._strings:
-            for begun in (0, *overlaps(text, string)):
-                row &= ~_completing(self._vocabulary, string, begun)
+        for spelling, strings in self._searches:
+            for begun in (b"", *strings.begun(spelling.tail(output_ids, strings.longest))):
+                row &= _not_completing(spelling, strings, begun)
 
 
-def as_strings(name: str, strings: str | Sequence[str]) -> list[bytes]:
-    """Checks stop or bad strings, and returns their bytes."""
-    listed = [strings] if isinstance(strings, str) else checks.items(name, strings)
-    encoded = [utf8(f"{name}[{index}]", string) for index, string in enumerate(listed)]
-    if any(not string or "\ufffd" in string for string in listed):
-        raise ValueError(f"{name} cannot hold an empty string or U+FFFD, got {strings!r}")
-    return encoded
+class EarlyStops:
+    """Bans stop strings until `min_tokens` are out, except where the rules before it allow nothing else."""
+
+    def __init__(self, searches: Sequence[Search], min_tokens: int) -> None:
+        self._ban, self._min_tokens = BadStrings(searches), min_tokens
+
+    def restrict(self, output_ids: Sequence[int], row: np.ndarray) -> None:
+        if len(output_ids) < self._min_tokens:
+            left = row.copy()
+            self._ban.restrict(output_ids, left)
+            if left.any():
+                row[:] = left
 
 
 def string_bans(
     vocabulary: Vocabulary, stop: str | Sequence[str], bad: str | Sequence[str], min_tokens: int | None
-) -> dict[str, BadStrings]:
-    """By the setting behind each. Like stop words, stop strings are banned until `min_tokens` are out."""
-    bans = {}
-    if banned := as_strings("bad", bad):
-        bans["bad"] = BadStrings(vocabulary, banned)
-    if (stops := as_strings("stop", stop)) and min_tokens:
-        bans["stop"] = BadStrings(vocabulary, stops, until=min_tokens)
+) -> dict[str, Constraint]:
+    """By the setting behind each. They go after any other constraints, in this order."""
+    bans: dict[str, Constraint] = {}
+    if banned := searches_for(vocabulary, "bad", bad):
+        bans["bad"] = BadStrings(banned)
+    if (stops := searches_for(vocabulary, "stop", stop)) and min_tokens:
+        bans["stop"] = EarlyStops(stops, min_tokens)
     return bans
 
 
@@ -73,7 +75,9 @@ def build_bitmask(rows: Sequence[tuple[Sequence[Constraint], Sequence[int]]], vo
 
 
 @lru_cache(maxsize=4096)
-def _completing(vocabulary: Vocabulary, string: bytes, begun: int) -> np.ndarray:
-    """The bits of the tokens that complete `string` after `begun` of its bytes."""
-    pieces, rest = vocabulary.pieces, string[begun:]
-    return pack_bitmask(np.array([piece.startswith(rest) if begun else rest in piece for piece in pieces], bool))
+def _not_completing(spelling: Spelling, strings: StringSet, begun: bytes) -> np.ndarray:
+    """The bits of the tokens that complete no string after its beginning `begun`, or by themselves for b""."""
+    completing = spelling.starting_with if begun else spelling.containing
+    allowed = np.ones(len(spelling.pieces), bool)
+    allowed[[id_ for rest in strings.rests(begun) for id_ in completing(rest)]] = False
+    return pack_bitmask(allowed)

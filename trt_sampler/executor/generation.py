@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trt_sampler.executor.constraints import Constraint, as_strings, string_bans
+from trt_sampler.executor.constraints import Constraint, string_bans
 from trt_sampler.executor.transcript import Completion, Transcript
 from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.request import Request
@@ -22,7 +22,7 @@ class Generation:
         bad: str | Sequence[str],
         constraints: Sequence[Constraint],
     ) -> None:
-        self.transcript = Transcript(request, vocabulary, as_strings("stop", stop))
+        self.transcript = Transcript(request, vocabulary, stop)
         self.ranked = self.transcript.ranked
         self.request = request
         self.prompt_length = len(request.prompt_ids)

@@ -1,7 +1,9 @@
 """One sequence's text as it grows, cut at the first stop string."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+from trt_sampler.executor.strings import Search
 
 
 class TextStream:
@@ -10,35 +12,56 @@ class TextStream:
     An end id adds nothing to it, even one that the tokenizer does not mark as special.
     """
 
-    def __init__(self, pieces: Sequence[bytes], stops: Sequence[bytes], end_ids: Sequence[int]) -> None:
+    def __init__(self, pieces: Sequence[bytes], stops: Sequence[Search], end_ids: Sequence[int]) -> None:
         self.text = ""
         self.num_tokens = 0  # up to the one that completed a stop string
         self.stopped = False
-        self._pieces, self._stops, self._end_ids = pieces, stops, end_ids
+        self._pieces, self._end_ids = pieces, end_ids
+        self._watches = list(map(_Watch, stops))
         self._held = b""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def advance(self, token_ids: Sequence[int], *, last: bool) -> None:
-        """Takes the whole output so far. Goes token by token, so that drafts cannot change the result."""
-        while not self.stopped and self.num_tokens < len(token_ids):
-            token = token_ids[self.num_tokens]
-            self._held += b"" if token in self._end_ids else self._pieces[token]
+    def advance(self, new_ids: Sequence[int], *, last: bool) -> None:
+        """Takes the tokens after the first `num_tokens`, one by one, so that drafts cannot change the result."""
+        for token in new_ids:
+            if self.stopped:
+                break
             self.num_tokens += 1
-            found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
-            if found:
-                self.stopped = True
-                self._release(min(found))
-            else:
-                begun = (size for stop in self._stops for size in overlaps(self._held, stop))
-                self._release(len(self._held) - max(begun, default=0))
+            if token not in self._end_ids:
+                self._add(token)
         if last and not self.stopped:
-            self._release(len(self._held))
+            self._release(keep=0)
 
-    def _release(self, size: int) -> None:
+    def _add(self, token: int) -> None:
+        piece = self._pieces[token]
+        self._held += piece
+        matched = [watch for watch in self._watches if watch.add(token, in_text=bool(piece))]
+        self.stopped = bool(matched)
+        self._release(keep=max((watch.bytes_of_text for watch in matched or self._watches), default=0))
+
+    def _release(self, keep: int) -> None:
+        size = max(len(self._held) - keep, 0)
         self.text += self._decoder.decode(self._held[:size])
         self._held = self._held[size:]
 
 
-def overlaps(text: bytes, word: bytes) -> Iterator[int]:
-    """The sizes of the proper, non-empty beginnings of `word` that `text` ends with."""
-    return (size for size in range(1, min(len(word), len(text) + 1)) if text.endswith(word[:size]))
+class _Watch:
+    """Follows one search: it keeps the output from where a stop string begins, or may begin."""
+
+    def __init__(self, search: Search) -> None:
+        self._spelling, self._stops = search
+        self._kept = b""
+        self._in_text = b""  # for each kept byte, 0 if it belongs to a special token's name, and else 1
+
+    @property
+    def bytes_of_text(self) -> int:
+        return self._in_text.count(1)
+
+    def add(self, token: int, *, in_text: bool) -> bool:
+        """Returns whether the token completes a stop string."""
+        piece = self._spelling.pieces[token]
+        kept, flags = self._kept + piece, self._in_text + bytes([in_text]) * len(piece)
+        found = self._stops.find(kept)
+        start = len(kept) - len(next(self._stops.begun(kept), b"")) if found is None else found
+        self._kept, self._in_text = kept[start:], flags[start:]
+        return found is not None

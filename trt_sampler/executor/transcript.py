@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from trt_sampler.executor.strings import searches_for
 from trt_sampler.executor.text import TextStream
 from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.layout import FinishReason
@@ -35,8 +36,8 @@ class Completion:
 class Transcript:
     """Internal: the executor writes it, and a `Generation` shows it."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, stops: Sequence[bytes]) -> None:
-        params = request.params
+    def __init__(self, request: Request, vocabulary: Vocabulary, stop: str | Sequence[str]) -> None:
+        params, stops = request.params, searches_for(vocabulary, "stop", stop)
         self.ranked = params.use_beam_search or params.picks_best
         if stops and self.ranked:
             raise ValueError(
@@ -74,7 +75,7 @@ class Transcript:
 
 def _advance(streams: list[TextStream], outputs: list[SequenceOutput]) -> None:
     for stream, output in zip(streams, outputs, strict=True):
-        stream.advance(output.token_ids, last=output.finish_reason is not None)
+        stream.advance(output.token_ids[stream.num_tokens :], last=output.finish_reason is not None)
 
 
 def _completion(output: SequenceOutput, stream: TextStream) -> Completion:

@@ -10,12 +10,16 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Vocabulary:
-    """`pieces[id]` is what a token adds to the text: nothing for a special token or an unused id."""
+    """`pieces[id]` is what a token adds to the text: nothing for a special token or an unused id.
+
+    `special_tokens` has the name of each special token, by its id.
+    """
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         self.tokenizer = tokenizer
-        spelled, special = _token_bytes(tokenizer), _special_ids(tokenizer)
-        self.pieces = [b"" if id_ in special else spelled.get(id_, b"") for id_ in range(size)]
+        spelled = _token_bytes(tokenizer)
+        self.special_tokens = _special_tokens(tokenizer)
+        self.pieces = [b"" if id_ in self.special_tokens else spelled.get(id_, b"") for id_ in range(size)]
 
     def encode(self, prompt: str | Messages, *, chat: bool = True) -> list[int]:
         """With `chat`, a string is one user message, if the tokenizer has a chat template."""
@@ -70,6 +74,8 @@ def _token_bytes(tokenizer: Any) -> dict[int, bytes]:
     return dict(zip(ids, spelled, strict=True)) | {id_: token.content.encode() for id_, token in added.items()}
 
 
-def _special_ids(tokenizer: Any) -> set[int]:
+def _special_tokens(tokenizer: Any) -> dict[int, bytes]:
     added = tokenizer.added_tokens_decoder
-    return {*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
+    names = dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True))
+    names |= {id_: token.content for id_, token in added.items() if token.special}
+    return {id_: name.encode() for id_, name in names.items() if name}
