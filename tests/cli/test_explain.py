@@ -1,10 +1,12 @@
 """`explain` on fixed logits, and its command."""
 
+import json
 import math
 
 import pytest
 import torch
 
+from tests.executor import models
 from tests.executor.models import PROMPTS
 from tests.support import add, make_sampler, step
 from trt_sampler import SamplingParams
@@ -96,3 +98,11 @@ def test_the_command_prints_a_column_for_each_step(command):
 def test_any_min_tokens_is_explained(min_tokens, remover):
     params = SamplingParams(temperature=1, end_id=0, min_tokens=min_tokens)
     assert explain(torch.zeros(2), [1], params, output_ids=[1]).removed_by(0) == remover
+
+
+@pytest.mark.model
+def test_the_command_draws_no_id_that_the_tokenizer_lacks(command):
+    known = len(models.tokenizer())
+    status, out, _ = command("explain", PROMPTS[0], "--logit-bias", json.dumps({known: 50}))
+    assert (status, out.splitlines()[-1].split()[2]) == (0, str(known))
+    assert "(unused)" not in out

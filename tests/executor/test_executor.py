@@ -116,3 +116,12 @@ def test_bad_input_is_refused_and_queues_nothing(idle, prompt, params, options, 
     with pytest.raises(ValueError, match=message):
         idle.submit(prompt, SamplingParams(**params), **options)
     assert idle.step() == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "n": 2}, {"use_beam_search": True, "n": 2}], ids=str)
+def test_ids_that_the_tokenizer_lacks_are_never_drawn(device, settings):
+    executor, known = make_executor(device, max_beam_width=2), len(models.tokenizer())
+    padding = dict.fromkeys(range(known, executor.model.vocab_size), 50)
+    assert padding
+    completions = complete(executor, "Once", logit_bias=padding, max_tokens=3, **settings)
+    assert max(token for completion in completions for token in completion.token_ids) < known

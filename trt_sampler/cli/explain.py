@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the text has {length} tokens, and the model takes 1 to {limit}")
 
     explanation = explain(
-        executor.model([prompt_ids + output_ids])[0],
+        vocabulary.ban_unused(executor.model([prompt_ids + output_ids])[0]),
         prompt_ids,
         params,
         output_ids=output_ids,

@@ -182,7 +182,8 @@ class Executor:
                 new_prompts.append(request)
         prompts = [request.prompt_ids for request in new_prompts]
         lengths = list(map(len, prompts))
-        logits, *prompt_logits = self.model(sequences + prompts, counts + lengths).split([sum(counts), *lengths])
+        all_rows = self.vocabulary.ban_unused(self.model(sequences + prompts, counts + lengths))
+        logits, *prompt_logits = all_rows.split([sum(counts), *lengths])
         for request, rows_of_prompt in zip(new_prompts, prompt_logits, strict=True):
             self.sampler.score_prompt(request, rows_of_prompt)
         return logits

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from trt_sampler.common import checks
 from trt_sampler.executor.loading import import_extra
 
@@ -20,6 +23,7 @@ class Vocabulary:
         spelled = _token_bytes(tokenizer)
         self.special_tokens = _special_tokens(tokenizer)
         self.pieces = [b"" if id_ in self.special_tokens else spelled.get(id_, b"") for id_ in range(size)]
+        self._unused = torch.tensor([id_ for id_ in range(size) if id_ not in spelled], dtype=torch.int64, device="cpu")
 
     def encode(self, prompt: str | Messages, *, chat: bool = True) -> list[int]:
         """With `chat`, a string is one user message, if the tokenizer has a chat template."""
@@ -34,6 +38,11 @@ class Vocabulary:
 
     def spell(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, token_ids))
+
+    @torch.inference_mode()
+    def ban_unused(self, logits: Tensor) -> Tensor:
+        """Sets the logits of the ids that the tokenizer lacks, such as a model's padding, to -inf in place."""
+        return logits.index_fill_(-1, self._unused.to(logits.device), -torch.inf)
 
     def _render(self, messages: Messages) -> str:
         listed = checks.items("messages", messages)
