@@ -125,3 +125,32 @@ def test_ids_that_the_tokenizer_lacks_are_never_drawn(device, settings):
     assert padding
     completions = complete(executor, "Once", logit_bias=padding, max_tokens=3, **settings)
     assert max(token for completion in completions for token in completion.token_ids) < known
+
+
+def test_a_long_prompt_does_not_pad_a_wide_batch_beyond_the_default_budget():
+    executor = make_executor(max_num_sequences=200)
+    short = [executor.submit([5], SamplingParams(max_tokens=1)) for _ in range(60)]
+    executor.submit([6] * 600, SamplingParams(max_tokens=1))
+    assert executor.step() == short
+
+
+def test_requests_wait_in_order_for_the_budget_and_a_larger_one_runs_alone():
+    executor = make_executor(max_num_tokens=12)
+    requests = [(3, {"max_tokens": 3}), (2, {"n": 2, "temperature": 1}), (4, {}), (20, {}), (1, {})]
+    a, b, c, d, e = (executor.submit([5] * size, SamplingParams(**{"max_tokens": 1, **s})) for size, s in requests)
+    assert [executor.step() for _ in range(6)] == [[a, b], [a, c], [a], [d], [e], []]
+
+
+def test_prompts_to_score_are_spread_over_steps(monkeypatch):
+    monkeypatch.setattr("trt_sampler.executor.budget._MAX_SCORED", 10)
+    executor = make_executor()
+    a, b, c = (executor.submit([5] * 4, SamplingParams(max_tokens=2, prompt_logprobs=0)) for _ in range(3))
+    assert [executor.step() for _ in range(3)] == [[a, b], [a, b, c], [c]]
+
+
+def test_a_huge_prompt_is_refused_from_its_beginning_and_holds_up_no_other(mocker):
+    executor, encode = make_executor(), mocker.spy(models.tokenizer(), "encode")
+    before, huge, after = (executor.submit(p, SamplingParams(max_tokens=1)) for p in ("a", "word " * 10**6, "b"))
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < 100_000
+    assert executor.step() == [huge, before, after]
+    assert "max_seq_len=2048 leaves no room" in huge.error

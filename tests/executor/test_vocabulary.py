@@ -50,3 +50,10 @@ def vocabulary():
 @pytest.mark.model
 def test_byte_level_tokens_spell_the_text_that_they_encode(vocabulary):
     assert vocabulary.spell([*vocabulary.encode(UNICODE), models.tokenizer().eos_token_id]).decode() == UNICODE
+
+
+@pytest.mark.model
+def test_a_prompt_of_few_long_tokens_is_read_to_its_end(vocabulary):
+    prompt = ("-" * 512 + "\n") * 100
+    whole = vocabulary.encode(prompt)
+    assert vocabulary.encode(prompt, limit=len(whole)) == whole

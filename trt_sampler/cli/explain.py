@@ -33,11 +33,13 @@ def run(args: argparse.Namespace) -> int:
     utf8("--after", args.after)
     executor = Executor(*model.load(args, args.model), max_num_sequences=1)
     vocabulary, params = executor.vocabulary, executor.with_end_id(chosen.params)
-    prompt_ids = vocabulary.encode(args.prompt, chat=not args.raw)
+    limit = executor.model.max_length or sys.maxsize
+    prompt_ids = vocabulary.encode(args.prompt, chat=not args.raw, limit=limit)
     output_ids = vocabulary.tokenizer.encode(args.after, add_special_tokens=False)
-    length, limit = len(prompt_ids) + len(output_ids), executor.model.max_length or sys.maxsize
-    if not 0 < length <= limit:
-        raise ValueError(f"the text has {length} tokens, and the model takes 1 to {limit}")
+    if not (length := len(prompt_ids) + len(output_ids)):
+        raise ValueError("the text has no tokens, and the model needs one to continue")
+    if length > limit:
+        raise ValueError(f"the text has at least {length} tokens, and the model takes {limit}")
 
     explanation = explain(
         vocabulary.ban_unused(executor.model([prompt_ids + output_ids])[0]),

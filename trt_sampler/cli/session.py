@@ -11,7 +11,7 @@ from trt_sampler.cli import model
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 from trt_sampler.executor import CachedModel, Executor, Generation
-from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN
+from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, DEFAULT_MAX_NUM_TOKENS
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 from trt_sampler.state.sizing import list_limits
@@ -41,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens of prompt and output, if the model has that many positions (default: %(default)s)",
     )
+    group.add_argument(
+        "--max-num-tokens",
+        type=int,
+        default=DEFAULT_MAX_NUM_TOKENS,
+        metavar="N",
+        help="a prompt waits while the batch, padded to its longest row, would have more (default: %(default)s)",
+    )
     group = parser.add_argument_group("speculation")
     drafters = group.add_mutually_exclusive_group()
     drafters.add_argument("--prompt-lookup", action="store_true", help="draft from repeats in the text so far")
@@ -60,9 +67,7 @@ class Session:
         drafting = args.prompt_lookup or args.draft_model
         if not drafting and (args.draft_len is not None or args.acceptance):
             raise ValueError("--draft-len and --acceptance need --prompt-lookup or --draft-model")
-        for flag, value in (("--batch-size", args.batch_size), ("--draft-len", args.draft_len)):
-            if value is not None and value < 1:
-                raise ValueError(f"{flag} must be at least 1, got {value}")
+        _check_sizes(args)
         params = [settings.params for settings in requests if settings.params.num_slots <= _WIDEST]
         target, tokenizer = model.load(args, args.model)
         drafter: Drafter | None = PromptLookup() if args.prompt_lookup else None
@@ -77,6 +82,7 @@ class Session:
             target,
             tokenizer,
             drafter=drafter,
+            max_num_tokens=args.max_num_tokens,
             max_num_sequences=args.batch_size or max([DEFAULT_BATCH_SIZE] + [p.num_slots for p in params]),
             max_beam_width=max((p.num_slots for p in params if p.use_beam_search), default=1),
             max_seq_len=args.max_seq_len,
@@ -96,10 +102,17 @@ class Session:
         params = executor.with_end_id(settings.params)
         if params.use_beam_search:
             checks.integer("the beam width", params.num_slots, 1, _WIDEST)
+        if params.num_slots > (batch_size := executor.sampler.args.max_num_sequences):
+            raise ValueError(
+                f"n, best_of or the beam width asks for {params.num_slots} sequences at a time, and the batch has "
+                f"{batch_size}: give --batch-size {params.num_slots}"
+            )
         constraints = []
         if settings.json_schema is not None:
             constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
-        prompt_ids = executor.vocabulary.encode(prompt, chat=not self._args.raw)
+        prompt_ids = executor.vocabulary.encode(
+            prompt, chat=not self._args.raw, limit=executor.sampler.args.max_seq_len
+        )
         return executor.submit(prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints)
 
     def report_drafts(self) -> None:
@@ -116,3 +129,15 @@ class Session:
     @cached_property
     def _schemas(self) -> SchemaCompiler:
         return SchemaCompiler(self.executor.vocabulary)
+
+
+def _check_sizes(args: argparse.Namespace) -> None:
+    """Ahead of loading a model, and by the flags' names rather than those in `Args`."""
+    for flag, value, most in (
+        ("--batch-size", args.batch_size, largest("max_num_sequences")),
+        ("--max-seq-len", args.max_seq_len, largest("max_seq_len")),
+        ("--max-num-tokens", args.max_num_tokens, checks.INT32_MAX),
+        ("--draft-len", args.draft_len, largest("max_draft_len")),
+    ):
+        if value is not None and not 1 <= value <= most:
+            raise ValueError(f"{flag} must be at least 1 and at most {most}, got {value}")

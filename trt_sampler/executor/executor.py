@@ -1,4 +1,4 @@
-"""`Executor`: admits requests as slots come free, with one forward pass and one sampling launch a step."""
+"""`Executor`: admits requests as room comes free, with one forward pass and one sampling launch a step."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.constraints import Constraint, build_bitmask
 from trt_sampler.executor.generation import Generation
@@ -23,6 +24,7 @@ from trt_sampler.speculative.drafters import Drafter
 
 DEFAULT_BATCH_SIZE = 16
 DEFAULT_DRAFT_LEN = 3
+DEFAULT_MAX_NUM_TOKENS = 32_768
 
 
 @dataclass
@@ -37,13 +39,23 @@ class DraftStats:
 class Executor:
     """Generates text from a transformers causal language model, on the model's device.
 
+    max_num_tokens: a request waits while the batch with it would hold more tokens than this, with each sample and
+          beam padded to the longest. One that is larger by itself runs alone.
     args: fields of `TorchSampler.Args` other than `vocab_size` and `device`. `max_seq_len` is clamped to the
           positions that the model and the drafter have.
 
     The sampler is built here, so whatever it lacks raises here.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, *, drafter: Drafter | None = None, **args: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        drafter: Drafter | None = None,
+        max_num_tokens: int = DEFAULT_MAX_NUM_TOKENS,
+        **args: Any,
+    ) -> None:
         self.model = CachedModel(model)
         args = {
             "max_num_sequences": DEFAULT_BATCH_SIZE,
@@ -56,8 +68,9 @@ class Executor:
         self.vocabulary = Vocabulary(tokenizer, self.model.vocab_size)
         self.draft_stats = DraftStats()
         self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
+        self._max_num_tokens = checks.integer("max_num_tokens", max_num_tokens, 1)
         self._waiting: deque[Generation] = deque()
-        self._running: list[Generation] = []
+        self._running: dict[Generation, int] = {}  # with the length of each one's longest row
 
     def with_end_id(self, params: SamplingParams) -> SamplingParams:
         """The settings, with the model's end ids where they name none."""
@@ -79,9 +92,11 @@ class Executor:
         stop: strings that end a sample, and are left out of its text.
         bad:  strings that never appear in the text.
 
-        Raises ValueError on bad input. What only `add_request` can refuse becomes the generation's `error`.
+        Raises ValueError on bad input. A prompt that is too long, and whatever `add_request` refuses, becomes the
+        generation's `error`.
         """
-        prompt_ids = self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+        limit = self.sampler.args.max_seq_len
+        prompt_ids = self.vocabulary.encode(prompt, limit=limit) if isinstance(prompt, str) else prompt
         params = self.with_end_id(params or SamplingParams())
         checks.within_limit(
             "n, best_of or the beam width",
@@ -113,32 +128,47 @@ class Executor:
     @torch.inference_mode()
     def step(self) -> list[Generation]:
         """Returns the generations that advanced, and those that were refused."""
-        self._running = [generation for generation in self._running if not generation.finished]
+        self._retire()
         refused = self._admit()
-        batch = self._running
+        batch = list(self._running)
         if batch:
             self._draft(batch)
             self._sample(batch)
-        self._running = [generation for generation in batch if not generation.finished]
+        self._retire()
         return refused + batch
 
+    def _retire(self) -> None:
+        self._running = {generation: length for generation, length in self._running.items() if not generation.finished}
+
     def _admit(self) -> list[Generation]:
-        """First come, first served: a wide request waits for its slots, and none overtakes it."""
+        """First come, first served: a wide or long request waits for its room, and none overtakes it."""
+        budget = TokenBudget(self._max_num_tokens)
+        for generation, length in self._running.items():
+            budget.add(generation.request.params.num_slots, length)
         refused = []
         while self._waiting:
             generation = self._waiting[0]
-            if not generation.finished:
-                if generation.request.params.num_slots > self.sampler.num_free_slots:
+            try:
+                if not generation.finished and not self._start(generation, budget):
                     break
-                try:
-                    self.sampler.add_request(generation.request)
-                    self._running.append(generation)
-                except ValueError as error:
-                    generation.transcript.refusal = str(error)
-                    self.cancel(generation)
-                    refused.append(generation)
+            except ValueError as error:
+                generation.transcript.refusal = str(error)
+                self.cancel(generation)
+                refused.append(generation)
             self._waiting.popleft()
         return refused
+
+    def _start(self, generation: Generation, budget: TokenBudget) -> bool:
+        """Returns whether there was room. Raises ValueError for a request that can never run."""
+        params, length, limit = generation.request.params, generation.prompt_length, self.sampler.args.max_seq_len
+        if length >= limit:  # it may be only the beginning of a huge prompt
+            raise ValueError(f"the prompt has at least {length} tokens: max_seq_len={limit} leaves no room for more")
+        budget.add(params.num_slots, length, scored=params.prompt_logprobs is not None)
+        if params.num_slots > self.sampler.num_free_slots or (self._running and budget.exceeded):
+            return False
+        self.sampler.add_request(generation.request)
+        self._running[generation] = length
+        return True
 
     def _draft(self, batch: list[Generation]) -> None:
         lone = [g for g in batch if not g.ranked and g.request.params.n == 1]
@@ -155,6 +185,7 @@ class Executor:
     def _sample(self, batch: list[Generation]) -> None:
         requests = [generation.request for generation in batch]
         prefixes = [request.row_prefixes() for request in requests]
+        self._running.update(zip(batch, (len(rows[-1]) for rows in prefixes), strict=True))
         drafted = [(request, len(request.draft_ids)) for request in requests if len(request.draft_ids)]
         owners = [generation for generation in batch for _ in range(generation.request.num_rows)]
         bitmask = self._bitmask(owners, [prefix for rows in prefixes for prefix in rows])

@@ -11,6 +11,9 @@ from trt_sampler.executor.loading import import_extra
 
 Messages = Sequence[Mapping[str, Any]]
 
+_CHARACTERS_PER_TOKEN = 8  # more than most text has, so that a prompt that fits is tokenised once
+_TOKENS_NEAR_A_CUT = 1024  # far more than a cut in the text can add
+
 
 class Vocabulary:
     """`pieces[id]` is what a token adds to the text: nothing for a special token or an unused id.
@@ -25,16 +28,19 @@ class Vocabulary:
         self.pieces = [b"" if id_ in self.special_tokens else spelled.get(id_, b"") for id_ in range(size)]
         self._unused = torch.tensor([id_ for id_ in range(size) if id_ not in spelled], dtype=torch.int64, device="cpu")
 
-    def encode(self, prompt: str | Messages, *, chat: bool = True) -> list[int]:
-        """With `chat`, a string is one user message, if the tokenizer has a chat template."""
+    def encode(self, prompt: str | Messages, *, chat: bool = True, limit: int | None = None) -> list[int]:
+        """With `chat`, a string is one user message, if the tokenizer has a chat template.
+
+        limit: a prompt with far more tokens is not read to its end, and gives only its first ids, more than `limit`.
+        """
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
             utf8("prompt", prompt)
             if not (chat and tokenizer.chat_template):
-                ids = tokenizer.encode(prompt)
+                ids = self._tokenize(prompt, limit, add_special_tokens=True)
                 return ids if ids or tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
             prompt = [{"role": "user", "content": prompt}]
-        return tokenizer.encode(self._render(prompt), add_special_tokens=False)
+        return self._tokenize(self._render(prompt), limit, add_special_tokens=False)
 
     def spell(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, token_ids))
@@ -43,6 +49,16 @@ class Vocabulary:
     def ban_unused(self, logits: Tensor) -> Tensor:
         """Sets the logits of the ids that the tokenizer lacks, such as a model's padding, to -inf in place."""
         return logits.index_fill_(-1, self._unused.to(logits.device), -torch.inf)
+
+    def _tokenize(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
+        """Tries ever longer beginnings, since a token may stand for any number of characters."""
+        enough = len(text) if limit is None else limit + _TOKENS_NEAR_A_CUT
+        size = _CHARACTERS_PER_TOKEN * enough
+        while True:
+            ids = self.tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
+            if size >= len(text) or len(ids) > enough:
+                return ids
+            size *= 2
 
     def _render(self, messages: Messages) -> str:
         listed = checks.items("messages", messages)
