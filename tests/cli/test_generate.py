@@ -80,6 +80,22 @@ def test_json_follows_the_schema_and_cut_json_is_an_error(command, tmp_path):
     assert "the JSON is incomplete: max_tokens ended it after 2 tokens" in cut.err
 
 
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("schema", "flags", "status"),
+    [
+        pytest.param({"type": "integer", "minimum": 10**11}, ["--max-tokens", 2], 1, id="too small so far"),
+        pytest.param({"const": 1234}, ["--stop", "4"], 1, id="cut by a stop string"),
+        pytest.param({"type": "integer", "minimum": 0}, ["--max-tokens", 1], 0, id="whole when cut"),
+    ],
+)
+def test_a_number_that_is_cut_must_still_follow_the_schema(command, tmp_path, schema, flags, status):
+    pytest.importorskip("xgrammar")
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    result = command("generate", "Hi", "--json-schema", tmp_path / "schema.json", *flags)
+    assert (result.status, "the JSON is incomplete" in result.err) == (status, status == 1)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

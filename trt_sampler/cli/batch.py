@@ -50,7 +50,7 @@ def _answers(session: Session, lines: list[Line]) -> Iterator[tuple[Line, dict[s
             if generation is None or line.settings is None:
                 yield line, {"error": line.error}
             elif generation.finished:
-                yield line, records.record(generation, line.settings)
+                yield line, records.record(generation)
             else:
                 break
             pending.popleft()

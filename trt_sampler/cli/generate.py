@@ -36,10 +36,10 @@ def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     if as_json:
         running.executor.finish()
-        print(records.dumps(records.record(generation, chosen)))
+        print(records.dumps(records.record(generation)))
     else:
         _print_text(running, generation)
-    if failure := records.failure(generation, chosen):
+    if failure := records.failure(generation):
         raise ValueError(failure)
     model.note(_summary(generation, time.perf_counter() - started))
     running.report_drafts()

@@ -4,16 +4,17 @@ import json
 import math
 from typing import Any
 
-from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import Generation
+from trt_sampler.integrations.xgrammar import GrammarConstraint
 from trt_sampler.layout import FinishReason
 
 
-def failure(generation: Generation, settings: Settings) -> str | None:
+def failure(generation: Generation) -> str | None:
     """Why the answer is not what was asked for. JSON that was cut short counts."""
-    if generation.error is None and settings.json_schema is not None:
+    grammar = next((each for each in generation.constraints if isinstance(each, GrammarConstraint)), None)
+    if generation.error is None and grammar is not None:
         for completion in generation.completions:
-            if completion.finish_reason is not FinishReason.END_ID and not _is_json(completion.text):
+            if completion.finish_reason is not FinishReason.END_ID and not grammar.accepts(completion.text):
                 cause = "max_tokens" if completion.finish_reason is FinishReason.LENGTH else "a stop"
                 return f"the JSON is incomplete: {cause} ended it after {len(completion.token_ids)} tokens"
     return generation.error
@@ -25,9 +26,9 @@ def drawn_with(generation: Generation) -> int | None:
     return None if params.greedy or params.use_beam_search else generation.request.seed
 
 
-def record(generation: Generation, settings: Settings) -> dict[str, Any]:
+def record(generation: Generation) -> dict[str, Any]:
     """Leaves out what was not asked for."""
-    request, error = generation.request, failure(generation, settings)
+    request, error = generation.request, failure(generation)
     outputs = [
         _present({**vars(c), "finish_reason": c.finish_reason and c.finish_reason.name.lower()})
         for c in generation.completions
@@ -61,11 +62,3 @@ def _finite(value: Any) -> Any:
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler.executor.loading import import_extra
-
-Tokens = tuple[int, ...]
+from trt_sampler.executor.prefixes import Tokens, nearest
 
 _CACHE_ARGUMENTS = {"cache", "past_key_values"}  # transformers renamed it within version 5
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}  # keys and values by position, and nothing else
@@ -65,18 +64,11 @@ class CachedModel:
 
     def _match(self, prefixes: list[Tokens]) -> list[tuple[int, int]]:
         """For each prefix, a cached row and how many tokens they share."""
-        exact = {tokens: row for row, tokens in enumerate(self._rows)}
-        table = None
-        matches = []
-        for prefix in prefixes:
-            if prefix in exact or not exact:
-                matches.append((exact[prefix], len(prefix)) if exact else (0, 0))
-                continue
-            table = _padded(self._rows, -1) if table is None else table
-            width = min(len(prefix), table.shape[1])
-            shared = (table[:, :width] == prefix[:width]).cumprod(1).sum(1)
-            matches.append((int(shared.argmax()), int(shared.max())))
-        return matches
+        if not self._rows:
+            return [(0, 0)] * len(prefixes)
+        ordered = sorted((tokens, row) for row, tokens in enumerate(self._rows))
+        matches = (nearest(ordered, prefix) for prefix in prefixes)
+        return [(ordered[at][1], shared) for at, shared in matches]
 
     def _gather(self, sources: np.ndarray, cached: np.ndarray) -> Any:
         """Gives up the cache, rearranged to hold each source row's first `cached` tokens, right-aligned."""
@@ -102,7 +94,7 @@ class CachedModel:
         return cache
 
     def _forward(self, rows: list[Tokens], cached: np.ndarray, cache: Any, wanted: Tensor) -> Tensor:
-        new = _padded([tokens[count:] for tokens, count in zip(rows, cached, strict=True)], -1)
+        new = _padded([tokens[count:] for tokens, count in zip(rows, cached, strict=True)])
         positions = np.where(new >= 0, cached[:, None] + np.arange(new.shape[1]), 0)
         mask = np.hstack([np.arange(-cached.max(), 0) >= -cached[:, None], new >= 0])
 
@@ -123,8 +115,8 @@ class CachedModel:
         return torch.from_numpy(values).to(self.device)
 
 
-def _padded(rows: list[Tokens], padding: int) -> np.ndarray:
-    table = np.full((len(rows), max(map(len, rows))), padding, np.int64)
+def _padded(rows: list[Tokens]) -> np.ndarray:
+    table = np.full((len(rows), max(map(len, rows))), -1, np.int64)
     for line, tokens in zip(table, rows, strict=True):
         line[: len(tokens)] = tokens
     return table
