@@ -1,8 +1,10 @@
 import json
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from trt_sampler import SamplingParams
 from trt_sampler.integrations.params import from_generation_config, from_openai, from_vllm
@@ -24,6 +26,11 @@ SHARED = {
     "min_tokens": 2,
     "max_tokens": 9,
 }
+CONFIG_ENTRIES = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "seed": 3}
+VLLM_BEAMS = {"use_beam_search": True, "n": 4, "length_penalty": 1, "early_stopping": "never"}
+
+
+pytestmark = pytest.mark.filterwarnings("error:unknown settings")
 
 
 @pytest.fixture(params=["mapping", "object"])
@@ -53,6 +60,16 @@ def as_config(request):
             {"prompt": "", "logprobs": 1, "echo": True, "best_of": 3},
             {"logprobs": 1, "prompt_logprobs": 1, "best_of": 3, "max_tokens": 16},
         ),
+        ({**CHAT, "modalities": ["text"], "chat_template_kwargs": {"a": 1}, "skip_special_tokens": False}, {}),
+        ({**CHAT, "separate_reasoning": True, "no_stop_trim": False, "return_sampling_mask": False, "rid": "a"}, {}),
+        ({**CHAT, "bad_words": [], "thinking_token_budget": -1, "repetition_detection": {"max_pattern_size": 0}}, {}),
+        ({**CHAT, "response_format": {"type": "text", "json_schema": None}}, {}),
+        ({**CHAT, "logprobs": False, "top_logprobs": 0}, {}),
+        ({**CHAT, "seed": -1}, {}),
+        ({**CHAT, "max_tokens": 5.0, "top_k": -1.0}, {"max_tokens": 5, "top_k": -1}),
+        ({**CHAT, "use_beam_search": False, "length_penalty": 1.0}, {}),
+        ({**CHAT, "use_beam_search": True, "n": 4, "temperature": 0.7}, {**VLLM_BEAMS, "temperature": None}),
+        ({"prompt_embeds": "AAAA"}, {"max_tokens": 16}),
         (SHARED, SHARED),
     ],
 )
@@ -72,10 +89,11 @@ def test_openai(as_source, body, expected):
         ({"logprobs": True, "prompt_logprobs": 0}, {"logprobs": 1, "prompt_logprobs": 0}),
         ({"n": 1, "_eos_token_id": 2}, {"end_id": 2}),
         ({"bad_words": ["no"], "_bad_words_token_ids": [[5], [6, 7]]}, {"bad_token_ids": [[5], [6, 7]]}),
-        (
-            {"beam_width": 4, "max_tokens": 8, "temperature": 0.0},
-            {"use_beam_search": True, "n": 4, "length_penalty": 1, "max_tokens": 8, "temperature": 0},
-        ),
+        ({"beam_width": 4, "max_tokens": 8, "temperature": 0.0}, {**VLLM_BEAMS, "max_tokens": 8, "temperature": 0}),
+        ({"beam_width": 4, "temperature": 0.7}, {**VLLM_BEAMS, "temperature": None}),
+        ({"logprobs": False}, {"logprobs": 0}),
+        ({"thinking_token_budget": -1, "extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}, {}),
+        ({"best_of": 3}, {"best_of": 3}),
         (SHARED, SHARED),
     ],
 )
@@ -102,6 +120,24 @@ def test_vllm(as_source, fields, expected):
         ),
         ({"sequence_bias": [[[5], 1.5]]}, {"logit_bias": {5: 1.5}}),
         ({"eos_token_id": -1, "a_models_own_entry": 1}, {}),
+        (CONFIG_ENTRIES, CONFIG_ENTRIES),
+        ({"eos_token_id": torch.tensor([2, 3])}, {"end_id": [2, 3]}),
+        ({"eos_token_id": torch.tensor(2)}, {"end_id": [2]}),
+        ({"suppress_tokens": torch.tensor([4, 5])}, {"bad_token_ids": [4, 5]}),
+        ({"suppress_tokens": [-1, 4]}, {"bad_token_ids": [4]}),
+        ({"min_new_tokens": -1, "min_length": 12}, {}),
+        ({"no_repeat_ngram_size": -1, "encoder_no_repeat_ngram_size": -1}, {"no_repeat_ngram_size": 0}),
+        (
+            {"do_sample": True, "top_p": 1.5, "typical_p": 1.5, "epsilon_cutoff": -1, "eta_cutoff": 1},
+            {"temperature": 1, "top_k": 50, "top_p": 1},
+        ),
+        ({"penalty_alpha": 0.6, "top_k": 1}, {}),
+        ({"penalty_alpha": 0.6, "do_sample": True}, {"temperature": 1, "top_k": 50}),
+        ({"num_beam_groups": 2}, {}),
+        (
+            {"num_beams": 4, "early_stopping": 1, "penalty_alpha": 0.6, "prompt_lookup_num_tokens": 3},
+            {"use_beam_search": True, "best_of": 4, "length_penalty": 1},
+        ),
     ],
 )
 def test_generation_config(as_config, fields, expected):
@@ -133,6 +169,7 @@ def test_unset_fields_mean_transformers_defaults():
         (from_openai, '{"temperature": 1}', "must be a mapping"),
         (from_vllm, {"bad_words": ["no"], "stop": "x"}, "stop='x', bad_words"),
         (from_vllm, {"logprobs": -1}, "logprobs"),
+        (from_vllm, {"extra_args": {"kv_transfer_params": {}, "target_token": 5}}, "extra_args"),
         (from_vllm, {"prompt_logprob_token_ids": np.ones((2, 2))}, "prompt_logprob_token_ids"),
         (from_vllm, SimpleNamespace(n=1, thinking_token_budget=0), "thinking_token_budget"),
         (from_generation_config, {"do_sample": True, "typical_p": 0.5}, "typical_p"),
@@ -140,6 +177,15 @@ def test_unset_fields_mean_transformers_defaults():
         (from_generation_config, {"forced_eos_token_id": 0}, "forced_eos_token_id"),
         (from_generation_config, {"sequence_bias": {(1, 2): 1.0}}, "sequence_bias"),
         (from_generation_config, {"max_length": 0}, "max_length"),
+        (from_generation_config, {"max_new_tokens": 0}, "max_new_tokens"),
+        (from_generation_config, {"penalty_alpha": 0.6}, "penalty_alpha"),
+        (from_generation_config, {"num_beams": 4, "num_beam_groups": 2}, "num_beam_groups"),
+        (from_generation_config, {"num_beams": 4, "early_stopping": 2}, "early_stopping"),
+        (from_generation_config, {"min_length": "3"}, "min_length must be an integer"),
+        (from_generation_config, {"eos_token_id": "</s>"}, "eos_token_id must be a list"),
+        (from_generation_config, {"bad_words_ids": [5]}, r"bad_words_ids\[0\] must be a list"),
+        (from_generation_config, {"sequence_bias": {5: 1.0}}, "sequence_bias must be a list"),
+        (from_generation_config, {"sequence_bias": [[[5]]]}, "sequence_bias must be a list of ids and a bias"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(convert, source, message):
@@ -151,3 +197,34 @@ def test_what_cannot_be_honoured_is_named(convert, source, message):
 def test_the_caller_can_take_over_a_field(convert):
     source = {"stop": ["x"], "stop_strings": ["x"], "repetition_penalty": 2.0}
     assert convert(source, ignore=list(source)) == convert({})
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("guided_json", {"type": "object"}),
+        ("guided_decoding", SimpleNamespace(regex="a+")),
+        ("structured_outputs", {"choice": ["yes", "no"]}),
+        ("regex", "a+"),
+        ("bad_words", ["no"]),
+        ("thinking_token_budget", 0),
+        ("repetition_detection", {"max_pattern_size": 3, "min_count": 2}),
+    ],
+)
+def test_a_constraint_is_refused_in_a_mapping_and_in_an_object(convert, as_source, name, value):
+    with pytest.raises(ValueError, match=f"support {name}="):
+        convert(as_source(**{name: value}))
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm])
+@pytest.mark.parametrize("slots", [False, True])
+def test_an_objects_unknown_attribute_gets_a_warning(convert, slots):
+    settings = make_dataclass("Settings", ["top_k", "mirostat", "unset", "_private"], slots=slots)(5, 2, None, 1)
+    with pytest.warns(UserWarning, match="unknown settings: mirostat\\.") as caught:
+        assert convert(settings).top_k == 5
+    assert caught[0].filename == __file__
+
+
+def test_one_name_to_ignore_is_not_read_as_its_letters():
+    assert from_openai({"n": 2, "response_format": {"type": "json_object"}}, ignore="response_format").n == 2
