@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,20 +9,13 @@ from trt_sampler import Request, SamplingParams
 
 hf = pytest.importorskip("transformers")
 
+from tests.integrations.generating import END, PAD, PROMPTS, TOKENS, VOCAB, run, small_model  # noqa: E402
 from trt_sampler.integrations.transformers import generate, pool  # noqa: E402
-
-VOCAB, PAD, END = 40, 1, 7
-PROMPTS = [[5, 9, 3, 9, 12], [PAD, PAD, 20, 4, 4], [PAD, PAD, PAD, PAD, 33]]
-TOKENS = {"pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
 
 
 @pytest.fixture
 def model(device):
-    torch.manual_seed(0)
-    config = hf.GPT2Config(
-        vocab_size=VOCAB, n_positions=64, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3, **TOKENS
-    )
-    return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
+    return small_model(device)
 
 
 @pytest.fixture
@@ -36,12 +30,6 @@ def translator(device):
     return hf.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").to(device).eval()
 
 
-def run(model, prompts=PROMPTS, *, ours=True, **settings):
-    ids = torch.tensor(prompts, device=model.device)
-    settings = {"max_new_tokens": 12, "custom_generate": generate if ours else None, **settings}
-    return model.generate(ids, attention_mask=(ids != PAD).long(), **settings)
-
-
 class Favour(hf.LogitsProcessor):
     """Depends on the row, on the prefix, and on coming after the repetition penalty."""
 
@@ -53,6 +41,10 @@ class Favour(hf.LogitsProcessor):
 class StopAtMultiple(hf.StoppingCriteria):
     def __call__(self, input_ids, scores, **kwargs):
         return input_ids[:, -1] % 5 == 0
+
+
+class OwnEndToken(hf.EosTokenCriteria):
+    pass
 
 
 class Recorder(hf.generation.BaseStreamer):
@@ -77,6 +69,10 @@ KERNEL_SETTINGS = [
     {"bad_words_ids": [[END], *[[token, token] for token in range(2, VOCAB)]]},
     {"sequence_bias": [[[6], 4.0], [[8], -1.0]]},
     {"use_cache": False},
+    {"suppress_tokens": torch.arange(-1, 20)},
+    {"min_new_tokens": -1, "no_repeat_ngram_size": -1, "encoder_no_repeat_ngram_size": -1},
+    {"penalty_alpha": 0.6, "top_k": None},
+    {"remove_invalid_values": 1, "renormalize_logits": 1},
 ]
 TORCH_SETTINGS = [
     {"logits_processor": [Favour()], "repetition_penalty": 1.8},
@@ -85,6 +81,9 @@ TORCH_SETTINGS = [
     {"forced_eos_token_id": END, "begin_suppress_tokens": list(range(20))},
     {"prefix_allowed_tokens_fn": lambda prompt, ids: [10 + prompt, 20 + len(ids) % 3, 30, 31]},
     {"renormalize_logits": True, "suppress_tokens": list(range(20))},
+    {"stopping_criteria": [hf.EosTokenCriteria(list(range(20, 30)))], "min_new_tokens": 4},
+    {"stopping_criteria": [hf.EosTokenCriteria(END)], "eos_token_id": list(range(20, 30)), "min_length": 9},
+    {"stopping_criteria": [hf.EosTokenCriteria(list(range(20)))], "bad_words_ids": [[token] for token in range(20)]},
 ]
 
 
@@ -105,7 +104,7 @@ def test_the_kernel_does_the_work_of_the_built_processors(model, settings, mocke
     assert spy.call_count == 0
 
 
-@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize("early_stopping", [False, True, "never", 0, 1, np.True_], ids=repr)
 @pytest.mark.parametrize("length_penalty", [0.0, 2.0])
 def test_beams_end_where_transformers_ends_them(model, length_penalty, early_stopping):
     settings = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": [END, 11, 25, 30]}
@@ -119,6 +118,7 @@ def test_beams_end_where_transformers_ends_them(model, length_penalty, early_sto
         {"stopping_criteria": [StopAtMultiple()]},
         {"stopping_criteria": [StopAtMultiple()], "eos_token_id": None},
         {"stopping_criteria": [hf.MaxLengthCriteria(20), hf.EosTokenCriteria([11, 25])]},
+        {"stopping_criteria": [OwnEndToken(list(range(20, 30)))], "eos_token_id": None},
         {"max_time": 1e-9},
         {"cache_implementation": "static", "disable_compile": True},
         {"guidance_scale": 2.0},
@@ -200,6 +200,48 @@ def test_torchs_seed_repeats_a_run_and_equal_prompts_differ(model):
     assert first[0] != first[1]
 
 
+def test_top_k_none_is_off(device):
+    model = small_model(device, vocab_size=200)
+    settings = {"do_sample": True, "temperature": 100.0, "num_return_sequences": 40, "max_new_tokens": 1}
+    output = run(model, PROMPTS[:1], top_k=None, seed=0, output_logits=True, return_dict_in_generate=True, **settings)
+    ranks = (output.logits[0] > output.logits[0].gather(1, output.sequences[:, -1:])).sum(1)
+    assert (ranks >= 50).sum() > 20  # 30 are expected
+
+
+def test_a_configs_seed_serves_unless_the_call_has_one(model):
+    expected = [run(model, do_sample=True, seed=seed).tolist() for seed in (5, 6)]
+    model.generation_config.seed = 5
+    assert [run(model, do_sample=True).tolist(), run(model, do_sample=True, seed=6).tolist()] == expected
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3}], ids=["greedy", "beams"])
+@pytest.mark.parametrize("settings", [{}, {"output_scores": True}, {"renormalize_logits": True}], ids=names)
+def test_a_configs_presence_and_frequency_penalties_hold(model, settings, search):
+    def penalize(input_ids, scores):
+        counts = torch.nn.functional.one_hot(input_ids[:, 5:], VOCAB).sum(1)
+        return scores - 0.5 * counts - 1.5 * counts.sign()
+
+    settings = {**settings, **search, "eos_token_id": None, "return_dict_in_generate": True}
+    config = hf.GenerationConfig(presence_penalty=1.5, frequency_penalty=0.5)
+    ours = run(model, generation_config=config, **settings)
+    theirs = run(model, ours=False, logits_processor=[penalize], **settings)
+    assert ours.sequences.tolist() == theirs.sequences.tolist() != run(model, **settings).sequences.tolist()
+    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sequence_bias": [[[token], token % 7 / 2] for token in range(1, 5001)]},
+        {"suppress_tokens": list(range(100, 70_000))},
+    ],
+    ids=names,
+)
+def test_a_list_may_be_longer_than_the_kernels_limit(device, settings):
+    model, settings = small_model(device, vocab_size=70_000), {**settings, "max_new_tokens": 3}
+    assert run(model, **settings).tolist() == run(model, ours=False, **settings).tolist()
+
+
 def test_a_prompt_with_too_few_hypotheses_is_padded(model):
     settings = {"num_beams": 3, "num_return_sequences": 2, "output_scores": True, "return_dict_in_generate": True}
     output = run(model, PROMPTS[:1], prefix_allowed_tokens_fn=lambda _, ids: [9 if len(ids) == 5 else END], **settings)
@@ -245,8 +287,8 @@ def test_a_bad_row_is_named_and_the_sampler_serves_the_next_call(model, mocker, 
     assert build.call_count == 0
 
 
-def test_a_sampler_is_rebuilt_only_to_grow(model, mocker):
-    mocker.patch.dict(pool._idle, clear=True)
+def test_a_sampler_is_rebuilt_only_to_grow(device, mocker):
+    model = small_model(device, vocab_size=VOCAB + 1)  # no other test leaves a sampler of this size
     build = mocker.spy(pool, "TorchSampler")
     for copies in (1, 2, 3, 1, 5):
         run(model, PROMPTS * copies, max_new_tokens=copies)
@@ -254,7 +296,6 @@ def test_a_sampler_is_rebuilt_only_to_grow(model, mocker):
 
 
 def test_a_sampler_grows_no_further_than_its_limits(mocker):
-    mocker.patch.dict(pool._idle, clear=True)
     request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(3000), 1.0), max_tokens=1))
     with pool.admitted([request], 3000, torch.device("cpu")) as sampler:
         assert sampler.args.max_logit_bias == 4095

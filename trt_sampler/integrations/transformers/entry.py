@@ -26,8 +26,8 @@ def generate(
 ) -> Any:
     """Pass this as `custom_generate`. It returns what `model.generate` would.
 
-    seed: given to `model.generate`, it is every prompt's `SamplingParams.seed`. Without it each prompt takes
-          one from torch's default generator, so `transformers.set_seed` repeats a run.
+    seed: given to `model.generate`, or else in its config, it is every prompt's `SamplingParams.seed`. Without it
+          each prompt takes one from torch's default generator, so `transformers.set_seed` repeats a run.
 
     Raises ValueError, before the model runs, for a setting that it does not support; and RuntimeError for a
     row with a NaN or with nothing left to draw.
@@ -48,8 +48,9 @@ def generate(
         vocab_size = decoder.logits.shape[1]
         params = settings.params_for(vocab_size)
         prompts = decoder.prompts(every=params.num_slots)
-        drawn = seed is None and not params.greedy
-        seeds = torch.randint(1 << 62, (len(prompts),), device="cpu").tolist() if drawn else [seed] * len(prompts)
+        seeds = [params.seed] * len(prompts)
+        if params.seed is None and not params.greedy:
+            seeds = torch.randint(1 << 62, (len(prompts),), device="cpu").tolist()
         processors = [settings.next_processed_row] if beams and settings.processors else None
         requests = [
             Request(prompt, replace(params, seed=own_seed), logits_processors=processors)

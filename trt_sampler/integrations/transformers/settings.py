@@ -7,8 +7,13 @@ from typing import Any
 import transformers as hf
 from torch import Tensor
 
+from trt_sampler.args import largest
+from trt_sampler.common import checks
 from trt_sampler.integrations.params import GENERATION_CONFIG_PROCESSORS, from_generation_config
+from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES
+from trt_sampler.integrations.transformers.penalties import OutputPenalties
 from trt_sampler.params import SamplingParams, as_ids
+from trt_sampler.state.sizing import list_needs
 
 _KERNEL_PROCESSORS = (
     hf.RepetitionPenaltyLogitsProcessor,
@@ -18,7 +23,13 @@ _KERNEL_PROCESSORS = (
     hf.MinLengthLogitsProcessor,
     hf.MinNewTokensLengthLogitsProcessor,
 )
-_WARPERS = (hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper)
+_WARPERS = {  # each holds its value under the config's name for it
+    hf.TemperatureLogitsWarper: "temperature",
+    hf.TopKLogitsWarper: "top_k",
+    hf.TopPLogitsWarper: "top_p",
+    hf.MinPLogitsWarper: "min_p",
+}
+_NO_WARPERS = {"temperature": 1.0, "top_k": 0, "top_p": None, "min_p": None}
 _KERNEL_CRITERIA = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 _DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing")
 
@@ -27,7 +38,7 @@ class Settings:
     """Raises ValueError for what neither can do.
 
     params:     the kernel's part.
-    processors: to run before the kernel. Their order matters, so if the kernel lacks one of those that come
+    processors: to run before the kernel. Their order matters, so if the kernel cannot do one of those that come
                 before the temperature, or `scores` must show their result, all of them are here; else none.
     warpers:    transformers' temperature and filters, which serve only to report `scores`.
     criteria:   those beyond the length and the end token.
@@ -42,20 +53,27 @@ class Settings:
             len(processors),
         )
         self.wants_scores = bool(config.return_dict_in_generate and config.output_scores)
-        in_kernel = all(built) and all(map(_kernel_has, processors[:split])) and not self.wants_scores
-        self.processors = hf.LogitsProcessorList([] if in_kernel else processors[:split])
         self.warpers = hf.LogitsProcessorList(processors[split:])
         self.criteria = hf.StoppingCriteriaList(c for c in criteria if type(c) not in _KERNEL_CRITERIA)
         self.processed_rows: deque[Tensor] = deque()
+        pads = config._pad_token_tensor is not None and any(hasattr(c, "eos_token_id") for c in criteria)
+        self.pad_id = int(config._pad_token_tensor) if pads else None
 
-        # The user's criteria take the place of the config's length and end token.
-        ends = [end for c in criteria if type(c) is hf.EosTokenCriteria for end in c.eos_token_id.view(-1).tolist()]
-        longest = min(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)
-        fields = {**vars(config), "eos_token_id": ends, "max_new_tokens": max(longest - prompt_length, 1)}
-        ignore = (*_DONE_BY_GENERATE, *(() if in_kernel else GENERATION_CONFIG_PROCESSORS))
-        self.params = replace(from_generation_config(fields, prompt_length=prompt_length, ignore=ignore), seed=seed)
-        # As in transformers, a row is padded after its end only where there is an end token.
-        self.pad_id = int(config._pad_token_tensor) if ends and config._pad_token_tensor is not None else None
+        fields = _as_built(config, self.warpers, criteria, prompt_length)
+        if seed is not None:
+            fields["seed"] = seed
+        # The config's bans leave out, or hold back, its own end tokens, whichever ones the criteria stop at.
+        same_ends = set(fields["eos_token_id"]) == set(_listed(config._eos_token_tensor))
+        in_kernel = all(built) and all(map(_kernel_has, processors[:split])) and same_ends and not self.wants_scores
+        if in_kernel:
+            ignore = (*_DONE_BY_GENERATE, *LACKING_PROCESSORS)
+            self.params = from_generation_config(fields, prompt_length=prompt_length, ignore=ignore)
+            in_kernel = all(need <= largest(limit) for limit, need in list_needs(self.params).items())
+        if in_kernel:
+            self.processors = hf.LogitsProcessorList()
+        else:
+            self.params = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *GENERATION_CONFIG_PROCESSORS))
+            self.processors = _with_penalties(processors[:split], fields, prompt_length)
 
         refused = [type(w).__name__ for w in self.warpers if type(w) not in (*_WARPERS, hf.LogitNormalization)]
         if self.params.use_beam_search:
@@ -78,7 +96,36 @@ class Settings:
         return self.processed_rows.popleft()
 
 
+def _as_built(config: Any, warpers: Any, criteria: Any, prompt_length: int) -> dict[str, Any]:
+    """The config's fields, with the filters and stops that transformers built in place of its own.
+
+    By now the defaults are filled in, so None means off; and the user's criteria have replaced the config's.
+    """
+    fields = dict(vars(config))
+    if config.do_sample:
+        fields |= _NO_WARPERS | {name: getattr(w, name) for w in warpers if (name := _WARPERS.get(type(w)))}
+    if config.get_generation_mode() != hf.generation.GenerationMode.CONTRASTIVE_SEARCH:
+        fields["penalty_alpha"] = None
+    ends = [end for c in criteria if type(c) is hf.EosTokenCriteria for end in _listed(c.eos_token_id)]
+    longest = min(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)
+    return fields | {"eos_token_id": ends, "max_new_tokens": max(longest - prompt_length, 1)}
+
+
+def _listed(ids: Tensor | None) -> list[int]:
+    return [] if ids is None else ids.flatten().tolist()
+
+
 def _kernel_has(processor: Any) -> bool:
     if type(processor) is hf.SequenceBiasLogitsProcessor:
         return all(len(ids) == 1 for ids in processor.sequence_bias)
     return type(processor) in _KERNEL_PROCESSORS
+
+
+def _with_penalties(processors: list[Any], fields: dict[str, Any], prompt_length: int) -> Any:
+    """The penalties that transformers has no processor for come last, but before `renormalize_logits`."""
+    presence, frequency = (checks.real(name, fields.get(name) or 0) for name in OUTPUT_PENALTIES)
+    listed = hf.LogitsProcessorList(processors)
+    if presence or frequency:
+        normalizes = bool(listed) and type(listed[-1]) is hf.LogitNormalization
+        listed.insert(len(listed) - normalizes, OutputPenalties(presence, frequency, prompt_length))
+    return listed
