@@ -40,7 +40,7 @@ def test_files_as_people_save_them_read_the_same(tmp_path, text, encoding, numbe
     ("line", "message"),
     [
         (b'{"prompt": "a"', "not JSON at column 15"),
-        (b'{"prompt": "caf\xe9"}', "byte 16 is not UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "column 16 is not UTF-8"),
         (b'"a"', "a line must be an object"),
         (b"{}", 'give either "prompt" or "messages"'),
         (b'{"prompt": 1}', "prompt must be a string"),
@@ -55,6 +55,18 @@ def test_a_bad_line_keeps_its_fault_to_itself(tmp_path, line, message):
     before, bad, after = read(tmp_path, b"\n".join([FIRST.encode(), line, SECOND.encode()]))
     assert (before.error, bad.number, bad.settings, after.error) == (None, 2, None, None)
     assert message in bad.error
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_file_that_is_cut_inside_a_character_loses_only_its_last_line(tmp_path, encoding):
+    whole, cut = read(tmp_path, f"{FIRST}\r\n{SECOND}".encode(encoding)[:-5])
+    assert (whole.prompt, whole.error, cut.settings) == ("café\u2028au lait", None, None)
+    assert "cut short" in cut.error
+
+
+def test_a_replacement_character_in_a_prompt_is_text(tmp_path):
+    (line,) = read(tmp_path, '{"prompt": "a\ufffd"}'.encode())
+    assert line.prompt == "a\ufffd"
 
 
 @pytest.mark.parametrize(("data", "message"), [(b"\r\n", "holds no prompts"), (b"[\n{}\n]\n", "is a JSON array")])

@@ -1,16 +1,21 @@
 """Reads a JSON Lines file of prompts. A fault stays with its line."""
 
 import codecs
+import io
 import json
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
+
+# Bytes that do not decode become a lone surrogate, which no text holds, so that they spoil only their own line.
+_DAMAGE, _MARK_DAMAGE = "\udfff", "trt_sampler.mark_damage"
+codecs.register_error(_MARK_DAMAGE, lambda error: (_DAMAGE, cast(UnicodeDecodeError, error).end))
 
 
 @dataclass
@@ -27,35 +32,28 @@ class Line:
 def read_lines(path: str, defaults: Mapping[str, Any]) -> list[Line]:
     """The lines that are not blank, with their settings laid over `defaults`. The path "-" is stdin."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    data = _as_utf8(data)
-    if data.lstrip().startswith(b"[") and data.rstrip().endswith(b"]"):
+    text = data.decode(json.detect_encoding(data), _MARK_DAMAGE)
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
         raise ValueError(f"{path} is a JSON array: write one object a line, as jq -c '.[]' does")
-    lines = []
-    # As bytes, so that U+2028 in a prompt ends no line, and a stray byte spoils only its own.
-    for number, raw in enumerate(data.splitlines(), 1):
-        line = Line(number)
-        try:
-            text = raw.decode().strip().lstrip("\ufeff")  # joined files have a mark at each seam
-            if not text:
-                continue
-            _fill(line, json.loads(text, object_pairs_hook=_without_repeats), defaults)
-        except UnicodeDecodeError as error:
-            line.error = f"byte {error.start + 1} is not UTF-8: save the file as UTF-8"
-        except json.JSONDecodeError as error:
-            line.error = f"not JSON at column {error.colno}: {error.msg}. Each line must be one whole object"
-        except (RecursionError, ValueError) as error:
-            line.error = str(error)
-        lines.append(line)
+    # Not `splitlines`, which would end a line at a U+2028 in a prompt. Joined files have a BOM at each seam.
+    rows = (row.strip().lstrip("\ufeff") for row in io.StringIO(text, newline=None))
+    lines = [_read_line(number, row, defaults) for number, row in enumerate(rows, 1) if row]
     if not lines:
         raise ValueError(f"{path} holds no prompts")
     return lines
 
 
-def _as_utf8(data: bytes) -> bytes:
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8)
-    return data.decode(encoding, "surrogatepass").encode("utf-8", "surrogatepass")
+def _read_line(number: int, text: str, defaults: Mapping[str, Any]) -> Line:
+    line = Line(number)
+    try:
+        if _DAMAGE in text:
+            raise ValueError(f"column {text.index(_DAMAGE) + 1} is not UTF-8, or is cut short: save the file as UTF-8")
+        _fill(line, json.loads(text, object_pairs_hook=_without_repeats), defaults)
+    except json.JSONDecodeError as error:
+        line.error = f"not JSON at column {error.colno}: {error.msg}. Each line must be one whole object"
+    except (RecursionError, ValueError) as error:
+        line.error = str(error)
+    return line
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
