@@ -141,3 +141,18 @@ def test_every_setting_that_text_can_carry_is_a_flag():
     flags = vars(cli.build_parser().parse_args(["generate", "Hi"]))
     fields = {field.name for field in dataclasses.fields(SamplingParams)}
     assert fields - set(flags) == {"embedding_bias", "return_kept_ids"}
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("flags", [[], ["--n", 2, "--temperature", 1]], ids=["streamed", "listed"])
+@pytest.mark.parametrize(("is_terminal", "expected"), [(True, "\\x1b\\x1b\n"), (False, "\x1b\x1b\n")])
+def test_control_characters_are_spelled_out_for_a_terminal_alone(command, monkeypatch, flags, is_terminal, expected):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    escape = json.dumps(models.tokenizer().encode("\x1b"))
+    assert command("generate", "Hi", "--allowed-token-ids", escape, "--max-tokens", 2, *flags).out.endswith(expected)
+
+
+def test_an_error_that_quotes_a_control_character_spells_it_out(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    (path := tmp_path / "\x1b[2J.jsonl").touch()
+    assert "\\x1b[2J.jsonl holds no prompts" in command("generate", "--input", path).err

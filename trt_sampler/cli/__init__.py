@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trt_sampler.cli import doctor, explain, generate
+from trt_sampler.cli import doctor, explain, generate, terminal
 
 __all__ = ["build_parser", "main"]
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         if os.environ.get("TRT_SAMPLER_TRACEBACK"):
             raise
-        print(f"trt-sampler: error: {error}", file=sys.stderr)
+        terminal.note(f"trt-sampler: error: {error}")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trt_sampler.cli import model, records
+from trt_sampler.cli import records, terminal
 from trt_sampler.cli.prompt_file import Line, read_lines
 from trt_sampler.cli.session import Session
 from trt_sampler.executor import Generation
@@ -23,12 +23,14 @@ def run(args: argparse.Namespace, defaults: Mapping[str, Any]) -> int:
         for line, result in _answers(session, lines):
             if "error" in result:
                 failed += 1
-                progress.write(f"{args.input}, line {line.number}: {result['error']}", file=sys.stderr)
+                progress.write(
+                    terminal.shown(f"{args.input}, line {line.number}: {result['error']}", sys.stderr), file=sys.stderr
+                )
             label = {"line": line.number} | ({} if line.id is None else {"id": line.id})
             progress.write(records.dumps(label | result), file=sys.stdout)
             sys.stdout.flush()
             progress.update()
-    model.note(f"answered {len(lines) - failed} of {len(lines)} lines")
+    terminal.note(f"answered {len(lines) - failed} of {len(lines)} lines")
     session.report_drafts()
     return int(failed > 0)
 

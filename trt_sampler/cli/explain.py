@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from trt_sampler.cli import model, settings
+from trt_sampler.cli import model, settings, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 from trt_sampler.executor import Executor, Vocabulary
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         bitmasks=dict(_bitmasks(vocabulary, chosen, params, output_ids)),
         top=args.top,
     )
-    print(_table(explanation, vocabulary))
+    terminal.answer(_table(explanation, vocabulary))
     if explanation.error:
         raise ValueError(explanation.error)
     return 0

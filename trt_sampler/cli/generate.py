@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from trt_sampler.cli import batch, model, records, session, settings
+from trt_sampler.cli import batch, records, session, settings, terminal
 from trt_sampler.cli.session import Session
 from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import Generation
@@ -36,12 +36,12 @@ def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     if as_json:
         running.executor.finish()
-        print(records.dumps(records.record(generation)))
+        terminal.answer(records.dumps(records.record(generation)))
     else:
         _print_text(running, generation)
     if failure := records.failure(generation):
         raise ValueError(failure)
-    model.note(_summary(generation, time.perf_counter() - started))
+    terminal.note(_summary(generation, time.perf_counter() - started))
     running.report_drafts()
     return 0
 
@@ -52,14 +52,14 @@ def _print_text(running: Session, generation: Generation) -> None:
         for number, completion in enumerate(generation.completions, 1):
             if completion.token_ids:
                 score = "" if completion.score is None else f" (score {completion.score:.4f})"
-                print(f"--- {number}{score}\n{completion.text}", flush=True)
+                terminal.answer(f"--- {number}{score}\n{completion.text}")
         return
     printed = 0
     for _ in running.executor.run():
-        print(generation.text[printed:], end="", flush=True)
+        terminal.answer(generation.text[printed:], end="")
         printed = len(generation.text)
     if printed:
-        print(flush=True)
+        terminal.answer("")
 
 
 def _summary(generation: Generation, seconds: float) -> str:

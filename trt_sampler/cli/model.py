@@ -37,8 +37,3 @@ def load(args: argparse.Namespace, name: str) -> tuple[Any, Any]:
         import_extra("transformers").logging.disable_progress_bar()
     model = load_model(name, device, args.dtype and getattr(torch, args.dtype))
     return model, load_tokenizer(name)
-
-
-def note(message: str) -> None:
-    """Everything but the answer goes to stderr."""
-    print(message, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, ON_BUILD_FAILURE, Args, largest
-from trt_sampler.cli import model
+from trt_sampler.cli import model, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 from trt_sampler.executor import CachedModel, Executor, Generation
@@ -95,7 +95,7 @@ class Session:
         device = self.executor.sampler.device
         kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype = str(target.dtype).removeprefix("torch.")
-        model.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
+        terminal.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
 
     def submit(self, prompt: str | list[dict[str, str]], settings: Settings) -> Generation:
         executor = self.executor
@@ -118,13 +118,13 @@ class Session:
     def report_drafts(self) -> None:
         stats = self.executor.draft_stats
         if stats.steps:
-            model.note(
+            terminal.note(
                 f"accepted {stats.accepted} of {stats.drafted} drafts "
                 f"({stats.accepted / stats.drafted:.0%}), "
                 f"{1 + stats.accepted / stats.steps:.2f} tokens a drafted step"
             )
         elif self.executor.sampler.args.max_draft_len:
-            model.note("no drafts were made: they need one sample, no beams, and for prompt lookup a repeat")
+            terminal.note("no drafts were made: they need one sample, no beams, and for prompt lookup a repeat")
 
     @cached_property
     def _schemas(self) -> SchemaCompiler:
