@@ -1,11 +1,15 @@
 """`trt-sampler generate --input`."""
 
+import itertools
 import json
+import signal
 
 import pytest
 
 from tests.executor.models import PROMPTS, complete, make_executor
+from trt_sampler.cli import records
 from trt_sampler.cli.prompt_file import read_lines
+from trt_sampler.executor import Executor
 
 FIRST, SECOND = '{"prompt": "café\u2028au lait", "top_k": 3.0}', '{"id": 7, "prompt": "b", "max_tokens": null}'
 
@@ -89,7 +93,7 @@ def test_answers_keep_the_files_order_and_bad_lines_cost_no_other(command, tmp_p
     path = tmp_path / "prompts.jsonl"
     path.write_text("\n".join(map(json.dumps, lines)))
     status, out, err = command("generate", "--input", path, "--max-tokens", 3, "--batch-size", 2)
-    records = list(map(json.loads, out.splitlines()))
+    answers = list(map(json.loads, out.splitlines()))
 
     executor = make_executor(max_beam_width=2)
     expected = {
@@ -97,11 +101,11 @@ def test_answers_keep_the_files_order_and_bad_lines_cost_no_other(command, tmp_p
         4: complete(executor, PROMPTS[1], max_tokens=3, temperature=1, seed=3, logit_bias={13: -100}),
         7: complete(executor, PROMPTS[4], max_tokens=3, use_beam_search=True, best_of=2),
     }
-    assert [record["line"] for record in records] == [1, 2, 3, 4, 5, 6, 7]
-    assert {r["line"]: r["outputs"][0]["text"] for r in records if "error" not in r} == {
+    assert [record["line"] for record in answers] == [1, 2, 3, 4, 5, 6, 7]
+    assert {r["line"]: r["outputs"][0]["text"] for r in answers if "error" not in r} == {
         number: completions[0].text for number, completions in expected.items()
     }
-    assert (status, records[0]["id"], records[3]["seed"]) == (1, "long", 3)
+    assert (status, answers[0]["id"], answers[3]["seed"]) == (1, "long", 3)
     assert [number for number in range(1, 8) if f"{path}, line {number}: " in err] == [2, 3, 5, 6]
     assert "answered 3 of 7 lines" in err
 
@@ -117,3 +121,49 @@ def test_the_sampler_is_sized_to_the_lines(command, tmp_path):
     assert len(logprobs["outputs"][0]["top_logprobs"][0]) == 40
     assert len(stops["outputs"][0]["token_ids"]) == 1
     assert too_many["error"] == "logprobs asks for 2049, more than Args.max_logprobs=2048"
+
+
+def call_number(monkeypatch, owner, name, number, action):
+    """Makes that call of a function do `action` first."""
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def replacement(*arguments, **options):
+        if next(calls) == number:
+            action()
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, replacement)
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def out_of_memory():
+    raise RuntimeError("out of memory")
+
+
+def run_lengths(command, tmp_path, lengths):
+    """Returns the status, the numbers of the lines that got a record, and stderr."""
+    (path := tmp_path / "prompts.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": "a", "max_tokens": n}) for n in lengths)
+    )
+    status, out, err = command("generate", "--input", path, "--batch-size", 2, "--ignore-eos")
+    return status, [json.loads(record)["line"] for record in out.splitlines()], err
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(("mishap", "expected"), [(ctrl_c, 130), (out_of_memory, 1)])
+def test_answers_behind_a_slow_line_survive_a_mishap(command, tmp_path, monkeypatch, mishap, expected):
+    call_number(monkeypatch, Executor, "step", 3, mishap)
+    status, written, err = run_lengths(command, tmp_path, [100, 1, "bad", 1, 1, 1, 1, "bad"])
+    assert (status, written) == (expected, [2, 3, 4, 8])
+    assert "no answer to lines 1, 5-7\n" in err
+
+
+@pytest.mark.model
+def test_ctrl_c_while_a_record_is_written_neither_loses_nor_repeats_it(command, tmp_path, monkeypatch):
+    call_number(monkeypatch, records, "dumps", 1, ctrl_c)
+    status, written, err = run_lengths(command, tmp_path, [1, 1, 1])
+    assert (status, written) == (130, [1, 2])
+    assert "no answer to line 3\n" in err

@@ -57,3 +57,12 @@ def test_a_prompt_of_few_long_tokens_is_read_to_its_end(vocabulary):
     prompt = ("-" * 512 + "\n") * 100
     whole = vocabulary.encode(prompt)
     assert vocabulary.encode(prompt, limit=len(whole)) == whole
+
+
+def test_a_message_may_come_in_parts_of_text():
+    tokenizer = make_tokenizer(["a", "\n", "b"], decoders.Fuse())
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    vocabulary, parts = Vocabulary(tokenizer, 4), [{"type": "text", "text": text} for text in "ab"]
+    assert vocabulary.encode([{"role": "user", "content": parts}]) == [1, 2, 3]
+    with pytest.raises(ValueError, match=r"messages\[0\].content must be a string, or parts that are all text"):
+        vocabulary.encode([{"role": "user", "content": [{"type": "image_url"}]}])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from trt_sampler.cli import openai_batch
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 
@@ -20,13 +21,24 @@ codecs.register_error(_MARK_DAMAGE, lambda error: (_DAMAGE, cast(UnicodeDecodeEr
 
 @dataclass
 class Line:
-    """Has either `settings` or an `error`. `id` is the user's own, and is passed through."""
+    """Has either `settings` or an `error`. `id` is the user's own, and is passed through.
+
+    `raw` says that the prompt is text to continue, whatever the flags say.
+    """
 
     number: int
     id: Any = None
+    custom_id: Any = None
     prompt: Any = None
+    raw: bool = False
     settings: Settings | None = None
     error: str | None = None
+
+    @property
+    def label(self) -> dict[str, Any]:
+        """The keys that tie a record to this line."""
+        keys = {"line": self.number, "id": self.id, "custom_id": self.custom_id}
+        return {key: value for key, value in keys.items() if value is not None}
 
 
 def read_lines(path: str, defaults: Mapping[str, Any]) -> list[Line]:
@@ -66,7 +78,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _fill(line: Line, fields: Any, defaults: Mapping[str, Any]) -> None:
     if not isinstance(fields, dict):
         raise checks.wrong_type("a line", fields, 'an object such as {"prompt": "Hello"}')
-    line.id, prompt, messages = (fields.pop(key, None) for key in ("id", "prompt", "messages"))
+    line.id = fields.pop("id", None)
+    if openai_batch.is_request(fields):
+        line.custom_id, line.raw = fields.get("custom_id"), True
+        line.id = line.custom_id if line.id is None else line.id
+        fields = openai_batch.translate(fields, defaults)
+    prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
     # pandas writes 20 as 20.0 in a column that has gaps.
     whole = {key: int(x) for key, x in fields.items() if isinstance(x, float) and x.is_integer()}
     settings = Settings.parse({**defaults, **fields, **whole})

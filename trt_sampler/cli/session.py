@@ -97,7 +97,7 @@ class Session:
         dtype = str(target.dtype).removeprefix("torch.")
         terminal.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
 
-    def submit(self, prompt: str | list[dict[str, str]], settings: Settings) -> Generation:
+    def submit(self, prompt: str | list[dict[str, str]], settings: Settings, *, raw: bool = False) -> Generation:
         executor = self.executor
         params = executor.with_end_id(settings.params)
         if params.use_beam_search:
@@ -111,7 +111,7 @@ class Session:
         if settings.json_schema is not None:
             constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
         prompt_ids = executor.vocabulary.encode(
-            prompt, chat=not self._args.raw, limit=executor.sampler.args.max_seq_len
+            prompt, chat=not (raw or self._args.raw), limit=executor.sampler.args.max_seq_len
         )
         return executor.submit(prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints)
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 
-def import_extra(name: str) -> Any:
-    """Imports the library that this package's extra of the same name installs."""
+def import_extra(name: str, extra: str | None = None) -> Any:
+    """Imports a library that an extra of this package installs, by default the extra of the same name."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
         raise ImportError(
-            f"this needs {name}, which did not import ({error}). Run: pip install 'trt-sampler[{name}]'"
+            f"this needs {name}, which did not import ({error}). Run: pip install 'trt-sampler[{extra or name}]'"
         ) from error
 
 

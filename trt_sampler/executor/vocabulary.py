@@ -64,9 +64,7 @@ class Vocabulary:
         listed = checks.items("messages", messages)
         if not listed or not all(isinstance(message, Mapping) for message in listed):
             raise checks.wrong_type("messages", messages, "a list of objects with a role and a content")
-        for index, message in enumerate(listed):
-            for key in ("role", "content"):
-                utf8(f"messages[{index}].{key}", message.get(key))
+        listed = [_as_plain_text(f"messages[{index}]", message) for index, message in enumerate(listed)]
         if not self.tokenizer.chat_template:
             raise ValueError("messages need a chat template, and this model has none: give a prompt")
         try:
@@ -82,6 +80,19 @@ def utf8(name: str, text: Any) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+
+
+def _as_plain_text(name: str, message: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks a message, and joins a content that is given in OpenAI's parts."""
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise checks.wrong_type(f"{name}.content", content, "a string, or parts that are all text")
+        content = "\n".join(map(str, texts))
+    utf8(f"{name}.role", message.get("role"))
+    utf8(f"{name}.content", content)
+    return {**message, "content": content}
 
 
 def _token_bytes(tokenizer: Any) -> dict[int, bytes]:
