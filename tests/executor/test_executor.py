@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from tests.executor import models
-from tests.executor.models import PROMPTS, complete, make_executor
+from tests.executor.models import PROMPTS, Script, complete, make_executor
 from trt_sampler import FinishReason, SamplingParams
+from trt_sampler.executor import CachedModel
+from trt_sampler.speculative.drafters import DraftModel
 
 pytestmark = pytest.mark.model
 
@@ -154,3 +156,14 @@ def test_a_huge_prompt_is_refused_from_its_beginning_and_holds_up_no_other(mocke
     assert sum(len(call.args[0]) for call in encode.call_args_list) < 100_000
     assert executor.step() == [huge, before, after]
     assert "max_seq_len=2048 leaves no room" in huge.error
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_constraint_that_raises_fails_its_own_request_alone(drafting):
+    executor = make_executor(drafter=DraftModel(CachedModel(models.model("cpu"))) if drafting else None)
+    broken = executor.submit([1], constraints=[Script([5, 6])])
+    good = executor.submit(PROMPTS[0], SamplingParams(max_tokens=LENGTHS[0]))
+    executor.finish()
+    assert broken.error.startswith("a constraint raised IndexError")
+    assert (broken.finished, broken.completions[0].token_ids) == (True, [5, 6])
+    assert good.completions[0].token_ids == transformers_greedy("cpu")[0]

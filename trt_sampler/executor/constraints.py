@@ -1,6 +1,6 @@
 """Rules on a sequence's text, which reach the sampler as a bitmask."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -49,6 +49,21 @@ class EarlyStops:
             self._ban.restrict(output_ids, left)
             if left.any():
                 row[:] = left
+
+
+class Guarded:
+    """Runs one request's constraints. If one raises, the row allows nothing and `fail` is told why."""
+
+    def __init__(self, constraints: Sequence[Constraint], fail: Callable[[str], None]) -> None:
+        self._constraints, self._fail = constraints, fail
+
+    def restrict(self, output_ids: Sequence[int], row: np.ndarray) -> None:
+        try:
+            for constraint in self._constraints:
+                constraint.restrict(output_ids, row)
+        except Exception as error:  # whatever a caller's code raises must end its own request alone
+            row[:] = 0
+            self._fail(f"a constraint raised {type(error).__name__}: {error}")
 
 
 def string_bans(

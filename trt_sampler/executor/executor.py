@@ -13,7 +13,7 @@ from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
-from trt_sampler.executor.constraints import Constraint, build_bitmask
+from trt_sampler.executor.constraints import Constraint, Guarded, build_bitmask
 from trt_sampler.executor.generation import Generation
 from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.params import SamplingParams
@@ -152,7 +152,7 @@ class Executor:
                 if not generation.finished and not self._start(generation, budget):
                     break
             except ValueError as error:
-                generation.transcript.refusal = str(error)
+                generation.transcript.fail(str(error))
                 self.cancel(generation)
                 refused.append(generation)
             self._waiting.popleft()
@@ -220,6 +220,9 @@ class Executor:
         return logits
 
     def _bitmask(self, owners: Sequence[Generation], prefixes: Sequence[Sequence[int]]) -> Tensor | None:
-        rows = [(g.constraints, prefix[g.prompt_length :]) for g, prefix in zip(owners, prefixes, strict=True)]
+        rows = [
+            ([Guarded(g.constraints, g.transcript.fail)], prefix[g.prompt_length :]) if g.constraints else ([], [])
+            for g, prefix in zip(owners, prefixes, strict=True)
+        ]
         bitmask = build_bitmask(rows, self.sampler.vocab_size)
         return None if bitmask is None else bitmask.to(self.sampler.device)

@@ -44,22 +44,25 @@ class Transcript:
                 "stop strings cannot be used with beams or best_of, which the sampler ranks by tokens: "
                 "use stop_token_ids"
             )
-        self.refusal: str | None = None
+        self._failure: str | None = None
         self._request = request
         self._new_stream = partial(TextStream, vocabulary.pieces, stops, params.end_ids)
         self._streams = [] if self.ranked else [self._new_stream() for _ in range(params.n)]
 
     def update(self) -> bool:
-        """Reads the latest step. Returns whether every sample has ended or met a stop string."""
-        if self.ranked:
-            return self._request.finished
-        outputs = self._request.outputs
+        """Reads the latest step. Returns whether the request has failed, or every sample has ended or stopped."""
+        outputs = [] if self.ranked else self._request.outputs
         _advance(self._streams, outputs)
-        return all(s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True))
+        ended = [s.stopped or output.finish_reason for s, output in zip(self._streams, outputs, strict=True)]
+        return self._failure is not None or (self._request.finished if self.ranked else all(ended))
+
+    def fail(self, reason: str) -> None:
+        """For what the executor finds wrong itself. The first reason is kept."""
+        self._failure = self._failure or reason
 
     def error(self) -> str | None:
         failed = self._request.error and any(c.finish_reason is FinishReason.ERROR for c in self.completions())
-        return self._request.error if failed else self.refusal
+        return self._failure or (self._request.error if failed else None)
 
     def text(self) -> str:
         if self.ranked:
