@@ -69,6 +69,7 @@ BEAMS = {
     "early_stopping": [None, False, True, "never", 0, 1],
     "penalty_alpha": [None, 0.6],
     "num_beam_groups": [None, 0, 1],
+    "stopping_criteria": [None],  # transformers sizes and pads its beams by the config's end tokens alone
 }
 
 
