@@ -34,7 +34,7 @@ def request(url="/v1/chat/completions", **body):
             id="the body before the flags",
         ),
         pytest.param(
-            {"logprobs": True, "top_logprobs": 3, "logit_bias": {"13": -100}, "max_tokens": 2},
+            {"logprobs": True, "top_logprobs": 3.0, "logit_bias": {"13": -100}, "max_tokens": 2},
             {},
             {"temperature": 1, "logprobs": 3, "logit_bias": {13: -100}, "max_tokens": 2},
             id="OpenAI's spellings",

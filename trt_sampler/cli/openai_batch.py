@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from trt_sampler.cli.settings import with_whole_numbers
 from trt_sampler.common import checks
 from trt_sampler.integrations.params import from_openai
 from trt_sampler.params import SamplingParams
@@ -51,7 +52,7 @@ def _checked_body(fields: Mapping[str, Any]) -> dict[str, Any]:
         raise checks.wrong_type("body", fields.get("body"), "an object with a prompt or messages")
     if (url := fields.get("url")) is not None and not str(url).endswith("/completions"):
         raise ValueError(f"url must be /v1/chat/completions or /v1/completions, got {url!r}")
-    body = {name: value for name, value in fields["body"].items() if value is not None}
+    body = {name: value for name, value in with_whole_numbers(fields["body"]).items() if value is not None}
     for name, harmless in _UNSERVED.items():
         if name in body and body[name] not in harmless:
             raise ValueError(f"the command does not support {name}")

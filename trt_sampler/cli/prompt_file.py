@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from trt_sampler.cli import openai_batch
-from trt_sampler.cli.settings import Settings
+from trt_sampler.cli.settings import Settings, with_whole_numbers
 from trt_sampler.common import checks
 
 # Bytes that do not decode become a lone surrogate, which no text holds, so that they spoil only their own line.
@@ -84,9 +84,7 @@ def _fill(line: Line, fields: Any, defaults: Mapping[str, Any]) -> None:
         line.id = line.custom_id if line.id is None else line.id
         fields = openai_batch.translate(fields, defaults)
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
-    # pandas writes 20 as 20.0 in a column that has gaps.
-    whole = {key: int(x) for key, x in fields.items() if isinstance(x, float) and x.is_integer()}
-    settings = Settings.parse({**defaults, **fields, **whole})
+    settings = Settings.parse({**defaults, **with_whole_numbers(fields)})
     if (prompt is None) == (messages is None):
         raise ValueError('give either "prompt" or "messages"')
     if prompt is not None and not isinstance(prompt, str):

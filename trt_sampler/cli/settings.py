@@ -101,6 +101,11 @@ class Settings:
         return cls(SamplingParams(**fields), stop, bad, schema)
 
 
+def with_whole_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Makes 20 of 20.0, which pandas writes in a column that has gaps."""
+    return {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in values.items()}
+
+
 def add_arguments(parser: argparse.ArgumentParser, *, results: bool) -> None:
     """`results` adds the flags that do not bear on a single draw."""
     for title, flags in (("sampling", _DRAW), ("results and beams", _RESULTS if results else {})):
