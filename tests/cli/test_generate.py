@@ -156,3 +156,11 @@ def test_an_error_that_quotes_a_control_character_spells_it_out(command, monkeyp
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     (path := tmp_path / "\x1b[2J.jsonl").touch()
     assert "\\x1b[2J.jsonl holds no prompts" in command("generate", "--input", path).err
+
+
+@pytest.mark.model
+def test_no_tokens_gives_a_record_with_the_prompts_scores(command):
+    result = command("generate", PROMPTS[0], "--max-tokens", 0, "--prompt-logprobs", 0)
+    record = json.loads(result.out)
+    assert (result.status, record["outputs"]) == (0, [{"text": "", "token_ids": [], "finish_reason": "length"}])
+    assert [logprob is None for logprob in record["prompt_logprobs"]] == [True, False, False, False, False]

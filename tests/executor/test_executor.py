@@ -8,9 +8,9 @@ import torch
 
 from tests.executor import models
 from tests.executor.models import PROMPTS, Script, complete, make_executor
-from trt_sampler import FinishReason, SamplingParams
+from trt_sampler import FinishReason, SamplingParams, SequenceOutput
 from trt_sampler.executor import CachedModel
-from trt_sampler.speculative.drafters import DraftModel
+from trt_sampler.speculative.drafters import DraftModel, PromptLookup
 
 pytestmark = pytest.mark.model
 
@@ -167,3 +167,30 @@ def test_a_constraint_that_raises_fails_its_own_request_alone(drafting):
     assert broken.error.startswith("a constraint raised IndexError")
     assert (broken.finished, broken.completions[0].token_ids) == (True, [5, 6])
     assert good.completions[0].token_ids == transformers_greedy("cpu")[0]
+
+
+@pytest.mark.parametrize("neighbour", [False, True])
+def test_a_request_for_no_tokens_scores_its_prompt(device, neighbour):
+    executor = make_executor(device, drafter=PromptLookup())
+    scored, plain = (executor.submit(PROMPTS[0], SamplingParams(max_tokens=0, prompt_logprobs=p)) for p in (0, None))
+    usual = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    other = executor.submit(PROMPTS[0], usual) if neighbour else None
+    assert executor.step()[:2] == [scored, plain]
+    other = other or executor.submit(PROMPTS[0], usual)
+    executor.finish()
+    assert scored.request.prompt_logprobs[1:] == pytest.approx(other.request.prompt_logprobs[1:], abs=2e-2)
+    ends = [(g.finished, g.error, c.token_ids, c.finish_reason) for g in (scored, plain) for c in g.completions]
+    assert ends == [(True, None, [], FinishReason.LENGTH)] * 2
+
+
+def test_a_step_reads_only_the_new_tokens_of_an_output(monkeypatch):
+    executor, sizes, token_ids = make_executor(), [], SequenceOutput.token_ids.fget
+
+    def counted(output):
+        sizes.append(len(token_ids(output)))
+        return token_ids(output)
+
+    monkeypatch.setattr(SequenceOutput, "token_ids", property(counted))
+    executor.submit([5], SamplingParams(max_tokens=20, ignore_eos=True), stop="never")
+    assert len([generation.text for generation in executor.run()]) == 20
+    assert sum(sizes) == 20

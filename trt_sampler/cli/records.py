@@ -33,7 +33,7 @@ def record(generation: Generation) -> dict[str, Any]:
         _present({**vars(c), "finish_reason": c.finish_reason and c.finish_reason.name.lower()})
         for c in generation.completions
     ]
-    if not any(output["token_ids"] for output in outputs):
+    if error is not None and not any(output["token_ids"] for output in outputs):
         return {"error": error}
     return _present(
         {

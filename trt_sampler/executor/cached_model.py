@@ -99,17 +99,21 @@ class CachedModel:
         mask = np.hstack([np.arange(-cached.max(), 0) >= -cached[:, None], new >= 0])
 
         def keep_wanted(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
-            return inputs[0][wanted[0], wanted[1]][None]
+            return inputs[0][wanted[0], wanted[1]][None] if in_this_pass else inputs[0]
 
-        # `logits_to_keep` takes the same columns of every row; this spares the head all other positions.
-        with self.model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
-            return self.model(
-                input_ids=self._upload(new.clip(min=0)),
-                position_ids=self._upload(positions),
-                attention_mask=self._upload(mask.astype(np.int64)),
-                use_cache=True,
-                **{self._cache_argument: cache},
-            ).logits[0]
+        in_this_pass = True
+        try:
+            # `logits_to_keep` takes the same columns of every row; this spares the head all other positions.
+            with self.model.get_output_embeddings().register_forward_pre_hook(keep_wanted):
+                return self.model(
+                    input_ids=self._upload(new.clip(min=0)),
+                    position_ids=self._upload(positions),
+                    attention_mask=self._upload(mask.astype(np.int64)),
+                    use_cache=True,
+                    **{self._cache_argument: cache},
+                ).logits[0]
+        finally:
+            in_this_pass = False  # a Ctrl-C while the hook is added or removed leaves it on the model
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)

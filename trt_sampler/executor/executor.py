@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -113,8 +114,8 @@ class Executor:
 
     def cancel(self, generation: Generation) -> None:
         """Ends a waiting or running generation, which keeps its text so far."""
-        self.sampler.cancel(generation.request)
-        generation.transcript.update()
+        with self._mending():
+            self._end(generation)
 
     def run(self) -> Iterator[Generation]:
         """Steps until nothing is left, and yields a generation after each step that it took part in."""
@@ -127,15 +128,41 @@ class Executor:
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        """Returns the generations that advanced, and those that were refused."""
-        self._retire()
-        refused = self._admit()
-        batch = list(self._running)
-        if batch:
-            self._draft(batch)
-            self._sample(batch)
-        self._retire()
+        """Returns the generations that advanced, and those that were refused.
+
+        After an exception or Ctrl-C in here, every generation's text matches its tokens, and the next step goes on.
+        """
+        with self._mending():
+            self._retire()
+            refused = self._admit()
+            batch = list(self._running)
+            if not all(generation.finished for generation in batch):
+                live = [generation for generation in batch if not generation.request.finished]
+                self._draft(live)
+                self._sample(live)
+                self._read_text()
+            self._retire()
         return refused + batch
+
+    @contextmanager
+    def _mending(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.sampler.drain()
+            for generation in self._running:
+                generation.transcript.rewind()
+            self._read_text()
+            raise
+
+    def _read_text(self) -> None:
+        for generation in self._running:
+            if generation.transcript.update():
+                self._end(generation)
+
+    def _end(self, generation: Generation) -> None:
+        self.sampler.cancel(generation.request)
+        generation.transcript.update()
 
     def _retire(self) -> None:
         self._running = {generation: length for generation, length in self._running.items() if not generation.finished}
@@ -153,20 +180,21 @@ class Executor:
                     break
             except ValueError as error:
                 generation.transcript.fail(str(error))
-                self.cancel(generation)
+                self._end(generation)
                 refused.append(generation)
             self._waiting.popleft()
         return refused
 
     def _start(self, generation: Generation, budget: TokenBudget) -> bool:
         """Returns whether there was room. Raises ValueError for a request that can never run."""
-        params, length, limit = generation.request.params, generation.prompt_length, self.sampler.args.max_seq_len
+        request, length, limit = generation.request, generation.prompt_length, self.sampler.args.max_seq_len
         if length >= limit:  # it may be only the beginning of a huge prompt
             raise ValueError(f"the prompt has at least {length} tokens: max_seq_len={limit} leaves no room for more")
-        budget.add(params.num_slots, length, scored=params.prompt_logprobs is not None)
-        if params.num_slots > self.sampler.num_free_slots or (self._running and budget.exceeded):
-            return False
-        self.sampler.add_request(generation.request)
+        budget.add(request.params.num_slots, length, scored=not generation.transcript.prompt_scored)
+        if not (request.slots or request.finished):  # else an interrupted step has added it
+            if request.params.num_slots > self.sampler.num_free_slots or (self._running and budget.exceeded):
+                return False
+            self.sampler.add_request(request)
         self._running[generation] = length
         return True
 
@@ -190,33 +218,30 @@ class Executor:
         owners = [generation for generation in batch for _ in range(generation.request.num_rows)]
         bitmask = self._bitmask(owners, [prefix for rows in prefixes for prefix in rows])
         logits = self._logits(batch, prefixes)
-        self.sampler.update_requests(self.sampler.sample_async(requests, logits, bitmask=bitmask))
+        if requests:
+            self.sampler.update_requests(self.sampler.sample_async(requests, logits, bitmask=bitmask))
         for request, count in drafted:
             self.draft_stats.steps += 1
             self.draft_stats.drafted += count
             self.draft_stats.accepted += len(request.accepted_drafts)
-        for generation in batch:
-            if generation.transcript.update():
-                self.cancel(generation)
 
     def _logits(self, batch: list[Generation], prefixes: list[list[list[int]]]) -> Tensor:
         """The step's rows. The same forward pass scores the prompts that have just come in."""
         sequences: list[list[int]] = []
         counts: list[int] = []
-        new_prompts: list[Request] = []
         for generation, rows in zip(batch, prefixes, strict=True):
             request = generation.request
             chain = len(request.draft_ids) > 0  # its rows are the last positions of one sequence
             sequences += rows[-1:] if chain else rows
             counts += [len(rows)] if chain else [1] * len(rows)
-            if request.params.prompt_logprobs is not None and len(rows[0]) == generation.prompt_length:
-                new_prompts.append(request)
-        prompts = [request.prompt_ids for request in new_prompts]
+        unscored = [generation for generation in self._running if not generation.transcript.prompt_scored]
+        prompts = [generation.request.prompt_ids for generation in unscored]
         lengths = list(map(len, prompts))
         all_rows = self.vocabulary.ban_unused(self.model(sequences + prompts, counts + lengths))
         logits, *prompt_logits = all_rows.split([sum(counts), *lengths])
-        for request, rows_of_prompt in zip(new_prompts, prompt_logits, strict=True):
-            self.sampler.score_prompt(request, rows_of_prompt)
+        for generation, rows_of_prompt in zip(unscored, prompt_logits, strict=True):
+            self.sampler.score_prompt(generation.request, rows_of_prompt)
+            generation.transcript.prompt_scored = True
         return logits
 
     def _bitmask(self, owners: Sequence[Generation], prefixes: Sequence[Sequence[int]]) -> Tensor | None:

@@ -30,7 +30,7 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        return self.request.finished
+        return self.transcript.finished
 
     @property
     def error(self) -> str | None:

@@ -47,7 +47,18 @@ class Transcript:
         self._failure: str | None = None
         self._request = request
         self._new_stream = partial(TextStream, vocabulary.pieces, stops, params.end_ids)
-        self._streams = [] if self.ranked else [self._new_stream() for _ in range(params.n)]
+        self.prompt_scored = params.prompt_logprobs is None
+        self.rewind()
+
+    @property
+    def finished(self) -> bool:
+        """With `max_tokens=0` the request ends as it is added, and its prompt may still be due to be scored."""
+        request = self._request
+        return request.finished and (self.prompt_scored or request.outputs[0].finish_reason is not FinishReason.LENGTH)
+
+    def rewind(self) -> None:
+        """Forgets the text, which the next `update` reads again. An interrupt may have left it half written."""
+        self._streams = [] if self.ranked else [self._new_stream() for _ in range(self._request.params.n)]
 
     def update(self) -> bool:
         """Reads the latest step. Returns whether the request has failed, or every sample has ended or stopped."""
@@ -78,7 +89,8 @@ class Transcript:
 
 def _advance(streams: list[TextStream], outputs: list[SequenceOutput]) -> None:
     for stream, output in zip(streams, outputs, strict=True):
-        stream.advance(output.token_ids[stream.num_tokens :], last=output.finish_reason is not None)
+        if not stream.stopped:
+            stream.advance(output.since(stream.num_tokens).token_ids, last=output.finish_reason is not None)
 
 
 def _completion(output: SequenceOutput, stream: TextStream) -> Completion:
