@@ -65,7 +65,7 @@ GREEDY = {**FILTERS, "do_sample": [None, False, 0], "top_k": [None, -1, 0, 5], "
 BEAMS = {
     **FILTERS,
     "num_return_sequences": [1, 2],
-    "length_penalty": [-1, 0, 0.5, 2],
+    "length_penalty": [-1, 0, 0.5, 2, 10],
     "early_stopping": [None, False, True, "never", 0, 1],
     "penalty_alpha": [None, 0.6],
     "num_beam_groups": [None, 0, 1],
@@ -125,9 +125,12 @@ def check_sampling(model, mocker, arguments):
 
 @pytest.mark.parametrize("seed", range(80))
 def test_sampling_draws_from_transformers_distribution(model, mocker, seed):
-    arguments = random_arguments(seed, SAMPLING)
-    if arguments.get("top_p"):
-        arguments.pop("min_p", None)  # the order of these two is a documented difference
+    check_sampling(model, mocker, random_arguments(seed, SAMPLING))
+
+
+@pytest.mark.parametrize("top_k", [None, 20])
+def test_min_p_comes_after_top_p(model, mocker, top_k):
+    arguments = {"top_k": top_k, "top_p": 0.7, "min_p": 0.2, "max_new_tokens": 5, "return_dict_in_generate": True}
     check_sampling(model, mocker, arguments)
 
 

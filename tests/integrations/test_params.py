@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from trt_sampler import SamplingParams
+from tests.support import decode, make_sampler
+from trt_sampler import FinishReason, Request, SamplingParams
 from trt_sampler.integrations.params import from_generation_config, from_openai, from_vllm
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
@@ -70,7 +71,7 @@ def as_config(request):
         ({**CHAT, "use_beam_search": False, "length_penalty": 1.0}, {}),
         ({**CHAT, "use_beam_search": True, "n": 4, "temperature": 0.7}, {**VLLM_BEAMS, "temperature": None}),
         ({"prompt_embeds": "AAAA"}, {"max_tokens": 16}),
-        (SHARED, SHARED),
+        (SHARED, {**SHARED, "min_tokens_banned_ids": [2]}),
     ],
 )
 def test_openai(as_source, body, expected):
@@ -109,8 +110,9 @@ def test_vllm(as_source, fields, expected):
         ({"do_sample": True}, {"temperature": 1, "top_k": 50}),
         (
             {"do_sample": True, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "num_return_sequences": 2},
-            {"temperature": 1, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "n": 2},
+            {"temperature": 1, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "n": 2, "top_p_base": "top_k"},
         ),
+        ({"do_sample": True, "top_p": 1.0, "min_p": 0.1}, {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0.1}),
         ({"num_beams": 4}, {"use_beam_search": True, "best_of": 4, "length_penalty": 1}),
         ({"max_length": 30, "min_length": 12}, {"max_tokens": 20, "min_tokens": 2}),
         ({"max_length": 30, "max_new_tokens": 5, "min_new_tokens": 9}, {"max_tokens": 5, "min_tokens": 5}),
@@ -228,3 +230,21 @@ def test_an_objects_unknown_attribute_gets_a_warning(convert, slots):
 
 def test_one_name_to_ignore_is_not_read_as_its_letters():
     assert from_openai({"n": 2, "response_format": {"type": "json_object"}}, ignore="response_format").n == 2
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm])
+def test_min_tokens_bans_an_end_token_that_is_ignored(convert):
+    params = convert({"temperature": 0, "ignore_eos": True, "min_tokens": 3, "max_tokens": 5}, end_id=2)
+    sampler, request = make_sampler(3), Request([0], params)
+    sampler.add_request(request)
+    decode(sampler, [request], lambda prefixes: torch.tensor([[0.0, 1.0, 2.0]]))
+    assert request.outputs[0].token_ids == [1, 1, 1, 2, 2]
+
+
+def test_echo_without_new_tokens_scores_the_prompt():
+    body = {"prompt": [0, 1, 2], "echo": True, "max_tokens": 0, "logprobs": 1}
+    sampler, request = make_sampler(3), Request(body["prompt"], from_openai(body))
+    sampler.add_request(request)
+    sampler.score_prompt(request, torch.tensor([[0.5, 0.3, 0.2]] * 3).log())
+    assert (request.outputs[0].finish_reason, request.outputs[0].token_ids) == (FinishReason.LENGTH, [])
+    assert np.exp(request.prompt_logprobs[1:]) == pytest.approx([0.3, 0.2])

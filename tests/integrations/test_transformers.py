@@ -105,7 +105,7 @@ def test_the_kernel_does_the_work_of_the_built_processors(model, settings, mocke
 
 
 @pytest.mark.parametrize("early_stopping", [False, True, "never", 0, 1, np.True_], ids=repr)
-@pytest.mark.parametrize("length_penalty", [0.0, 2.0])
+@pytest.mark.parametrize("length_penalty", [0.0, 2.0, 10])
 def test_beams_end_where_transformers_ends_them(model, length_penalty, early_stopping):
     settings = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": [END, 11, 25, 30]}
     settings.update(length_penalty=length_penalty, early_stopping=early_stopping)

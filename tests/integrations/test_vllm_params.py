@@ -92,6 +92,14 @@ def test_what_the_engine_filled_in_is_taken_over():
     assert (params.end_ids, sorted(params.stop_token_ids), params.bad_token_ids) == ((END,), [5, 9], ((97, 98),))
 
 
+def test_min_tokens_bans_what_vllm_bans_under_ignore_eos():
+    theirs = vllm.SamplingParams(ignore_eos=True, min_tokens=3, stop_token_ids=[9])
+    theirs.update_from_generation_config({"eos_token_id": [END, 5]}, END)
+    params = from_vllm(theirs)
+    assert (params.end_ids, params.stop_token_ids) == ((), (9,))
+    assert {*params.min_tokens_banned_ids, 9} == theirs.all_stop_token_ids == {END, 5, 9}
+
+
 def beam_probabilities(prefix):
     """Two short texts end first, and the one that goes on is then so sure that it has the best mean logprob."""
     script = {(): {END: 0.5, 3: 0.3, 4: 0.2}, (3,): {END: 0.9, 5: 0.1}, (4,): {5: 1.0}}

@@ -99,6 +99,8 @@ def _search(source: Source) -> dict[str, Any]:
     fields = {"temperature": source.get("temperature", 1.0), "top_k": top_k, **source.read("top_p", "min_p")}
     if "top_p" in fields:
         fields["top_p"] = min(checks.real("top_p", fields["top_p"]), 1)
+        if fields["top_p"] < 1 and fields.get("min_p"):  # with either one off, the order makes no difference
+            fields["top_p_base"] = "top_k"
     return fields
 
 

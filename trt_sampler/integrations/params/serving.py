@@ -1,11 +1,12 @@
 """What vLLM's settings share with the bodies that OpenAI-compatible servers take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.integrations.params.source import Unsupported, always, lookup, unless, unless_empty
-from trt_sampler.params import SamplingParams, logit_bias_from_json
+from trt_sampler.params import SamplingParams, as_ids, logit_bias_from_json
 
 SAME_NAMES = (
     *("n", "best_of", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "allowed_token_ids"),
@@ -41,8 +42,16 @@ def as_beam_search(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def build(fields: dict[str, Any], end_id: int | Sequence[int] | None) -> SamplingParams:
+def build(
+    fields: dict[str, Any], end_id: int | Sequence[int] | None, all_stop_ids: Iterable[int] = ()
+) -> SamplingParams:
+    """all_stop_ids: the stop ids and all of the model's end ids, where vLLM's engine has listed them."""
     fields = {**fields, "logit_bias": logit_bias_from_json(fields.get("logit_bias")), "end_id": end_id}
     if fields.get("seed") == -1:
         del fields["seed"]
-    return SamplingParams(**fields)
+    params = SamplingParams(**fields)
+    if not (params.ignore_eos and params.min_tokens):
+        return params
+    # vLLM's min_tokens bans the end tokens even when they end nothing.
+    ends = {*as_ids(params.end_id), *all_stop_ids}.difference(params.stop_token_ids or ())
+    return replace(params, min_tokens_banned_ids=sorted(ends) or None)

@@ -47,4 +47,5 @@ def from_vllm(
     else:
         temperature = checks.real("temperature", fields.get("temperature", 1.0), low=0)
         fields["temperature"] = temperature and max(temperature, _COLDEST)
-    return serving.build(fields, source.get("_eos_token_id") if end_id is None else end_id)
+    end_id = source.get("_eos_token_id") if end_id is None else end_id
+    return serving.build(fields, end_id, source.get("_all_stop_token_ids", ()))
