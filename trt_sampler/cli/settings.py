@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.params import LOGPROBS_MODES, SamplingParams, logit_bias_from_json
+from trt_sampler.features import FEATURES, SETTINGS, Stage
+from trt_sampler.params import SamplingParams, logit_bias_from_json
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -21,56 +22,47 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON") from None
 
 
-def _early_stopping(text: str) -> bool | str:
+def _choice(text: str) -> bool | str:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-_FLOAT, _INT = {"type": float, "metavar": "X"}, {"type": int, "metavar": "N"}
-_JSON = {"type": _json, "metavar": "JSON"}
-_SWITCH = {"action": "store_true", "default": None}
+Flags = dict[str, tuple[Mapping[str, Any], str]]  # each key is a flag, and a key of a JSON line
+
+_KINDS: dict[str, Mapping[str, Any]] = {
+    "float": {"type": float, "metavar": "X"},
+    "int": {"type": int, "metavar": "N"},
+    "json": {"type": _json, "metavar": "JSON"},
+    "switch": {"action": "store_true", "default": None},
+}
 _TEXTS = {"action": "append", "metavar": "TEXT"}
 
-# Each key is a flag, and a key of a JSON line.
-_DRAW: dict[str, tuple[Mapping[str, Any], str]] = {
-    "temperature": (_FLOAT, "divide the logits by X; with no temperature and no filter, decoding is greedy"),
-    "top_k": (_INT, "keep the best N tokens"),
-    "top_p": (_FLOAT, "keep the fewest best tokens whose probability reaches X"),
-    "min_p": (_FLOAT, "keep tokens at least X times as likely as the best"),
-    "seed": (_INT, "make the draws repeatable"),
-    "top_p_decay": (_FLOAT, "multiply top-p by X after each token"),
-    "top_p_min": (_FLOAT, "the floor of that decay"),
-    "top_p_reset_ids": (_JSON, "ids that restart that decay, as in [13]"),
-    "repetition_penalty": (_FLOAT, "scale down the logits of tokens in the prompt or output"),
-    "presence_penalty": (_FLOAT, "subtract X from the logits of tokens in the output"),
-    "frequency_penalty": (_FLOAT, "subtract X for each time that a token is in the output"),
-    "prompt_ignore_length": (_INT, "make all three penalties cover all but the first N prompt tokens"),
-    "logit_bias": (_JSON, 'add to logits, as in {"13": -5}'),
-    "allowed_token_ids": (_JSON, "allow only these ids, as in [10, 11]"),
-    "bad_token_ids": (_JSON, "ban ids or id sequences, as in [5, [6, 7]]"),
+
+def _kind(flag: str | tuple[Any, ...]) -> Mapping[str, Any]:
+    if isinstance(flag, str):
+        return _KINDS[flag]
+    if all(isinstance(choice, str) for choice in flag):
+        return {"choices": flag}
+    return {"type": _choice, "metavar": "{" + ",".join(str(choice).lower() for choice in flag) + "}"}
+
+
+def _flags_of(*stages: Stage) -> Flags:
+    settings = (
+        setting for stage in stages for feature in FEATURES if feature.stage is stage for setting in feature.settings
+    )
+    return {setting.name: (_kind(setting.flag), setting.help) for setting in settings if setting.flag}
+
+
+_DRAW: Flags = {
+    **_flags_of(Stage.TEMPERATURE, Stage.FILTER, Stage.BIAS, Stage.PENALTY, Stage.BAN),
     "bad": (_TEXTS, "never write TEXT, however it is tokenised; may be repeated"),
-    "no_repeat_ngram_size": (_INT, "never repeat N tokens in a row"),
     "json_schema": ({"metavar": "FILE"}, "write JSON that follows this JSON Schema; needs xgrammar"),
     "stop": (_TEXTS, "end before TEXT; may be repeated"),
-    "stop_token_ids": (_JSON, "end after one of these ids or id sequences"),
-    "min_tokens": (_INT, "do not end before N tokens"),
-    "end_id": (_JSON, "the id or ids that end the text (default: the model's)"),
-    "ignore_eos": (_SWITCH, "treat the end ids as ordinary tokens"),
+    **_flags_of(Stage.STOP),
 }
-_RESULTS: dict[str, tuple[Mapping[str, Any], str]] = {
-    "max_tokens": (_INT, f"end after N tokens (default: {DEFAULT_MAX_TOKENS})"),
-    "logprobs": (_INT, "report each token's logprob, and the best N"),
-    "logprobs_mode": ({"choices": LOGPROBS_MODES}, "of which distribution (default: raw)"),
-    "logprob_token_ids": (_JSON, "report the logprobs of these ids"),
-    "prompt_logprobs": (_INT, "report each prompt token's logprob, and the best N"),
-    "return_entropy": (_SWITCH, "report each draw's entropy"),
-    "n": (_INT, "return N samples, or the best N beams"),
-    "best_of": (_INT, "draw N samples, and return the likeliest"),
-    "beams": (_INT, "beam search of width N: short for --use-beam-search --best-of N"),
-    "use_beam_search": (_SWITCH, "search instead of drawing; the width is --best-of, else --n"),
-    "length_penalty": (_FLOAT, "rank beams by logprob / length ** X (default: 0)"),
-    "early_stopping": ({"type": _early_stopping, "metavar": "{true,false,never}"}, "when beam search ends"),
-    "beam_search_diversity_rate": (_FLOAT, "add X times a beam's rank when choosing its continuations"),
-    "beam_width_array": (_JSON, "the width at each step, as in [2, 4, 8]"),
+_RESULTS: Flags = {
+    **_flags_of(Stage.RESULTS),
+    "max_tokens": (_KINDS["int"], f"{SETTINGS['max_tokens'].help} (default: {DEFAULT_MAX_TOKENS})"),
+    "beams": (_KINDS["int"], "beam search of width N: short for --use-beam-search --best-of N"),
 }
 _NAMES = (*_DRAW, *_RESULTS)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from trt_sampler.executor.spelling import Spelling
 from trt_sampler.executor.strings import Search, StringSet, searches_for
 from trt_sampler.executor.vocabulary import Vocabulary
-from trt_sampler.layout import bitmask_words, pack_bitmask
+from trt_sampler.layout import bitmask_width, pack_bitmask
 
 
 class Constraint(Protocol):
@@ -82,7 +82,7 @@ def build_bitmask(rows: Sequence[tuple[Sequence[Constraint], Sequence[int]]], vo
     """The bitmask for rows given as (constraints, output so far), or None if no row has a constraint."""
     if not any(constraints for constraints, _ in rows):
         return None
-    bitmask = np.full((len(rows), bitmask_words(vocab_size)), -1, np.int32)
+    bitmask = np.full((len(rows), bitmask_width(vocab_size)), -1, np.int32)
     for row, (constraints, output_ids) in zip(bitmask, rows, strict=True):
         for constraint in constraints:
             constraint.restrict(output_ids, row)
