@@ -8,11 +8,13 @@ import torch
 from tests.backends.test_beams import BEAMS, exact_rows
 from tests.backends.test_drafts import chain_drafter, check_worker, tree_drafter
 from tests.backends.test_draw import PROCESSED
+from tests.backends.test_engine import check_step
 from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
 from tests.backends.test_shards import check_shards
 from tests.backends.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
 from tests.cases import make_bitmask, make_logits
 from tests.support import make_sampler
+from tests.toy_engine import random_entry
 from trt_sampler import Request, SamplingParams
 
 VOCAB = 4099
@@ -98,6 +100,24 @@ def test_beams(kernel_device):
 
 def test_shards(kernel_device):
     check_shards(kernel_device, (0, 333, 1000), torch.bfloat16, "real", 3, drafts=0)
+
+
+@pytest.mark.parametrize(("acceptance", "mode"), [("rejection", "raw"), ("block", "processed")])
+def test_engine(kernel_device, acceptance, mode):
+    rng, (pool, ids) = random.Random(2), likely_rows("real", VOCAB, torch.bfloat16, seed=0)
+    entries = [random_entry(rng, VOCAB, ids, max_drafts=1) for _ in range(10)]
+    logits = pool[torch.arange(sum(1 + len(entry.drafts) for entry in entries)) % len(pool)]
+    config = {"max_drafts": 1, "acceptance": acceptance, "logprobs_mode": mode, "draft_logits": pool[:10, None]}
+    check_step(
+        kernel_device, VOCAB, entries, logits, sizes=(10,), options={"logprobs": 8, "max_kept_ids": 60}, **config
+    )
+
+
+def test_min_tokens_yields(kernel_device):
+    twins = Twins(VOCAB, kernel_device, ONE_BATCH)
+    request = twins.add({"top_p": 0.9, "allowed_token_ids": [7], "end_id": 7, "min_tokens": 3})
+    twins.step(make_logits("real", 1, VOCAB, torch.bfloat16))
+    assert request.outputs[0].token_ids == [7]
 
 
 def test_score_prompt(kernel_device):
