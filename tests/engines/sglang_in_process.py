@@ -1,0 +1,88 @@
+"""SGLang's configuration, plug-in loader and requests inside the test's own process, with no model.
+
+Importing this skips the importing test module where SGLang is not installed.
+"""
+
+import contextlib
+import json
+from array import array
+
+import pytest
+import torch
+
+from tests.engines.sglang_processes import add_plug_in, require_sglang
+
+require_sglang()
+
+from sglang.srt import runtime_context  # noqa: E402
+from sglang.srt.distributed import parallel_state  # noqa: E402
+from sglang.srt.managers.req import Req  # noqa: E402
+from sglang.srt.plugins import load_plugins  # noqa: E402
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool  # noqa: E402
+from sglang.srt.server_args import ServerArgs  # noqa: E402
+
+VOCAB = 3001
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
+
+
+@contextlib.contextmanager
+def scheduler_process(folder):
+    """Gives a function that starts up as a scheduler does, as far as its sampler, with these server arguments."""
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    add_plug_in(folder)
+
+    def start(device="cpu", **arguments):
+        arguments = {
+            "sampling_backend": "trt_sampler",
+            "attention_backend": "triton" if device == "cuda" else "torch_native",
+            "grammar_backend": "none",
+            **arguments,
+        }
+        server_args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, device=device, **arguments)
+        ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
+        runtime_context.publish(server_args, role="scheduler", ranks=ranks)
+        if not torch.distributed.is_initialized():
+            parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            parallel_state.initialize_model_parallel()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        load_plugins()
+        try:
+            yield start
+        finally:
+            parallel_state.destroy_model_parallel()
+            parallel_state.destroy_distributed_environment()
+            runtime_context.reset_context()
+
+
+def make_request(mask=None, top=0, named=None, **settings):
+    """mask: None, or which logprobs come with its kept set, "selected" or "support"."""
+    params = SamplingParams(**settings)
+    params.verify(VOCAB)
+    masks = {"return_sampling_mask": True, "sampling_logprobs_mode": mask} if mask else {}
+    return Req("", "", array("q", [1]), params, True, top, token_ids_logprob=named, **masks)
+
+
+def admit(requests, device):
+    """The `SamplingBatchInfo` that the scheduler builds for these requests."""
+    pool = SamplingParamsPool(1 + len(requests), VOCAB, device)
+    slots = torch.arange(len(requests), 0, -1)
+    for request, slot in zip(requests, slots.tolist(), strict=True):
+        request.kv.req_pool_idx = slot
+    if requests:
+        pool.admit(requests)
+    info = SamplingBatchInfo(vocab_size=VOCAB, device=device)
+    info.set_launch_state(requests, pool.gather(slots.to(device), slots), num_prefill_rows=0)
+    return info

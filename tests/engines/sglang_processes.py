@@ -1,0 +1,54 @@
+"""Runs SGLang in processes that listen on loopback only, and in which the plug-in counts as installed."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.engines.wheels import add_entry_point
+from trt_sampler.integrations.plug_in import SGLANG
+
+ROOT = Path(__file__).parents[2]
+GROUP = "sglang.srt.plugins"
+
+
+def require_sglang():
+    """Skips the test module that calls it."""
+    if SGLANG.installed_version() is None:
+        pytest.skip("needs SGLang: see python -m tests.engines.sglang_environment --help", allow_module_level=True)
+
+
+def add_plug_in(folder):
+    """Declares the entry point of pyproject.toml, for a project that is on the path and not installed."""
+    import tomllib  # from Python 3.11 on, like SGLang
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    for name, target in project["entry-points"][GROUP].items():
+        add_entry_point(folder, GROUP, name, target)
+
+
+@contextlib.contextmanager
+def running(arguments, folder, environment=None, **options):
+    """Runs Python in `folder`, and at the end kills it with all that it has started. `options` go to Popen."""
+    add_plug_in(folder)
+    inherited = [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    settings = {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT), *inherited]),
+        "PYTHONUNBUFFERED": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",  # a TCP store listens on every interface
+    }
+    env = {**os.environ, **settings, **(environment or {})}
+    process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
