@@ -48,7 +48,7 @@ class Timer:
             call()
             return (time.perf_counter() - start) * 1e6
         # Of two trials, since a stall of the host in one would leave a quick call alone in its graph.
-        calls = calls or max(1, min(MOST_CALLS, int(ROUND_MICROSECONDS / min(_rounds(call, 2)))))
+        calls = calls or max(1, min(MOST_CALLS, int(ROUND_MICROSECONDS / min(time_rounds(call, 2)))))
         if mode == "graph":
             run = self._capture(call, calls).replay
         else:
@@ -63,7 +63,7 @@ class Timer:
         else:
             torch.cuda.synchronize()
         run()
-        return statistics.median(_rounds(run, ROUNDS if calls > 1 else 3)) / calls
+        return statistics.median(time_rounds(run, ROUNDS if calls > 1 else 3)) / calls
 
     def _capture(self, call, calls):
         """`torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing."""
@@ -82,7 +82,7 @@ class Timer:
         return graph
 
 
-def _rounds(run, count):
+def time_rounds(run, count):
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     events[0].record()
     for event in events[1:]:

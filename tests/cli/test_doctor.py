@@ -54,6 +54,22 @@ def test_a_healthy_machine_launches_what_was_asked_for(run_doctor, gpu_machine):
     assert (settings["backend"], settings["vocab_size"], settings["device"]) == ("flashinfer", 99, "cuda")
 
 
+@pytest.mark.parametrize(
+    ("versions", "vllm", "sglang"),
+    [
+        ([None, None], "note  vLLM        not installed", "not installed. The plug-in supports sglang==1.0.*"),
+        (["0.35.1", "1.0.1"], "ok    vLLM        0.35.1. Start it with --worker-cls", "--sampling-backend trt_sampler"),
+        (["0.36.0", "0.9"], "0.36.0, which the plug-in will refuse. It supports vllm==0.35.*", "will refuse"),
+    ],
+)
+def test_both_engines_are_reported_and_neither_is_required(run_doctor, gpu_machine, mocker, versions, vllm, sglang):
+    mocker.patch.object(doctor.Engine, "installed_version", side_effect=versions)
+    status, lines = run_doctor()
+    assert status == 0
+    assert vllm in lines["vLLM"]
+    assert sglang in lines["SGLang"]
+
+
 def test_missing_flashinfer_fails_with_the_pip_command(run_doctor, gpu_machine, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     status, lines = run_doctor()

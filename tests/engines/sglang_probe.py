@@ -9,18 +9,17 @@ import time
 import numpy as np
 import torch
 
+from tests.benchmarks.in_engine import CALLS, device_microseconds
+
 SIDES = ("stock", "ours")
 LOGITS_FILE = "logits.pt"
 MOST_STEPS = 4096
-_REPLAYS = 10
-_CYCLES_A_SECOND = 2e9
 _BOARD = np.dtype(
     [
         ("side", "i8"),  # an index into SIDES
         ("batch", "i8"),  # only steps of this size are timed
-        ("wants_replay", "i8"),  # the next such step measures the device's time, and clears this
-        ("device_us", "f8"),
-        ("device_waited", "i8"),  # for the host, so that `device_us` is too high
+        ("profiles", "i8"),  # the next such step measures the device's time, and clears this
+        ("gpu_us", "f8"),
         ("steps", "i8"),
         ("host_us", "f8", MOST_STEPS),
     ]
@@ -59,11 +58,13 @@ class BothSamplers:
         sampler, logits, is_timed = self._samplers[side], self._logits[:batch], batch == board["batch"]
         if side == "stock" and not self._on_gpu:  # its seeded draw needs a compiled kernel that a dry run lacks
             info = dataclasses.replace(info, sampling_seeds=None)
-        if is_timed and board["wants_replay"]:
-            board["device_us"], board["device_waited"] = self._replay(sampler, type(output), logits, info, *arguments)
-            board["wants_replay"] = False
+        if is_timed and board["profiles"]:
+            # SGLang's sampler overwrites its logits.
+            outputs = [type(output)(next_token_logits=logits.clone()) for _ in range(1 + 2 * CALLS)]
+            sampler(outputs.pop(), info, *arguments)  # compiles
+            board["gpu_us"] = device_microseconds(lambda: sampler(outputs.pop(), info, *arguments))
+            board["profiles"] = False
 
-        # Dummy weights give flat logits, on which either sampler is far slower than it is in practice.
         output.next_token_logits.copy_(logits)
         start = time.perf_counter()
         tokens = sampler(output, info, *arguments)
@@ -71,30 +72,3 @@ class BothSamplers:
         if is_timed and (step := board["steps"]) < MOST_STEPS:
             board["host_us"][step], board["steps"] = seconds * 1e6, step + 1
         return tokens
-
-    def _replay(self, sampler, output_type, logits, *arguments):
-        """The device's microseconds a call, with all calls queued ahead of it, and whether it waited all the same."""
-
-        def fresh_outputs():  # SGLang's sampler overwrites its logits
-            return [output_type(next_token_logits=logits.clone()) for _ in range(_REPLAYS)]
-
-        def queue(outputs):
-            start = time.perf_counter()
-            for output in outputs:
-                sampler(output, *arguments)
-            return time.perf_counter() - start
-
-        queue(fresh_outputs())  # compiles and allocates
-        seconds = queue(fresh_outputs())
-        if not self._on_gpu:
-            return seconds * 1e6 / _REPLAYS, False
-        outputs = fresh_outputs()
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda.synchronize()
-        torch.cuda._sleep(int((0.005 + 3 * seconds) * _CYCLES_A_SECOND))
-        start.record()
-        queue(outputs)
-        end.record()
-        waited = start.query()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3 / _REPLAYS, waited

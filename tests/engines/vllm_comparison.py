@@ -36,8 +36,8 @@ class Worker(gpu_worker.Worker):
         install(self)
         self.ours = runner.sampler, runner.rejection_sampler
         self.generator = torch.Generator().manual_seed(0)
-        runner.sampler = _Calling(self._sample, runner.sampler)
-        runner.rejection_sampler = runner.rejection_sampler and _Calling(self._verify, runner.rejection_sampler)
+        runner.sampler = Calling(self._sample, runner.sampler)
+        runner.rejection_sampler = runner.rejection_sampler and Calling(self._verify, runner.rejection_sampler)
 
     def _random_logits(self, like):
         logits = torch.randn(like.shape, generator=self.generator)
@@ -144,13 +144,13 @@ class RecordingWorker(gpu_worker.Worker):
             self.tokens.append(out.sampled_token_ids.flatten().tolist())
             return out
 
-        self.model_runner.sampler = _Calling(record, sampler)
+        self.model_runner.sampler = Calling(record, sampler)
 
     def last_tokens(self, steps):
         return self.tokens[-steps:]
 
 
-class _Calling:
+class Calling:
     """Stands for a sampler, but for its call."""
 
     def __init__(self, call, sampler):

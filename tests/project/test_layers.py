@@ -87,10 +87,11 @@ def test_sampling_utils_alone_imports_the_ops():
     assert importers == {"ops", "sampling_utils"}
 
 
-def test_importing_loads_neither_flashinfer_nor_transformers_and_touches_no_gpu():
+def test_importing_loads_no_heavy_library_and_touches_no_gpu():
     script = """
-import sys, torch, trt_sampler, trt_sampler.sampling_utils, trt_sampler.speculative
-print(sorted({"flashinfer", "transformers"} & sys.modules.keys()), torch.cuda.is_initialized())
+import sys, torch, trt_sampler, trt_sampler.sampling_utils, trt_sampler.speculative, trt_sampler.engine
+import trt_sampler.cli.doctor, trt_sampler.integrations.sglang
+print(sorted({"flashinfer", "sglang", "transformers", "vllm"} & sys.modules.keys()), torch.cuda.is_initialized())
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout == "[] False\n", done.stderr

@@ -12,6 +12,7 @@ import torch
 
 from trt_sampler import backends, sampling_utils
 from trt_sampler.args import BACKENDS
+from trt_sampler.integrations.plug_in import SGLANG, VLLM, Engine
 from trt_sampler.sampler import TorchSampler
 
 
@@ -52,6 +53,7 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     yield from required
     yield _jit_cache()
     yield _nvcc()
+    yield from map(_engine, (VLLM, SGLANG))
     if any(finding.status != "ok" for finding in required):
         yield Finding("note", "kernels", "not tried: they need FlashInfer, a GPU and the extension")
     else:
@@ -103,6 +105,15 @@ def _nvcc() -> Finding:
     if nvcc is None:
         return Finding("note", "nvcc", "none. To compile, install the CUDA toolkit and point CUDA_HOME at it")
     return Finding("ok", "nvcc", nvcc)
+
+
+def _engine(engine: Engine) -> Finding:
+    version, supported = engine.installed_version(), engine.distribution + engine.supported
+    if version is None:
+        return Finding("note", engine.name, f"not installed. The plug-in supports {supported}")
+    if not engine.supports(version):
+        return Finding("note", engine.name, f"{version}, which the plug-in will refuse. It supports {supported}")
+    return Finding("ok", engine.name, f"{version}. Start it with {engine.flag}")
 
 
 def _kernels(args: argparse.Namespace) -> Finding:

@@ -1,10 +1,10 @@
 """What the plug-ins for vLLM and SGLang share: strict checks at start-up, and a log of bad rows."""
 
+import dataclasses
 import inspect
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from operator import attrgetter
 from typing import Any
@@ -21,7 +21,7 @@ class UnsupportedEngine(RuntimeError):
     """The engine is not one that the plug-in can serve, or is set up in a way that it cannot."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Engine:
     """A plug-in leans on members that its engine does not promise to keep, so it names the versions it was run with.
 
@@ -40,15 +40,19 @@ class Engine:
         except metadata.PackageNotFoundError:
             return None
 
+    def supports(self, version: str) -> bool:
+        return SpecifierSet(self.supported).contains(version, prereleases=True)
+
     def require_version(self) -> str:
         version = self.installed_version()
-        if version is None or not SpecifierSet(self.supported).contains(version, prereleases=True):
+        if version is None or not self.supports(version):
             raise self.refusal(f"{self.name} {version} is installed" if version else f"{self.name} is not installed")
         return version
 
     def require_members(self, owner: Any, paths: Iterable[str]) -> None:
-        """Each path is an attribute, or several with dots between them."""
-        for path in paths:
+        """Each path is an attribute, or several with dots between them. A dataclass's fields count too."""
+        fields = {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else set()
+        for path in (path for path in paths if path not in fields):
             try:
                 attrgetter(path)(owner)
             except AttributeError:

@@ -1,8 +1,6 @@
 """What happens when a user has asked for the backend: every check that needs no model, and then the registration."""
 
-import dataclasses
 import pkgutil
-from types import SimpleNamespace
 from typing import Any
 
 from trt_sampler import sampling_utils
@@ -69,7 +67,7 @@ def _require_interfaces() -> None:
     for owner, signatures in _SIGNATURES.items():
         SGLANG.require_signatures(_find(owner), {name: words.split() for name, words in signatures.items()})
     for owner, members in _MEMBERS.items():
-        SGLANG.require_members(_with_all_fields(_find(owner)), members.split())
+        SGLANG.require_members(_find(owner), members.split())
 
 
 def _require_settings(context: Any) -> None:
@@ -85,10 +83,3 @@ def _find(owner: str) -> Any:
         return pkgutil.resolve_name(f"sglang.srt.{owner}")
     except (ImportError, AttributeError) as error:
         raise SGLANG.refusal(f"it has no usable sglang.srt.{owner} ({error})") from error
-
-
-def _with_all_fields(record: Any) -> Any:
-    """A dataclass has no attribute for a field without a default. This stand-in has one for each."""
-    if not (isinstance(record, type) and dataclasses.is_dataclass(record)):
-        return record
-    return SimpleNamespace(__name__=record.__name__, **{field.name: field for field in dataclasses.fields(record)})

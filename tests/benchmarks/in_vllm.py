@@ -1,0 +1,93 @@
+"""Alternates vLLM's own sampler, ours and a free one, which returns ready tensors, in one running engine.
+
+Verifying drafts needs an engine of its own, with the n-gram drafter. Admission is the host's time in the sampler over a
+step that admits the whole batch, less that of a step that admits nothing.
+"""
+
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from tests.benchmarks import in_engine
+from tests.benchmarks.in_engine import FILTERS, PENALTIES
+from tests.engines.vllm_engines import running, worker_of
+
+DRAFTS = 3
+# For each: the settings of every request, and more of the first one.
+WORKLOADS = {
+    "top-k-top-p": (FILTERS, {}),
+    "one-seeded": (FILTERS, {"seed": 1}),
+    "penalties-logprobs": (FILTERS | PENALTIES | {"logprobs": 5}, {}),
+    "greedy": ({"temperature": 0}, {}),
+    "verify": (FILTERS, {}),
+}
+
+
+def main(argv=None):
+    options = in_engine.parse_options(__doc__, WORKLOADS, argv)
+    with tempfile.TemporaryDirectory() as folder, (options.out / "vllm.jsonl").open("w") as results:
+        in_engine.save_model(Path(folder), options)
+        for drafts, workloads in itertools.groupby(options.workloads, lambda name: DRAFTS * (name == "verify")):
+            with running(folder, **engine_arguments(options, drafts)) as llm:
+                board = worker_of(llm).board
+                board.prepare(in_engine.realistic_logits(options, max(options.batches) * (1 + drafts)))
+                print(in_engine.HEADING)
+                for workload, batch in itertools.product(workloads, options.batches):
+                    if time.time() > options.started + options.budget:
+                        print(f"the budget of {options.budget:g} s ended before the last result", file=sys.stderr)
+                        return 1
+                    sides = measure(llm, board, options, workload, batch)
+                    in_engine.report(results, options, workload, batch, sides)
+                    stock, ours = (sides[side]["admission_us"] for side in ("stock", "ours"))
+                    print(f"{'':<26}admission, us: stock {stock:.0f}, ours {ours:.0f}")
+    return 0
+
+
+def engine_arguments(options, drafts):
+    length, rows = options.prompt_length + options.tokens + drafts, max(options.batches)
+    arguments = {
+        "worker_cls": "tests.engines.vllm_probe.Worker",
+        "skip_tokenizer_init": True,
+        "max_model_len": length,
+        "max_num_seqs": rows,
+        "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+    }
+    if drafts:
+        arguments["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3}
+    if options.device == "cpu":
+        arguments |= {"enforce_eager": True, "dtype": "float32", "block_size": 16, "kv_cache_memory_bytes": 2**24}
+    else:
+        sizes = [batch * (1 + drafts) for batch in options.batches]
+        arguments["compilation_config"] |= {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": sizes}
+        arguments["kv_cache_memory_bytes"] = 2**15 * (rows + 1) * (length + 64)  # a token takes 32 KiB
+    return arguments | options.engine
+
+
+def measure(llm, board, options, workload, batch):
+    from vllm import SamplingParams
+
+    of_all, of_first = WORKLOADS[workload]
+    prompts = [{"prompt_token_ids": prompt} for prompt in in_engine.prompts(options, batch)]
+    common = of_all | {"max_tokens": options.tokens, "ignore_eos": True}
+    settings = [SamplingParams(**common | ({} if row else of_first)) for row in range(batch)]
+    sides = ("stock", "ours") if workload == "verify" else ("stock", "ours", "free")
+    admissions = {side: [] for side in sides}
+
+    def generate(side, profiles):
+        board.start(side, batch * (1 + DRAFTS * (workload == "verify")), profiles)
+        start = time.perf_counter()
+        results = llm.generate(prompts, settings, use_tqdm=False)
+        rate = sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - start)
+        if not profiles:
+            admissions[side].append(board.admission_us - board.admitting_steps * median(board.host_us))
+        return rate, board.host_us, board.gpu_us
+
+    results = in_engine.alternate(sides, options.rounds, generate)
+    return {side: result | {"admission_us": median(admissions[side])} for side, result in results.items()}
+
+
+if __name__ == "__main__":
+    sys.exit(main())
