@@ -17,6 +17,7 @@ from setuptools.command.build_ext import build_ext
 DEFAULT_ARCHS = "80 90 100 120"
 # No fast math: flushed denormals would change the order of logits.
 FLAGS = ["-O3", "-std=c++17", "-Icpp", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+USUAL_NVCC = Path("/usr/local/cuda/bin/nvcc")
 SOURCES = Path("cpp")
 # Not setuptools' own build folder, which an editable install throws away.
 BUILT = Path("build/cuda/libtrt_sampler.so")
@@ -29,7 +30,7 @@ def find_nvcc() -> Path:
     candidates = [home / "bin/nvcc" for home in homes]
     if on_path := shutil.which("nvcc"):
         candidates.append(Path(on_path))
-    candidates.append(Path("/usr/local/cuda/bin/nvcc"))
+    candidates.append(USUAL_NVCC)
     candidates += [nvcc for folder in sys.path for nvcc in sorted(Path(folder).glob("nvidia/*/bin/nvcc"))]
     for nvcc in candidates:
         if nvcc.is_file() and major_version(nvcc) >= 12:

@@ -1,16 +1,28 @@
 """What most tests need: a sampler, logits that depend on the prefix alone, and a decode loop."""
 
+import inspect
+import itertools
 import os
+import sys
 import zlib
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
+import trt_sampler
 from trt_sampler import Request, SamplingParams, TorchSampler
 
 DEFAULT_MODEL = "EleutherAI/pythia-14m"
 MODEL = os.environ.get("TRT_SAMPLER_TEST_MODEL", DEFAULT_MODEL)  # a folder, on a machine that is offline
+
+
+def require_engine(engine):
+    """Skips the test module that calls it. `engine` is VLLM or SGLANG."""
+    if engine.installed_version() is None:
+        pytest.skip(f"needs {engine.name}: see docs/{engine.distribution}.md", allow_module_level=True)
 
 
 def make_sampler(vocab_size, device="cpu", **args):
@@ -53,6 +65,33 @@ def decode(sampler, requests, model, drafter=None):
                 drafter(request)
         step(sampler, running, model([prefix for request in running for prefix in request.row_prefixes()]))
     return requests
+
+
+def interrupted(call, number, package=trt_sampler):
+    """Presses Ctrl-C at that entry or return among the package's calls. Returns whether there were as many."""
+    events, folder = itertools.count(), str(Path(package.__file__).parent)
+
+    def trace(frame, event, _):
+        if event in ("call", "return") and next(events) == number:
+            raise KeyboardInterrupt
+        return trace
+
+    def trace_ours(frame, event, argument):
+        code = frame.f_code
+        ours = frame.f_back.f_code.co_filename.startswith(folder) and code.co_name.isidentifier()
+        swallows_errors = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__del__"
+        return trace(frame, event, argument) if ours and not swallows_errors else None
+
+    before, modes = sys.gettrace(), torch.is_grad_enabled()
+    sys.settrace(trace_ours)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+        torch.set_grad_enabled(modes)
+    return False
 
 
 @contextmanager

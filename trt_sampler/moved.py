@@ -11,6 +11,7 @@ from trt_sampler.request.stored_v1 import Attributes
 _MODULES = {
     "checks": "common.checks",
     "constants": "common.constants",
+    "drafts": "sampler.drafts",
     "output_buffer": "step.output_buffer",
     "progress": "state.progress",
     "sample_state": "sampler.sample_state",

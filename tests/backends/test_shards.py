@@ -35,7 +35,9 @@ def sharded_step(sampler, slots, logits, cuts, **inputs):
 def check_shards(device, cuts, dtype, pattern, size, drafts):
     vocab, rng = cuts[-1], random.Random(size)
     pool, ids = likely_rows(pattern, vocab, dtype, seed=6)
-    params = [random_params(rng, vocab, ids=ids, **DRAWS[row % len(DRAWS)]) for row in range(size)]
+    params = [
+        random_params(rng, vocab, ids=ids, top_p_base="filtered", **DRAWS[row % len(DRAWS)]) for row in range(size)
+    ]
     sides = []
     for name in ("cpu", device):
         sampler = make_sampler(vocab, name, max_draft_len=drafts, max_num_sequences=size)
@@ -78,7 +80,15 @@ def test_shards_give_the_whole_rows_tokens(kernel_device, cuts, dtype, pattern, 
 
 
 @pytest.mark.parametrize(
-    "settings", [{"top_p": 0.9}, {"top_k": 65}, {"min_p": 0.1}, {"use_beam_search": True}], ids=str
+    "settings",
+    [
+        {"top_p": 0.9},
+        {"top_k": 65},
+        {"min_p": 0.1},
+        {"top_k": 5, "top_p": 0.9, "top_p_base": "row"},
+        {"use_beam_search": True},
+    ],
+    ids=str,
 )
 def test_settings_that_need_the_whole_row_fail_alone(device, settings):
     sampler = make_sampler(200, device)

@@ -10,9 +10,11 @@ from array import array
 import pytest
 import torch
 
-from tests.engines.sglang_processes import add_plug_in, require_sglang
+from tests.engines.sglang_processes import add_plug_in
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import SGLANG
 
-require_sglang()
+require_engine(SGLANG)
 
 from sglang.srt import runtime_context  # noqa: E402
 from sglang.srt.distributed import parallel_state  # noqa: E402

@@ -7,19 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.engines.wheels import add_entry_point
-from trt_sampler.integrations.plug_in import SGLANG
 
 ROOT = Path(__file__).parents[2]
 GROUP = "sglang.srt.plugins"
-
-
-def require_sglang():
-    """Skips the test module that calls it."""
-    if SGLANG.installed_version() is None:
-        pytest.skip("needs SGLang: see python -m tests.engines.sglang_environment --help", allow_module_level=True)
 
 
 def add_plug_in(folder):

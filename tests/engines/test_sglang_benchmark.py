@@ -3,9 +3,10 @@
 import json
 
 from tests.benchmarks import in_sglang
-from tests.engines.sglang_processes import require_sglang
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import SGLANG
 
-require_sglang()
+require_engine(SGLANG)
 
 
 def test_a_dry_run_checks_who_draws_and_times_both_samplers(tmp_path, capfd):

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.engines.sglang_processes import require_sglang, running
+from tests.engines.sglang_processes import running
 from tests.engines.sglang_replay import REQUEST, replayed
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import SGLANG
 
-require_sglang()
+require_engine(SGLANG)
 
 import huggingface_hub  # noqa: E402
 import openai  # noqa: E402

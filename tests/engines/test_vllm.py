@@ -7,7 +7,10 @@ import re
 import pytest
 import torch
 
-vllm = pytest.importorskip("vllm", reason="needs vLLM: see docs/vllm.md")
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import VLLM
+
+require_engine(VLLM)
 
 from vllm import SamplingParams  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 
-pytest.importorskip("vllm", reason="needs vLLM: see docs/vllm.md")
-
 from tests.benchmarks import in_vllm
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import VLLM
+
+require_engine(VLLM)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a dry run is for a machine without a GPU")

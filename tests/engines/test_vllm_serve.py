@@ -10,7 +10,10 @@ import pytest
 import torch
 import transformers
 
-pytest.importorskip("vllm", reason="needs vLLM: see docs/vllm.md")
+from tests.support import require_engine
+from trt_sampler.integrations.plug_in import VLLM
+
+require_engine(VLLM)
 openai = pytest.importorskip("openai")
 
 from tests.engines.vllm_engines import SMALL, WITHOUT_KERNELS, WORKER  # noqa: E402

@@ -16,6 +16,7 @@ WITHOUT_KERNELS = {
     "kernel_config": {"enable_jit_warmup": False, "ir_op_priority": {op: ["native"] for op in _IN_TORCH}},
     "enable_prefix_caching": False,
     "disable_log_stats": True,
+    "gpu_memory_utilization": 0.05,  # it need only be free: the cache's size is given
 }
 SMALL = {
     "enforce_eager": True,

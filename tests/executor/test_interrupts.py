@@ -1,42 +1,13 @@
 """Ctrl-C at any point of a step costs no request a token, a character or its prompt's scores."""
 
-import inspect
 import itertools
-import sys
-from pathlib import Path
 
 import trt_sampler.executor
 from tests.executor.test_cached_model import VOCAB, tiny
 from tests.executor.test_vocabulary import decoders, make_tokenizer
+from tests.support import interrupted
 from trt_sampler import SamplingParams
 from trt_sampler.executor import Executor
-
-FOLDER = str(Path(trt_sampler.executor.__file__).parent)
-
-
-def finish_with_ctrl_c(executor, number):
-    """Interrupts that call or return among those of the executor's code. Returns whether there were as many."""
-    events = itertools.count()
-
-    def trace(frame, event, _):
-        if event in ("call", "return") and next(events) == number:
-            raise KeyboardInterrupt
-        return trace
-
-    def trace_ours(frame, event, argument):
-        ours = frame.f_back.f_code.co_filename.startswith(FOLDER) and frame.f_code.co_name.isidentifier()
-        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # one that is being closed swallows errors
-        return trace(frame, event, argument) if ours and not is_generator else None
-
-    before = sys.gettrace()
-    sys.settrace(trace_ours)
-    try:
-        executor.finish()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
 
 
 def submit_all(executor):
@@ -60,7 +31,7 @@ def test_an_interrupted_run_ends_like_an_undisturbed_one():
     expected = list(map(result, undisturbed))
     for number in itertools.count():
         generations = submit_all(executor)
-        if not finish_with_ctrl_c(executor, number):
+        if not interrupted(executor.finish, number, trt_sampler.executor):
             break
         assert all(result(g) == due for g, due in zip(generations, expected, strict=True) if g.finished), number
         executor.finish()

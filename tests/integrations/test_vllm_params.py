@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support import decode, make_sampler
+from tests.support import decode, make_sampler, require_engine
 from trt_sampler import Request, SamplingParams
 from trt_sampler.integrations.params import from_openai, from_vllm
+from trt_sampler.integrations.plug_in import VLLM
 
-vllm = pytest.importorskip("vllm")
+require_engine(VLLM)
 
 import msgspec  # noqa: E402
+import vllm  # noqa: E402
 from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin  # noqa: E402
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest  # noqa: E402
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest  # noqa: E402

@@ -240,6 +240,24 @@ def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker):
     assert kernel.call_args.args[1].tolist() == [2, 1]
 
 
+def test_softmax_brings_its_own_scratch_in_every_version(mocker):
+    mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=True)
+    kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().softmax
+    for _ in range(2):
+        flashinfer.softmax(torch.zeros(1, 8), torch.ones(1))
+    first, second = (call.args[0] for call in kernel.call_args_list)
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.gpu
+def test_a_gpu_of_few_sms_never_meets_flashinfers_top_k_mask(mocker):
+    logits, top_k = seeded_logits(2, 128_256, "cuda"), torch.tensor([50, 128_256], dtype=torch.int32, device="cuda")
+    expected = flashinfer.mask_top_k(logits, top_k)
+    mocker.patch("torch.cuda.get_device_properties").return_value.multi_processor_count = 16
+    mocker.patch.object(flashinfer, "_sampling", side_effect=AssertionError)
+    assert torch.equal(flashinfer.mask_top_k(logits, top_k), expected)
+
+
 @pytest.mark.parametrize("top_k", [5, torch.tensor([1.5]), torch.tensor([1], dtype=torch.int16)], ids=str)
 def test_sanitize_top_k_names_what_it_cannot_take(top_k):
     with pytest.raises(ValueError, match="top_k must be an int32 or int64 tensor"):

@@ -1,6 +1,7 @@
 """Pickled requests of every version open whole, and go on as if they had never been stored."""
 
 import dataclasses
+import io
 import pickle
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from tests.backends.twins import differences, summary
 from tests.request.stored import MODEL, REQUESTS, new_sampler
 from tests.support import decode
+from trt_sampler.request import stored
 
 STORED = Path(__file__).parents[2] / "golden/requests"
 VERSIONS = sorted(folder.name for folder in STORED.iterdir())
@@ -51,3 +53,28 @@ def test_it_goes_on_in_another_sampler(load, name, device):
         sampler.add_request(request)
         decode(sampler, [request], MODEL)
     assert differences(everything(kept), everything(loaded)) == []
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_pickle_names_no_class_but_the_public_ones(name):
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module.partition(".")[0], name))
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(pickle.dumps(REQUESTS[name]()))).load()
+    assert {name for package, name in named if package == "trt_sampler"} <= {"Request", "SamplingParams"}
+
+
+def test_the_version_that_is_written_has_stored_examples():
+    assert f"v{stored.VERSION}" == VERSIONS[-1]
+
+
+def test_a_pickle_from_a_later_release_is_refused_by_name(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stored, "VERSION", stored.VERSION + 1)
+        later = pickle.dumps(REQUESTS["unstarted"]())
+    with pytest.raises(ValueError, match=f"version {stored.VERSION + 1}"):
+        pickle.loads(later)

@@ -181,3 +181,35 @@ def test_adding_and_launching_return_while_the_stream_is_busy(prompt_length):
     assert not idle.query()
     sampler.update_requests(state)
     assert tokens_of(second) == [logits[1].argmax().item()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pinned_bias_and_bitmask_count_as_they_were_at_the_call(dtype):
+    sampler = make_sampler(VOCAB, "cuda")
+    bias, bitmask = torch.zeros(VOCAB, dtype=dtype).pin_memory(), allow([[5, 7]], VOCAB).pin_memory()
+    bias[7], logits = 1, torch.zeros(1, VOCAB, device="cuda")
+    torch.cuda._sleep(10 * BUSY_CYCLES)
+    request = add(sampler, embedding_bias=bias)
+    state = sampler.sample_async([request], logits, bitmask=bitmask)
+    bias[5] = 2
+    bitmask.copy_(allow([[9]], VOCAB))
+    sampler.update_requests(state)
+    assert tokens_of(request) == [7]
+
+
+def test_a_dropped_samplers_memory_outlives_its_steps_on_another_stream():
+    torch.cuda.empty_cache()
+    sampler, side = make_sampler(VOCAB, "cuda"), torch.cuda.Stream()
+    request = add(sampler, logit_bias={7: 1.0})
+    batch, out = step_inputs(sampler, [request], torch.zeros(1, VOCAB, device="cuda")), sampler.make_outputs(1)
+    size = sampler.core.table.records.numel()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(30 * BUSY_CYCLES)
+        sampler.step(batch, out)
+    del sampler, request
+    gc.collect()
+    reused = [torch.zeros(size, dtype=torch.int32, device="cuda") for _ in range(4)]
+    torch.cuda.synchronize()
+    assert out.new_tokens.tolist() == [7]
+    assert not any(map(torch.any, reused))

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import deque
+from functools import partial
 
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -18,7 +19,7 @@ from hypothesis.stateful import (
 
 from tests.backends.twins import differences, settings_of, summary
 from tests.cases import random_params
-from tests.support import decode, make_sampler, toy_model
+from tests.support import decode, interrupted, make_sampler, toy_model
 from trt_sampler import FinishReason, NoFreeSlots, Request
 
 VOCAB, SLOTS = 37, 12
@@ -114,6 +115,24 @@ class Engine(RuleBasedStateMachine):
     @rule(seed=SEEDS)
     def resume(self, seed):
         self._admit(random.Random(seed).choice(self.waiting()))
+
+    @rule(forgets=st.booleans())
+    def drain(self, forgets):
+        """An engine that raised has lost its states. One that kept them may still pass them."""
+        if forgets:
+            self.in_flight.clear()
+        self.sampler.drain()
+
+    @precondition(running)
+    @rule(seed=SEEDS, entry=st.integers(0, 400))
+    def interrupt(self, seed, entry):
+        rng = random.Random(seed)
+        actions = [partial(self.step, seed, 2, rng.random() < 0.5), partial(self.preempt, seed)]
+        action = rng.choice(actions + [partial(self.resume, seed)] * bool(self.waiting()))
+        if interrupted(action, entry if action is actions[0] else entry % 40):
+            self.drain(True)
+            for request in self.expected:
+                request.draft_ids, request.draft_parents = [], None
 
     @invariant()
     def no_slot_is_lost_or_shared(self):

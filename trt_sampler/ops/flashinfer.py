@@ -15,14 +15,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from trt_sampler.ops import twins
 from trt_sampler.ops.gate import diagnose_build_failure, flashinfer_is_at_least
 
 MAX_ELEMENTS = (1 << 31) - 1  # row offsets are 32-bit
 _MAX_ROWS = (1 << 16) - 1  # the radix top-p has its rows on the grid's y axis
 
-# Before this version all streams of a device share one scratch buffer, so each call brings its own.
+# Before this version all streams of a device share the top-k mask's scratch buffer, so each call brings its own.
 _SCRATCH_PER_STREAM_VERSION = "0.7.8"
 _SCRATCH_BYTES = 1 << 20
+_FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
 
 NUMBERS_PER_DRAW = 256  # more than a rejection loop consumes, so that consecutive offsets share none
 _NUMBERS_PER_CHUNK = 1 << 48
@@ -38,6 +40,8 @@ def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
     """The logits in their own dtype, with -inf below each row's k-th largest."""
 
     def launch(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
+        if logits.is_cuda and torch.cuda.get_device_properties(logits.device).multi_processor_count <= _FEW_SMS:
+            return twins.mask_top_k(logits, top_k)
         if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
             return _sampling().top_k_mask_logits(logits, top_k)
         scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
@@ -54,8 +58,7 @@ def softmax(logits: Tensor, temperature: Tensor) -> Tensor:
     """softmax(logits / temperature). No quotient may overflow to +inf."""
 
     def launch(_: int, logits: Tensor, temperature: Tensor) -> Tensor:
-        if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
-            return _sampling().softmax(logits, temperature, enable_pdl=False)
+        # The public function shares scratch between streams on some GPUs, and builds a module of its own there.
         scratch = logits.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
         return _sampling().get_sampling_module().softmax(scratch, logits, temperature, 0.0, False)
 

@@ -124,7 +124,7 @@ def verify_block(tree: Tree, distribution: DraftDistribution) -> Emissions:
             ratio = None
         residual = None if ratio is None else _residual(node, weight, distribution(index))
         mass = 0.0 if residual is None else float(residual.sum())
-        chance = weight if residual is None else mass / (mass + 1 - weight) if mass > 0 else 0.0
+        chance = weight if residual is None else mass / (mass + (1 - weight)) if mass > 0 else 0.0
         if index == 0 or node.noise(Purpose.ACCEPTANCE).uniform() < chance:
             last, last_residual = index, residual
         if ratio is None:
