@@ -5,6 +5,7 @@ The vLLM and SGLang plug-ins stand on it, and docs/own-state.md shows how anothe
 
 import secrets
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -73,7 +74,7 @@ class EngineSampler:
         self.vocab_size = checks.integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
         self.max_slots = checks.integer("max_slots", max_slots, 1, largest("max_num_sequences"))
         self.max_drafts = checks.integer("max_drafts", max_drafts, 0, largest("max_draft_len"))
-        self._mode = _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)]
+        self._logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
         self._top_p_base = BASES[checks.choice("top_p_base", top_p_base, BASES)]
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
         self._seed = secrets.randbits(63) if seed is None else checks.seed("seed", seed)
@@ -90,7 +91,7 @@ class EngineSampler:
             # The kernel counts in the host's memory, so that reading the counts never waits.
             on_gpu = self.device.type == "cuda"
             self._failures = torch.zeros(1 + max(RowError), dtype=torch.int32, device="cpu", pin_memory=on_gpu)
-        self._failure_counts = self._failures.numpy()
+        self._failure_counts = self._failures.numpy().data
 
     def __del__(self) -> None:
         if hasattr(self, "_failures"):
@@ -99,7 +100,8 @@ class EngineSampler:
     @property
     def failures(self) -> dict[RowError, int]:
         """How many rows have failed for each cause, in the steps that the device has finished. It never waits."""
-        return {RowError(cause): count for cause, count in enumerate(self._failure_counts.tolist()) if count}
+        counts = self._failure_counts.tolist()
+        return {RowError(cause): count for cause, count in enumerate(counts) if count} if any(counts) else {}
 
     def bind(self, state: EngineState) -> Binding:
         """Checks the tensors once. Their values may change between steps; bind again if one is replaced.
@@ -222,7 +224,7 @@ class EngineSampler:
     ) -> columns.Columns:
         flags, num_top, new = 0, 0, out.tokens.new_empty
         if logprobs is not None or named:
-            flags = self._mode | Score.LOGPROBS
+            flags = self._logprob_flags
             num_top = checks.integer("logprobs", logprobs or 0, 0, min(MAX_SORTED, self.vocab_size))
             shape = (rows, 1 + max(num_top, checks.integer("named_logprobs", named)))
             out.logprob_ids, out.logprobs, out.ranks = new(shape), new(shape, dtype=torch.float32), new(rows)
@@ -231,4 +233,9 @@ class EngineSampler:
             places, width = out.tokens.numel(), checks.integer("max_kept_ids", max_kept_ids, 1, MAX_SORTED)
             out.kept_counts, out.kept_ids = new(places, dtype=torch.int32), new((places, width), dtype=torch.int32)
             out.kept_masks = new((places, (self.vocab_size + 7) // 8), dtype=torch.uint8)
-        return columns.constant("score_flags", flags) + columns.constant("num_top", num_top)
+        return _score_columns(flags, num_top)
+
+
+@cache
+def _score_columns(flags: int, num_top: int) -> columns.Columns:
+    return columns.constant("score_flags", flags) + columns.constant("num_top", num_top)

@@ -102,12 +102,13 @@ class SamplingParams:
     def greedy(self) -> bool:
         """Whether the best token is taken without a draw."""
         warpers = self._warpers()
-        return not warpers or Use.GREEDY in [w.use(w.rounded(value), MAX_VOCAB_SIZE) for w, value in warpers]
+        return not warpers or Use.GREEDY in [warper.use(value, MAX_VOCAB_SIZE) for warper, value in warpers]
 
     @property
     def num_slots(self) -> int:
         """One for each sample, or for each beam at the widest step."""
-        return max((self.best_of or self.n, *(self.beam_width_array or ())))
+        count = self.best_of or self.n
+        return max(count, *self.beam_width_array) if self.beam_width_array else count
 
     @property
     def end_ids(self) -> tuple[int, ...]:

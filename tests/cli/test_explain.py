@@ -76,6 +76,12 @@ def test_a_token_that_the_settings_lift_is_shown_too():
     assert (explanation.token_ids, explanation.drawn) == ([0, 1, 9], 9)
 
 
+def test_the_largest_top_is_served_even_where_the_settings_bring_as_many_others():
+    bias = dict.fromkeys(range(1024, 2048), 100.0)
+    explanation = explain(-torch.arange(3000.0) / 100, [0], SamplingParams(temperature=1, logit_bias=bias), top=1024)
+    assert explanation.token_ids == list(range(2048))
+
+
 def test_the_step_that_leaves_nothing_is_named():
     explanation = explain(LOGITS, [0], SamplingParams(bad_token_ids=[0], allowed_token_ids=[0]), top=2)
     assert removers(explanation) == ["bad_token_ids", "allowed_token_ids"]

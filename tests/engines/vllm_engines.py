@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -59,6 +60,8 @@ def running(model, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.worker import gpu_worker
 
+    # A drafter imports the compiler's passes, which name compiled kernels. Nothing is compiled here.
+    sys.modules.setdefault("vllm.compilation.passes.pass_manager", mock.Mock())
     threads = torch.get_num_threads()
     with (
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn"),

@@ -137,9 +137,10 @@ def tensor(
     if value.device != device:
         raise ValueError(f"{name} must be on device {device}, got {value.device}")
     actual = value.shape
-    if actual != shape and (
-        len(actual) != len(shape) or any(due not in (None, size) for due, size in zip(shape, actual, strict=True))
-    ):
+    fits = len(actual) == len(shape)
+    for due, size in zip(shape, actual):  # noqa: B905  a step's hot path, where a keyword or a generator is felt
+        fits = fits and (due is None or due == size)
+    if not fits:
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape [{expected}], got {list(actual)}")
     if contiguous and not value.is_contiguous():

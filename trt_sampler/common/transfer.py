@@ -15,10 +15,22 @@ def staging(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = t
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
 
 
+def int_staging(shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, np.ndarray]:
+    """The same for int32, with a view to fill it through. numpy makes a small one in half of torch's time."""
+    if 4 * math.prod(shape) > _INLINE_BYTES:
+        host = staging(shape, device)
+        return host, host.numpy()
+    view = np.empty(shape, np.int32)
+    return torch.from_numpy(view), view
+
+
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     shape = values.shape if isinstance(values, np.ndarray) else (len(values),)
-    host = staging(shape, device, dtype)
-    host.numpy()[...] = values
+    if dtype is torch.int32:
+        host, view = int_staging(shape, device)
+    else:
+        view = (host := staging(shape, device, dtype)).numpy()
+    view[...] = values
     return host.to(device, non_blocking=True)
 
 

@@ -20,7 +20,7 @@ class AllowedIds(Feature):
     def encode(self, params: Params, record: Record) -> bool:
         if params.allowed_token_ids is None:
             return False
-        ids = np.array(params.allowed_token_ids)
+        ids = np.fromiter(params.allowed_token_ids, np.intp)
         checks.in_vocabulary("allowed_token_ids", ids.max(), record.args.vocab_size)
         allowed = np.zeros(record.args.vocab_size, bool)
         allowed[ids] = True

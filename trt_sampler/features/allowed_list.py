@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trt_sampler.features.feature import INT, LIST, Feature, Stage, Use
+from trt_sampler.features.feature import INT, LIST, Feature, Stage
 
 
 class AllowedList(Feature):
@@ -10,5 +10,5 @@ class AllowedList(Feature):
     parameters = (("allowed_ids", LIST), ("num_allowed", INT))
     from_columns = True
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.num_allowed > 0)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.num_allowed > 0

@@ -14,7 +14,6 @@ from trt_sampler.features.feature import (
     Params,
     Setting,
     Stage,
-    Use,
     as_ids,
     word_tokens,
 )
@@ -30,9 +29,7 @@ class BadWords(Feature):
 
     def needs(self, params: Params) -> Iterable[Need]:
         words = params.bad_token_ids
-        return (
-            (Need("max_bad_words", "bad_token_ids", len(words)), word_tokens("bad_token_ids", words)) if words else ()
-        )
+        return (("max_bad_words", "bad_token_ids", len(words)), word_tokens("bad_token_ids", words)) if words else ()
 
     def room(self, args: Args) -> int:
         return 2 * args.max_bad_words + 1  # the stops make room for `max_word_tokens`
@@ -52,5 +49,5 @@ class BadWords(Feature):
     def lookback(self, params: Params, record: Record) -> int:
         return max(len(as_ids(word)) for word in params.bad_token_ids or ()) - 1
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.num_bad_words > 0)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.num_bad_words > 0

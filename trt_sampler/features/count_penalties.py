@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trt_sampler.features.feature import FLOAT, LIST, Feature, Stage, Use
+from trt_sampler.features.feature import FLOAT, LIST, Feature, Stage
 
 
 class CountPenalties(Feature):
@@ -16,5 +16,5 @@ class CountPenalties(Feature):
     )
     from_columns = True
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use((header.count_repetition, header.count_frequency, header.count_presence) != (1, 0, 0))
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return (header.count_repetition, header.count_frequency, header.count_presence) != (1, 0, 0)

@@ -3,9 +3,9 @@
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
@@ -36,12 +36,10 @@ class Stage(IntEnum):
     RESULTS = 7
 
 
-class Use(Enum):
-    """What some values of a feature's parameters amount to. `Use(True)` is ON, and `Use(False)` OFF."""
+class Use:
+    """What some values of a feature's parameters amount to. Not an enum, whose members are slow to reach."""
 
-    OFF = 0
-    ON = 1
-    GREEDY = 2
+    OFF, ON, GREEDY = False, True, 2
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,8 @@ class Setting:
     with_beams: tuple[Any, ...] | None = None
 
 
-class Need(NamedTuple):
-    """How much of a limit in `Args` one setting takes. The needs of all settings add up."""
-
-    limit: str
-    setting: str
-    amount: int
+Need = tuple[str, str, int]
+"""A limit in `Args`, a setting, and how much of the limit it takes. The needs of all settings add up."""
 
 
 class Feature:
@@ -113,7 +107,7 @@ class Feature:
         """How many of the latest tokens it reads when it is on. A beam takes over only so many from its parent."""
         return record.header.max_length if self.stage in (Stage.PENALTY, Stage.BAN) else 0
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
+    def settle(self, header: Any, vocab_size: int) -> int:
         """What the unchecked parameters that came from columns amount to."""
         raise NotImplementedError
 
@@ -127,8 +121,8 @@ class Warper(Feature):
     off: ClassVar[float]
     from_columns = True
 
-    def use(self, value: float, vocab_size: int) -> Use:
-        """`value` is as the device holds it, and may be a NaN."""
+    def use(self, value: float, vocab_size: int) -> int:
+        """`value` may be a NaN. Rounding it must not change the answer."""
         raise NotImplementedError
 
     def rounded(self, value: float) -> float:
@@ -137,12 +131,11 @@ class Warper(Feature):
 
     def encode(self, params: Params, record: Record) -> bool:
         value = getattr(params, self.name)
-        value = self.off if value is None or not record.draws else self.rounded(value)
-        is_on = self.use(value, record.args.vocab_size) is Use.ON
-        setattr(record.header, self.name, value if is_on else self.off)
+        is_on = value is not None and record.draws and self.use(value, record.args.vocab_size) == Use.ON
+        setattr(record.header, self.name, self.rounded(value) if is_on else self.off)
         return is_on
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
+    def settle(self, header: Any, vocab_size: int) -> int:
         return self.use(getattr(header, self.name), vocab_size)
 
 
@@ -158,5 +151,4 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def word_tokens(name: str, words: Iterable[int | Sequence[int]]) -> Need:
     """Stop words and bad words share a limit on the tokens of those that have several."""
-    lengths = (len(as_ids(word)) for word in words)
-    return Need("max_word_tokens", name, sum(length for length in lengths if length > 1))
+    return "max_word_tokens", name, sum([len(word) for word in words if not isinstance(word, int) and len(word) > 1])

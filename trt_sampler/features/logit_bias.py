@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-import numpy as np
-
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.features.feature import (
@@ -15,7 +13,6 @@ from trt_sampler.features.feature import (
     Params,
     Setting,
     Stage,
-    Use,
 )
 from trt_sampler.features.record import Record
 
@@ -48,7 +45,7 @@ class LogitBias(Feature):
     from_columns = True
 
     def needs(self, params: Params) -> Iterable[Need]:
-        return [Need("max_logit_bias", "logit_bias", len(params.logit_bias))] if params.logit_bias else ()
+        return [("max_logit_bias", "logit_bias", len(params.logit_bias))] if params.logit_bias else ()
 
     def room(self, args: Args) -> int:
         return 2 * args.max_logit_bias
@@ -61,9 +58,8 @@ class LogitBias(Feature):
             return False
         record.header.num_biases = len(params.logit_bias)
         record.header.bias_ids = record.append_ids("logit_bias", list(params.logit_bias))
-        with np.errstate(over="ignore"):  # a bias below the fp32 range is a ban
-            record.header.biases = record.append(list(params.logit_bias.values()), np.float32)
+        record.header.biases = record.append(params.logit_bias.values(), "f")  # one below the fp32 range is a ban
         return True
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.num_biases > 0)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.num_biases > 0

@@ -13,8 +13,8 @@ class MinP(Warper):
     off = 0.0
     suits_shards = True
 
-    def use(self, value: float, vocab_size: int) -> Use:
-        return Use(value > 0) if value < 1 else Use.GREEDY
+    def use(self, value: float, vocab_size: int) -> int:
+        return value > 0 if value < 1 else Use.GREEDY
 
     def rounded(self, value: float) -> float:
         return within_fraction(value, fp32(value))

@@ -13,7 +13,6 @@ from trt_sampler.features.feature import (
     Params,
     Setting,
     Stage,
-    Use,
     as_ids,
 )
 from trt_sampler.features.record import Record
@@ -41,7 +40,7 @@ class MinTokens(Feature):
 
     def needs(self, params: Params) -> Iterable[Need]:
         ids = params.min_tokens_banned_ids
-        return () if ids is None else [Need("max_stop_words", "min_tokens_banned_ids", len(as_ids(ids)))]
+        return () if ids is None else [("max_stop_words", "min_tokens_banned_ids", len(as_ids(ids)))]
 
     def extra_edits(self, args: Args) -> int:
         return args.max_stop_words
@@ -58,5 +57,5 @@ class MinTokens(Feature):
     def lookback(self, params: Params, record: Record) -> int:
         return 0  # the stops have their own
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.num_early_ids > 0)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.num_early_ids > 0

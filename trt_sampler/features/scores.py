@@ -14,7 +14,6 @@ from trt_sampler.features.feature import (
     Params,
     Setting,
     Stage,
-    Use,
 )
 from trt_sampler.features.record import Record
 from trt_sampler.layout import Score
@@ -46,9 +45,9 @@ class Scores(Feature):
         needs = []
         if params.logprobs or params.prompt_logprobs:
             count, name = max((params.logprobs or 0, "logprobs"), (params.prompt_logprobs or 0, "prompt_logprobs"))
-            needs.append(Need("max_logprobs", name, count))
+            needs.append(("max_logprobs", name, count))
         if params.logprob_token_ids:
-            needs.append(Need("max_logprob_token_ids", "logprob_token_ids", len(params.logprob_token_ids)))
+            needs.append(("max_logprob_token_ids", "logprob_token_ids", len(params.logprob_token_ids)))
         return needs
 
     def room(self, args: Args) -> int:
@@ -69,5 +68,5 @@ class Scores(Feature):
         )
         return True
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.score_flags != 0)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.score_flags != 0

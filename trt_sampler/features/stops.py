@@ -41,9 +41,9 @@ class Stops(Feature):
     )
 
     def needs(self, params: Params) -> Iterable[Need]:
-        needs = [] if params.end_id is None else [Need("max_stop_words", "end_id", len(params.end_ids))]
+        needs = [] if params.end_id is None else [("max_stop_words", "end_id", len(params.end_ids))]
         if words := params.stop_token_ids:
-            needs += Need("max_stop_words", "stop_token_ids", len(words)), word_tokens("stop_token_ids", words)
+            needs += ("max_stop_words", "stop_token_ids", len(words)), word_tokens("stop_token_ids", words)
         return needs
 
     def room(self, args: Args) -> int:

@@ -28,12 +28,14 @@ class Temperature(Warper):
     off = 1.0
     routable = True
 
-    def use(self, value: float, vocab_size: int) -> Use:
-        return Use.ON if value >= _COLDEST else Use.GREEDY
+    def use(self, value: float, vocab_size: int) -> int:
+        return Use.ON if fp32(value) >= _COLDEST else Use.GREEDY
 
     def encode(self, params: Params, record: Record) -> bool:
-        return record.draws and super().encode(params, record)  # otherwise the parameter stays 0
+        if record.draws:  # otherwise the parameter stays 0
+            record.header.temperature = params.temperature or self.off
+        return record.draws
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
+    def settle(self, header: Any, vocab_size: int) -> int:
         header.temperature = min(header.temperature, MAX_TEMPERATURE)
         return super().settle(header, vocab_size)

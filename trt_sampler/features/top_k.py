@@ -28,8 +28,8 @@ class TopK(Warper):
     off = 0
     routable = suits_shards = True
 
-    def use(self, value: float, vocab_size: int) -> Use:
-        return Use.GREEDY if value == 1 else Use(top_k_or_off(int(value), vocab_size) > 0)
+    def use(self, value: float, vocab_size: int) -> int:
+        return Use.GREEDY if value == 1 else (top_k_or_off(int(value), vocab_size) > 0)
 
     def rounded(self, value: float) -> float:
         return min(value, checks.INT32_MAX)

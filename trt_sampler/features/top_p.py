@@ -14,8 +14,8 @@ class TopP(Warper):
     off = 1.0
     routable = suits_shards = True
 
-    def use(self, value: float, vocab_size: int) -> Use:
-        return Use(value < 1) if value > 0 else Use.GREEDY
+    def use(self, value: float, vocab_size: int) -> int:
+        return value < 1 if value > 0 else Use.GREEDY
 
     def rounded(self, value: float) -> float:
         return round_down(value)

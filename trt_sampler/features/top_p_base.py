@@ -10,7 +10,6 @@ from trt_sampler.features.feature import (
     Params,
     Setting,
     Stage,
-    Use,
 )
 from trt_sampler.features.record import Record
 from trt_sampler.features.top_p import decays
@@ -39,5 +38,5 @@ class TopPBase(Feature):
         record.header.top_p_base = BASES[params.top_p_base]
         return record.header.top_p < 1 or decays(params, record)
 
-    def settle(self, header: Any, vocab_size: int) -> Use:
-        return Use(header.top_p_base != MassBase.FILTERED and header.top_p < 1)
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.top_p_base != MassBase.FILTERED and header.top_p < 1

@@ -42,7 +42,7 @@ class TopPDecay(Feature):
 
     def needs(self, params: Params) -> Iterable[Need]:
         ids = params.top_p_reset_ids
-        return () if ids is None else [Need("max_stop_words", "top_p_reset_ids", len(as_ids(ids)))]
+        return () if ids is None else [("max_stop_words", "top_p_reset_ids", len(as_ids(ids)))]
 
     def encode(self, params: Params, record: Record) -> bool:
         if params.top_p_reset_ids is not None:

@@ -42,12 +42,14 @@ class Batch:
         self.token_lists = [sequence.tokens for sequence in sequences]
         self.slots = upload(self.host_slots, device)
 
-        needs = {admission.score_needs for admission in admissions} - {None}
+        kinds = {admission.score_needs for admission in admissions}
+        needs = [kind for kind in kinds if kind is not None]
         self.wants_scores = bool(needs)
-        self.num_top, self.num_named, self.wants_kept = (max((n[i] for n in needs if n), default=0) for i in range(3))
+        self.num_top, self.num_named, self.wants_kept = map(max, zip((0, 0, 0), *needs, strict=True))
         if needs:
             self.score_lists = [sequence.score_rows for sequence in sequences]
-            self.scored = np.frombuffer(bytes([sequence.is_scored for sequence in sequences]), bool)
+            scored = [sequence.is_scored for sequence in sequences] if None in kinds else b"\1" * len(sequences)
+            self.scored = np.frombuffer(bytes(scored), bool)
         if self.wants_kept:
             self.kept_lists = [sequence.kept_rows for sequence in sequences]
             self.keeps = np.frombuffer(bytes([sequence.params.return_kept_ids for sequence in sequences]), bool)

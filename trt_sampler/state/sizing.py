@@ -5,28 +5,29 @@ from collections.abc import Iterable
 from trt_sampler.args import Args, largest
 from trt_sampler.common import checks
 from trt_sampler.features import FEATURES
-from trt_sampler.features.feature import Need
+from trt_sampler.features.feature import Feature, Need
 from trt_sampler.params import SamplingParams
 
+_WITH_LISTS = [feature for feature in FEATURES if type(feature).needs is not Feature.needs]
 
-def _needs_by_limit(params: SamplingParams) -> dict[str, list[Need]]:
-    by_limit: dict[str, list[Need]] = {}
-    for feature in FEATURES:
-        for need in feature.needs(params):
-            by_limit.setdefault(need.limit, []).append(need)
-    return by_limit
+
+def _needs(params: SamplingParams) -> list[Need]:
+    return [need for feature in _WITH_LISTS for need in feature.needs(params)]
 
 
 def list_needs(params: SamplingParams) -> dict[str, int]:
     """The least that each limit on a list must be for `add_request` to take these settings. Others may be 0."""
-    return {limit: sum(need.amount for need in needs) for limit, needs in _needs_by_limit(params).items()}
+    totals: dict[str, int] = {}
+    for limit, _, amount in _needs(params):
+        totals[limit] = totals.get(limit, 0) + amount
+    return totals
 
 
 def check_limits(params: SamplingParams, args: Args) -> None:
-    for limit, needs in _needs_by_limit(params).items():
-        total = sum([need.amount for need in needs])
+    for limit, total in list_needs(params).items():
         if total > getattr(args, limit):
-            first, *others = (need.setting for need in sorted(needs, key=lambda need: -need.amount) if need.amount)
+            shares = {setting: amount for each, setting, amount in _needs(params) if each == limit and amount}
+            first, *others = sorted(shares, key=shares.__getitem__, reverse=True)
             name = f"{first}, with {' and '.join(others)}," if others else first
             checks.within_limit(name, total, limit, getattr(args, limit))
 

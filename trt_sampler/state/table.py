@@ -10,7 +10,7 @@ import torch
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
-from trt_sampler.common.transfer import snapshot, staging, upload
+from trt_sampler.common.transfer import int_staging, snapshot, upload
 from trt_sampler.features import FEATURES, FIELD_TYPES, HEADER_INTS, Flag, Header
 from trt_sampler.features.feature import FLOAT
 from trt_sampler.features.record import Record
@@ -151,16 +151,16 @@ class SlotTable:
 
     def _write(self, slots: tuple[int, ...], record: Record, progress: Progress) -> None:
         header = record.header
-        host = staging((len(slots), record.size + max(map(len, progress.outputs))), self._device)
-        rows = host.numpy()
-        for sample, (row, output) in enumerate(zip(rows, progress.outputs, strict=True)):
+        used = record.size
+        host, rows = int_staging((len(slots), used + max(map(len, progress.outputs))), self._device)
+        for sample, output in enumerate(progress.outputs):
             header.sample = sample
             header.length = header.prompt_length + len(output)
             header.finish = progress.finishes[sample] if progress.finishes else 0
             header.cumulative = progress.cumulatives[sample] if progress.cumulatives else 0.0
-            record.write(row[: record.size])
+            record.write(rows[sample, :used])
             if output:
-                row[record.size : record.size + len(output)] = output
+                rows[sample, used : used + len(output)] = output
         if progress.hypotheses:
             rows[0, header.hypotheses // 4 :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
 

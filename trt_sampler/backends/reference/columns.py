@@ -20,7 +20,7 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int) -> Slot:
 
     # The flags come in as the features that have columns, and go out as those that are switched on.
     uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & header.flags}
-    header.flags = sum(flag for flag, use in uses.items() if use is Use.ON)
+    header.flags = sum(flag for flag, use in uses.items() if use == Use.ON)
     if Use.GREEDY in uses.values():
         header.flags &= ~(Flag.TEMPERATURE | Flag.FILTERS)
     return Slot(header)

@@ -94,7 +94,7 @@ def _write_scores(node: Node, token: int, out: EngineOutputs) -> None:
     header, vocab_size = node.slot.header, len(node.raw)
     flags = header.score_flags
     # A row that is greedy by its temperature is reported as one that no filter has touched.
-    is_cold = WARPERS["temperature"].use(header.temperature, vocab_size) is Use.GREEDY
+    is_cold = WARPERS["temperature"].use(header.temperature, vocab_size) == Use.GREEDY
     kept = keep_all(node.adjusted, 1.0) if is_cold and flags & (Score.PROCESSED | Score.KEPT_IDS) else node.kept
     if flags & Score.KEPT_IDS:
         _write_kept(kept, node.place, vocab_size, out)

@@ -7,6 +7,7 @@ cannot do, vLLM's own code does around it, and the token is still drawn here.
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
@@ -21,7 +22,7 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler as stock_rejection
 
 from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
-from trt_sampler.engine import ChainDrafts, EngineSampler
+from trt_sampler.engine import Binding, ChainDrafts, EngineSampler
 from trt_sampler.integrations.plug_in import VLLM, FailureLog
 from trt_sampler.integrations.vllm import state
 
@@ -41,6 +42,8 @@ _LAYOUT = (
     "expanded_local_pos",
     "seq_lens_upper_bound_np",
 )
+# What a batch's requests use, their binding, the sizes of their logprobs, and the step's arguments that follow.
+_Plan = tuple[int, Binding, tuple[int, int] | None, dict[str, Any]]
 
 # What this file relies on.
 SAMPLER_MEMBERS = (
@@ -91,7 +94,7 @@ class Sampler(stock.Sampler):
         )
         self._state = state.BoundState(self, self.engine)
         self._state.binding(state.ALL_GROUPS)  # a tensor of the wrong kind fails now, and not on a request
-        self._failures = FailureLog(self.engine, logger)
+        self._failures, self._planned_for = FailureLog(self.engine, logger), b""
         self.logits_processors = [
             *self.logits_processors[: len(_BUILT_IN)],
             *([_Custom(custom, self._state)] if custom else []),
@@ -102,19 +105,14 @@ class Sampler(stock.Sampler):
 
     def step(self, logits: Tensor, batch: Any, drafts: ChainDrafts | None, counts_on_device: bool) -> SamplerOutput:
         """`counts_on_device` says that only the device knows how many rows each request has."""
-        uses = self._state.uses(batch.idx_mapping_np)
-        options: dict[str, Any] = {}
-        dims = self.get_logprobs_dims(batch.idx_mapping_np) if uses & (state.LOGPROBS | state.NAMED_IDS) else None
-        if dims is not None and dims[0] <= MAX_SORTED and not uses & state.TRACE:
-            options["logprobs"], options["named_logprobs"] = min(dims[0], self.engine.vocab_size), dims[1]
-        if self.return_sampling_mask:
-            options["max_kept_ids"] = min(int(self.sampling_states.top_k.np[batch.idx_mapping_np].max()), MAX_SORTED)
+        slots = batch.idx_mapping_np.tobytes()
+        if self._state.refresh() or slots != self._planned_for:
+            self._plan, self._planned_for = self._make_plan(batch.idx_mapping_np), slots
+        uses, binding, dims, options = self._plan
         if uses & state.ENGINE_EDITS:
-            options["processed_logits"], options["processed_rows"] = self._edit(logits, batch)
+            options = options | self._edit(logits, batch)
         lengths = batch.seq_lens if batch.seq_lens.shape[0] == batch.num_reqs else batch.seq_lens[: batch.num_reqs]
-        out = self.engine.step(
-            self._state.binding(uses), logits, lengths=lengths, slots=batch.idx_mapping, drafts=drafts, **options
-        )
+        out = self.engine.step(binding, logits, lengths=lengths, slots=batch.idx_mapping, drafts=drafts, **options)
         self._failures.poll()
 
         result = SamplerOutput(
@@ -139,6 +137,16 @@ class Sampler(stock.Sampler):
             )
         return result
 
+    def _make_plan(self, slots: np.ndarray) -> _Plan:
+        uses = int(np.bitwise_or.reduce(self._state.by_slot[slots]))
+        dims = self.get_logprobs_dims(slots) if uses & (state.LOGPROBS | state.NAMED_IDS) else None
+        options = {}
+        if dims is not None and dims[0] <= MAX_SORTED and not uses & state.TRACE:
+            options["logprobs"], options["named_logprobs"] = min(dims[0], self.engine.vocab_size), dims[1]
+        if self.return_sampling_mask:
+            options["max_kept_ids"] = min(int(self.sampling_states.top_k.np[slots].max()), MAX_SORTED)
+        return uses, self._state.binding(uses), dims, options
+
     def _layout(self, batch: Any) -> dict[str, Any]:
         """The batch as vLLM's logits processors take it."""
         indices = (batch.logits_indices, batch.expanded_idx_mapping, batch.expanded_local_pos)
@@ -148,7 +156,7 @@ class Sampler(stock.Sampler):
         own = {"input_ids": input_ids, "pos": pos, "seq_lens_upper_bound_np": batch.seq_lens_cpu_upper_bound.numpy()}
         return {name: own[name] if name in own else getattr(batch, name) for name in _LAYOUT}
 
-    def _edit(self, logits: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+    def _edit(self, logits: Tensor, batch: Any) -> dict[str, Tensor]:
         """vLLM's edits, which only the requests that need them take. The others' tokens must not depend on these."""
         context = LogitsContext(**self._layout(batch))
         edited = logits[:, : self.engine.vocab_size].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -157,7 +165,7 @@ class Sampler(stock.Sampler):
         self.thinking_budget_state.apply(edited, context)
         takes = upload(self._state.by_slot & state.ENGINE_EDITS, logits.device, torch.bool)[batch.expanded_idx_mapping]
         rows = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
-        return edited.float().contiguous(), rows.where(takes, -1)
+        return {"processed_logits": edited.float().contiguous(), "processed_rows": rows.where(takes, -1)}
 
     def _replay(self, result: SamplerOutput, batch: Any, has_drafts: bool) -> None:
         traces, tokens = self.trace_replay_state, result.sampled_token_ids

@@ -1,14 +1,15 @@
 """The tensors that vLLM's sampler keeps for each slot, bound to an `EngineSampler`.
 
-Most of them lie in host memory, where each costs every row a read over the bus. So a step binds only the groups that
-its batch uses. vLLM moves them to other buffers whenever it admits a request, and cycles through a few such buffers.
+Those with one value a slot lie in host memory, where each would cost every block of a launch a read over the bus. They
+change only when vLLM admits a request, so the first step after that copies them to the device, in one launch.
 """
 
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from trt_sampler.engine import Binding, EngineSampler, EngineState
 
@@ -70,41 +71,25 @@ MEMBERS = (*_ALWAYS.values(), *(path for group in _GROUPS.values() for path in g
 class BoundState:
     """sampler: vLLM's, with `logit_bias_state` and `bad_words_state` as attributes.
     custom:  by slot, whether a custom logits processor edits the request's rows.
+    by_slot: what each slot's request uses, as of the last `refresh`.
     """
 
     def __init__(self, sampler: Any, engine: EngineSampler) -> None:
         self._sampler, self._engine = sampler, engine
         self.custom = np.zeros(engine.max_slots, bool)
+        self.by_slot = np.zeros(engine.max_slots, np.uint8)
         self._read_used = attrgetter(*_USED_WHERE.values())
         self._seen: tuple[Any, Any] = (None, None)
-        self._current: dict[int, Binding] = {}
-        self._by_addresses: dict[tuple[int, ...], Binding] = {}
-        self.by_slot = np.zeros(engine.max_slots, np.uint8)
+        self._mirrors: dict[int, _Mirror] = {}
+        self._current: set[int] = set()
 
-    def uses(self, slots: np.ndarray) -> int:
-        """All that the requests in these slots use."""
+    def refresh(self) -> bool:
+        """Returns whether vLLM has admitted a request since the last call. It then moves these two tensors."""
         sampler = self._sampler
         temperature, prefill = sampler.sampling_states.temperature.gpu, sampler.req_states.prefill_len.gpu
-        if temperature is not self._seen[0] or prefill is not self._seen[1]:
-            self._seen = temperature, prefill
-            self._after_admission()
-        return int(np.bitwise_or.reduce(self.by_slot[slots]))
-
-    def binding(self, uses: int) -> Binding:
-        """To be called after `uses`."""
-        groups = uses & ALL_GROUPS
-        if (binding := self._current.get(groups)) is None:
-            names, read = _fields(groups)
-            tensors = read(self._sampler)
-            addresses = (groups, *[tensor.data_ptr() for tensor in tensors])
-            if (binding := self._by_addresses.get(addresses)) is None:
-                state = EngineState(**dict(zip(names, tensors, strict=True)))
-                binding = self._by_addresses[addresses] = self._engine.bind(state)
-            self._current[groups] = binding
-        return binding
-
-    def _after_admission(self) -> None:
-        sampler = self._sampler
+        if temperature is self._seen[0] and prefill is self._seen[1]:
+            return False
+        self._seen, self._current = (temperature, prefill), set()
         budgets, traces = sampler.thinking_budget_state, sampler.trace_replay_state
         columns = list(self._read_used(sampler))  # in the order of their bits
         columns.append(sampler.sampling_states.num_logprobs >= 0)
@@ -112,10 +97,39 @@ class BoundState:
         if traces is not None:
             columns.append(traces.trace_len.np)
         self.by_slot = np.packbits(np.array(columns, bool), axis=0, bitorder="little")[0]
-        self._current = {}
+        return True
+
+    def binding(self, uses: int) -> Binding:
+        """It holds only the groups that are used, and is good until `refresh` finds a change."""
+        groups = uses & ALL_GROUPS
+        if groups not in self._mirrors:
+            self._mirrors[groups] = _Mirror(self._sampler, self._engine, groups)
+        if groups not in self._current:
+            self._mirrors[groups].copy()
+            self._current.add(groups)
+        return self._mirrors[groups].binding
 
 
-@cache
-def _fields(groups: int) -> tuple[tuple[str, ...], "attrgetter[Any]"]:
-    paths = _ALWAYS | {name: path for bit, group in _GROUPS.items() if groups & bit for name, path in group.items()}
-    return tuple(paths), attrgetter(*paths.values())
+class _Mirror:
+    """Binds the tables of some groups, which never move, and a copy of their values by slot."""
+
+    def __init__(self, sampler: Any, engine: EngineSampler, groups: int) -> None:
+        paths = _ALWAYS | {name: at for bit, group in _GROUPS.items() if groups & bit for name, at in group.items()}
+        tensors = {name: attrgetter(path)(sampler) for name, path in paths.items()}
+        # The widest come first, so that each is aligned.
+        names = sorted((name for name in tensors if tensors[name].dim() == 1), key=lambda name: -tensors[name].itemsize)
+        self._sampler, self._read = sampler, attrgetter(*(paths[name] for name in names))
+        self._sources: dict[tuple[int, ...], list[Tensor]] = {}  # vLLM cycles through a few buffers
+        sizes = [tensors[name].nbytes // 4 for name in names]
+        with torch.inference_mode(False):
+            self._copy = torch.empty(sum(sizes), dtype=torch.int32, device=engine.device)
+            for name, part in zip(names, self._copy.split(sizes), strict=True):
+                tensors[name] = part.view(tensors[name].dtype)
+        self.binding = engine.bind(EngineState(**tensors))
+
+    def copy(self) -> None:
+        tensors = self._read(self._sampler)
+        addresses = tuple(map(Tensor.data_ptr, tensors))
+        if addresses not in self._sources:
+            self._sources[addresses] = [tensor.view(torch.int32) for tensor in tensors]
+        torch.cat(self._sources[addresses], out=self._copy)
