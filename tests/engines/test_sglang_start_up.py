@@ -99,6 +99,7 @@ def test_a_missing_member_is_named(start, monkeypatch, owner, name, message):
 
 def test_a_missing_field_is_named(start, monkeypatch):
     monkeypatch.delitem(LogitsProcessorOutput.__dataclass_fields__, "sampling_mask_output")
+    monkeypatch.delattr(LogitsProcessorOutput, "sampling_mask_output")  # its default
     with pytest.raises(UnsupportedEngine, match="LogitsProcessorOutput has no sampling_mask_output"):
         start()
 
