@@ -232,6 +232,8 @@ def test_a_wrong_state_is_refused_by_name(state, message):
         ({"logits": torch.zeros(2, 4)}, "vocab_size=5 columns"),
         ({"slots": torch.zeros(2)}, "slots must have dtype"),
         ({"logprobs": 6}, r"logprobs must be in \[0, 5\]"),
+        ({"slots": [0, 1]}, "slots must be a tensor"),
+        ({"drafts": ChainDrafts(first_rows=ints(3), input_ids=ints(2)), "flat": True}, "cannot give flat tokens"),
         ({"max_kept_ids": 0}, "max_kept_ids must be in"),
         ({"processed_rows": ints(2)}, "processed_logits must be a tensor"),
         ({"drafts": ChainDrafts(first_rows=ints(2), input_ids=ints(2))}, r"first_rows must have shape \[3\]"),
@@ -248,6 +250,31 @@ def test_a_wrong_step_is_refused_by_name(arguments, message):
         sampler.step(
             sampler.bind(EngineState(top_k=ints(2))), **{"logits": torch.zeros(2, 5), "lengths": ints(2), **arguments}
         )
+
+
+def test_a_long_run_of_like_steps_follows_its_tensors_and_never_reuses_an_output(device):
+    sampler = engine(device)
+    binding, lengths = sampler.bind(EngineState(temperature=ints(3).float().to(device))), ints(3).to(device)
+    inputs = [torch.eye(5, device=device)[[step % 5] * 3] for step in range(100)]
+    with torch.inference_mode():
+        outputs = [sampler.step(binding, logits, lengths=lengths, logprobs=1, flat=True) for logits in inputs[:-1]]
+    outputs.append(sampler.step(binding, inputs[-1], lengths=lengths, logprobs=1, flat=True))
+    assert [out.tokens.tolist() for out in outputs] == [[step % 5] * 3 for step in range(100)]
+    assert [out.logprob_ids[0].tolist() for out in outputs] == [[step % 5] * 2 for step in range(100)]
+    assert all(out.counts.data_ptr() % 16 == 0 and out.logprobs.is_contiguous() for out in outputs)
+    assert outputs[-1].tokens.add_(1).tolist() == [5] * 3
+
+
+def test_a_step_that_differs_from_those_before_is_checked_again(device):
+    sampler, lengths = engine(device), ints(2).to(device)
+    binding, logits = sampler.bind(EngineState(top_k=1 + lengths)), torch.eye(5, device=device)
+    for same_values in (logits[1:3], logits[1:3].half(), logits.T[1:3], logits.repeat(1, 2)[1:3]):
+        for _ in range(2):
+            assert sampler.step(binding, same_values, lengths=lengths).tokens.tolist() == [[1], [2]]
+    with pytest.raises(ValueError, match="logits must have dtype"):
+        sampler.step(binding, logits[1:3].int(), lengths=lengths)
+    with pytest.raises(ValueError, match="2 entries, and the state and max_slots allow 1"):
+        sampler.step(sampler.bind(EngineState(top_k=lengths[:1])), logits[1:3], lengths=lengths)
 
 
 def test_it_does_not_start_without_flashinfer(mocker):

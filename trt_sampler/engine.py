@@ -4,9 +4,9 @@ The vLLM and SGLang plug-ins stand on it, and docs/own-state.md shows how anothe
 """
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from trt_sampler import sampling_utils
 from trt_sampler.args import Args, largest
 from trt_sampler.backends import BackendConfig, make_backend, resolve_device
+from trt_sampler.backends.protocol import Serve
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
 from trt_sampler.features.scores import MODES
@@ -21,6 +22,7 @@ from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
 from trt_sampler.step.checks import check_bitmask, check_logits, check_processed
+from trt_sampler.step.engine_outputs import Shapes, allocate, output_shapes
 from trt_sampler.step.engine_state import EngineState, bind_columns
 from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
 
@@ -28,6 +30,8 @@ __all__ = ["Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineSt
 
 _MODES = {**MODES, "raw_logits": int(Score.LOGITS), "processed_logits": int(Score.PROCESSED | Score.LOGITS)}
 _INDEX_DTYPES = (torch.int32, torch.int64)
+_SAMPLE_IS_SLOT = columns.slot_number("sample")
+_MOST_FORMS = 4096
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,19 @@ class Binding:
     state: EngineState
     num_slots: int
     columns: columns.Columns
+
+
+@dataclass(slots=True)
+class _Prepared:
+    """All that follows from a step's form: its options, its stream, and its tensors' shapes, strides and dtypes."""
+
+    launch: Serve
+    shapes: Shapes
+    score_columns: columns.Columns
+    length_column: Callable[[int], columns.Columns]
+    copies_logits: bool
+    least_slots: int
+    most_slots: int
 
 
 class EngineSampler:
@@ -92,6 +109,10 @@ class EngineSampler:
             on_gpu = self.device.type == "cuda"
             self._failures = torch.zeros(1 + max(RowError), dtype=torch.int32, device="cpu", pin_memory=on_gpu)
         self._failure_counts = self._failures.numpy().data
+        self._prepared: dict[Any, _Prepared] = {}
+        self._latest: _Prepared | None = None
+        self._repeats = 0  # steps in a row that have had its form
+        self._spare: list[EngineOutputs] = []
 
     def __del__(self) -> None:
         if hasattr(self, "_failures"):
@@ -127,6 +148,7 @@ class EngineSampler:
         bitmask: Tensor | None = None,
         processed_logits: Tensor | None = None,
         processed_rows: Tensor | None = None,
+        flat: bool = False,
     ) -> EngineOutputs:
         """One launch (two for block verification) on the current stream. It never waits, and writes to no input.
 
@@ -140,55 +162,104 @@ class EngineSampler:
         max_kept_ids:   report each kept set, as ids if it has at most this many.
         bitmask, processed_logits, processed_rows: as in `StepInputs`. A processed row has had all of its bias,
                         penalties and bans, so those of the state are not applied to it.
+        flat:           for a step without drafts, give the tokens as [B].
 
         A bad row (NaN, +inf, or nothing left to draw) emits token 0, and is counted in `failures`.
         Raises ValueError before the launch on a wrong shape, dtype or device.
         """
-        device, vocab_size = self.device, self.vocab_size
+        tensors: tuple[Any, ...] = logits, lengths, positions, slots, bitmask, processed_logits, processed_rows
+        stream, is_captured = self._backend.current_stream()
+        form: Any
+        try:
+            if drafts is not None:
+                tensors += drafts.first_rows, drafts.input_ids, drafts.input_indices, drafts.logits
+            layouts = [
+                None if each is None else (each.shape, each.stride(), each.dtype, each.device) for each in tensors
+            ]
+            form = (stream, is_captured, logprobs, named_logprobs, max_kept_ids, flat, *layouts)
+            prepared = self._prepared.get(form)
+        except (AttributeError, TypeError):  # the checks say what is wrong
+            form = prepared = None
+        inputs = EngineInputs(
+            logits, b"", slots, 0, lengths is None, drafts, bitmask, processed_logits, processed_rows, self._failures
+        )
+        if prepared is None:
+            prepared = self._prepare(inputs, lengths, positions, logprobs, named_logprobs, max_kept_ids, flat)
+            if len(self._prepared) == _MOST_FORMS:
+                self._prepared.clear()
+            self._prepared[form] = prepared
+
+        if prepared.least_slots > binding.num_slots:
+            raise ValueError(
+                f"the step has {prepared.least_slots} entries, and the state and max_slots allow {binding.num_slots}"
+            )
+        if prepared.copies_logits:
+            inputs.logits = logits.contiguous()
+        inputs.num_slots = min(binding.num_slots, prepared.most_slots)
+        counts = tensors[1 if positions is None else 2]
+        inputs.columns = binding.columns + prepared.length_column(counts.data_ptr()) + prepared.score_columns
+        if binding.state.seeds is None:
+            if is_captured:
+                raise ValueError("a graph would repeat its noise: give the state `seeds`")
+            self._seed += 1
+            inputs.columns += columns.constant("seed", self._seed) + _SAMPLE_IS_SLOT
+
+        # The longer a form has lasted, the more steps' outputs are allocated at once. A graph's must be its own.
+        if prepared is not self._latest:
+            self._latest, self._repeats, self._spare = prepared, 0, []
+        self._repeats += not is_captured
+        if not self._spare:
+            self._spare = allocate(prepared.shapes, self.device, self._repeats if self._repeats > 3 else 1)
+        out = self._spare.pop()
+        prepared.launch(inputs, out)
+        return out
+
+    def _prepare(
+        self,
+        inputs: EngineInputs,
+        lengths: Tensor | None,
+        positions: Tensor | None,
+        logprobs: int | None,
+        named_logprobs: int,
+        max_kept_ids: int | None,
+        flat: bool,
+    ) -> _Prepared:
+        """Checks a step of a form that is new."""
+        device, vocab_size, drafts = self.device, self.vocab_size, inputs.drafts
         if (lengths is None) == (positions is None):
             raise ValueError("give either lengths or positions")
-        counts = positions if lengths is None else lengths
+        name, counts = ("positions", positions) if lengths is None else ("lengths", lengths)
         assert counts is not None
-        checks.tensor(
-            "positions" if lengths is None else "lengths", counts, (None,), device, _INDEX_DTYPES, contiguous=False
-        )
-        size = counts.shape[0]
-        logits = check_logits(logits, size if drafts is None else None, vocab_size, device)
-        rows = logits.shape[0]
-        if slots is not None:
-            checks.tensor("slots", slots, (size,), device, _INDEX_DTYPES)
-        elif size > binding.num_slots:
-            raise ValueError(f"the step has {size} entries, and the state and max_slots allow {binding.num_slots}")
-        num_slots = (
-            binding.num_slots if drafts is None else min(binding.num_slots, self._check_drafts(drafts, size, rows))
-        )
-        if bitmask is not None:
-            check_bitmask(bitmask, rows, vocab_size, device)
-        check_processed(processed_logits, processed_rows, rows, vocab_size, device)
+        checks.tensor(name, counts, (None,), device, _INDEX_DTYPES, contiguous=False)
+        size, given = counts.shape[0], inputs.logits
+        inputs.logits = check_logits(given, size if drafts is None else None, vocab_size, device)
+        rows = given.shape[0]
+        if inputs.slots is not None:
+            checks.tensor("slots", inputs.slots, (size,), device, _INDEX_DTYPES)
+        most_slots = self.max_slots if drafts is None else self._check_drafts(drafts, size, rows)
+        if inputs.bitmask is not None:
+            check_bitmask(inputs.bitmask, rows, vocab_size, device)
+        check_processed(inputs.processed_logits, inputs.processed_rows, rows, vocab_size, device)
+        if flat and drafts is not None:
+            raise ValueError("a step with drafts cannot give flat tokens")
 
-        settings = binding.columns + columns.values("length", counts, by_entry=True)
-        if binding.state.seeds is None:
-            settings += self._fresh_seed()
-        nodes, new = 1 if drafts is None else 1 + self.max_drafts, logits.new_empty
-        out = EngineOutputs(
-            new((size, nodes), dtype=torch.int64), new(size, dtype=torch.int32), new(size, dtype=torch.int32)
+        flags, num_top, width = 0, 0, None
+        if logprobs is not None or named_logprobs:
+            flags = self._logprob_flags
+            num_top = checks.integer("logprobs", logprobs or 0, 0, min(MAX_SORTED, vocab_size))
+            width = max(num_top, checks.integer("named_logprobs", named_logprobs))
+        if max_kept_ids is not None:
+            flags, max_kept_ids = flags | Score.KEPT_IDS, checks.integer("max_kept_ids", max_kept_ids, 1, MAX_SORTED)
+        nodes = 1 if drafts is None else 1 + self.max_drafts
+        return _Prepared(
+            self._backend.prepare_to_serve(inputs, size, nodes, width, max_kept_ids),
+            output_shapes(size, None if flat else nodes, rows, width, max_kept_ids, vocab_size),
+            columns.constant("score_flags", flags) + columns.constant("num_top", num_top) if flags else b"",
+            columns.values_by_entry("length", counts),
+            inputs.logits is not given,
+            size if inputs.slots is None else 0,
+            most_slots,
         )
-        if logprobs is not None or named_logprobs or max_kept_ids is not None:
-            settings += self._add_scores(out, rows, logprobs, named_logprobs, max_kept_ids)
-        inputs = EngineInputs(
-            logits,
-            settings,
-            slots,
-            num_slots,
-            lengths is None,
-            drafts,
-            bitmask,
-            processed_logits,
-            processed_rows,
-            self._failures,
-        )
-        self._backend.serve(inputs, out)
-        return out
 
     def _check_drafts(self, drafts: ChainDrafts, size: int, rows: int) -> int:
         """Returns how many slots they can serve."""
@@ -212,30 +283,3 @@ class EngineSampler:
                 f"got shape {list(drafts.logits.shape)} and strides {drafts.logits.stride()}"
             )
         return drafts.logits.shape[0]
-
-    def _fresh_seed(self) -> columns.Columns:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ValueError("a graph would repeat its noise: give the state `seeds`")
-        self._seed += 1
-        return columns.constant("seed", self._seed) + columns.slot_number("sample")
-
-    def _add_scores(
-        self, out: EngineOutputs, rows: int, logprobs: int | None, named: int, max_kept_ids: int | None
-    ) -> columns.Columns:
-        flags, num_top, new = 0, 0, out.tokens.new_empty
-        if logprobs is not None or named:
-            flags = self._logprob_flags
-            num_top = checks.integer("logprobs", logprobs or 0, 0, min(MAX_SORTED, self.vocab_size))
-            shape = (rows, 1 + max(num_top, checks.integer("named_logprobs", named)))
-            out.logprob_ids, out.logprobs, out.ranks = new(shape), new(shape, dtype=torch.float32), new(rows)
-        if max_kept_ids is not None:
-            flags |= Score.KEPT_IDS
-            places, width = out.tokens.numel(), checks.integer("max_kept_ids", max_kept_ids, 1, MAX_SORTED)
-            out.kept_counts, out.kept_ids = new(places, dtype=torch.int32), new((places, width), dtype=torch.int32)
-            out.kept_masks = new((places, (self.vocab_size + 7) // 8), dtype=torch.uint8)
-        return _score_columns(flags, num_top)
-
-
-@cache
-def _score_columns(flags: int, num_top: int) -> columns.Columns:
-    return columns.constant("score_flags", flags) + columns.constant("num_top", num_top)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from ctypes import addressof
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler.backends.library import DTYPES, load_extension
-from trt_sampler.backends.protocol import BackendConfig
+from trt_sampler.backends.protocol import BackendConfig, Serve
 from trt_sampler.common.transfer import upload
 from trt_sampler.layout import Acceptance, Mode
 from trt_sampler.state import SlotTable
@@ -17,9 +18,24 @@ from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns, constant, with_count
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
 
+# torch's public calls build objects, which takes 20 times as long. A build for the CPU has neither.
+_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)  # the public call builds an object, which takes 20 times as long
+# The field of a call that takes the address of each of an engine's tensors.
+_ENGINE_INPUTS = {
+    "logits_data": "logits",
+    "batch_slots": "slots",
+    "given_bitmask": "bitmask",
+    "given_processed": "processed_logits",
+    "given_processed_rows": "processed_rows",
+}
+_ENGINE_DRAFTS = {
+    "logits_first_rows": "drafts.first_rows",
+    "drafts_ids": "drafts.input_ids",
+    "engine_input_indices": "drafts.input_indices",
+    "drafts_rows": "drafts.logits",
+}
 
 
 class CudaMailbox:
@@ -35,7 +51,7 @@ class CudaMailbox:
         self._addresses = self._arrived.cuda_event, self._memory.data_ptr()
 
     def post(self, buffer: Tensor) -> None:
-        stream = current_stream(self._device)
+        stream = _raw_stream(self._device)
         error = self._post(self._device, stream, *self._addresses, buffer.data_ptr(), buffer.nbytes)
         self._is_due = True
         if error:
@@ -60,7 +76,7 @@ class CudaBackend:
         self._extension = load_extension()
         self._device, self._index = device, device.index
         self._verifies_blocks = config.acceptance is Acceptance.BLOCK
-        self._own_stream, self._used_other_streams = current_stream(device.index), False
+        self._own_stream, self._used_other_streams = _raw_stream(device.index), False
         self._base = base = self._extension.Call(
             host_device=device.index,
             table_vocab_size=config.vocab_size,
@@ -120,24 +136,48 @@ class CudaBackend:
             call.given_tokens = given.data_ptr()
         self._launch(call)
 
-    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
-        call, slots, drafts = self._call_for(Mode.ENGINE, inputs.logits), inputs.slots, inputs.drafts
-        call.batch_size, call.batch_nodes = out.tokens.shape
-        call.table_num_slots = inputs.num_slots
-        call.columns, call.engine_length_bias = with_count(inputs.columns), inputs.length_bias
-        if slots is not None:
-            call.batch_slots, call.engine_slots_are_wide = slots.data_ptr(), slots.dtype is torch.int64
+    def prepare_to_serve(
+        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
+    ) -> Serve:
+        call, drafts = self._call_for(Mode.ENGINE, inputs.logits), inputs.drafts
+        call.batch_size, call.batch_nodes, call.engine_length_bias = size, nodes, inputs.length_bias
+        call.engine_slots_are_wide = inputs.slots is not None and inputs.slots.dtype is torch.int64
+        call.engine_failures = inputs.failures.data_ptr()
         _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        sources, results = dict(_ENGINE_INPUTS), ["tokens", "counts", "rejected"]
         if drafts is not None:
-            call.logits_first_rows, call.drafts_count = drafts.first_rows.data_ptr(), call.batch_nodes - 1
-            call.drafts_ids, call.engine_num_inputs = drafts.input_ids.data_ptr(), drafts.input_ids.shape[0]
-            if drafts.input_indices is not None:
-                call.engine_input_indices = drafts.input_indices.data_ptr()
+            call.drafts_count, call.engine_num_inputs = nodes - 1, drafts.input_ids.shape[0]
+            sources |= _ENGINE_DRAFTS
             if drafts.logits is not None:
                 _bind_draft_rows(call, drafts.logits, are_logits=True)
-        call.engine_failures = inputs.failures.data_ptr()
-        _bind_engine_outputs(call, out)
-        self._launch(call, call.drafts_rows)
+        if num_logprobs is not None:
+            call.engine_logprobs_width = 1 + num_logprobs
+            results += "logprob_ids", "logprobs", "ranks"
+        if max_kept_ids is not None:
+            call.engine_kept_width = max_kept_ids
+            results += "kept_counts", "kept_ids", "kept_masks"
+
+        sources = {field: path for field, path in sources.items() if attrgetter(path)(inputs) is not None}
+        fields = [*sources, *(f"engine_{name}" for name in results)]
+        read_inputs, read_outputs = attrgetter(*sources.values(), "columns"), attrgetter(*results)
+        weighs_first = self._verifies_blocks and drafts is not None and drafts.logits is not None
+        launch, address = self._extension.launch, addressof(call)
+        self._bind_stream(call)
+
+        def serve(inputs: EngineInputs, out: EngineOutputs) -> None:
+            *tensors, columns = read_inputs(inputs)
+            for field, tensor in zip(fields, (*tensors, *read_outputs(out))):  # noqa: B905  a keyword is felt here
+                setattr(call, field, tensor.data_ptr())
+            call.columns, call.table_num_slots = with_count(columns), inputs.num_slots
+            if weighs_first:
+                self._launch(call, has_distributions=True)
+            elif error := launch(address):
+                raise self._failure(error)
+
+        return serve
+
+    def current_stream(self) -> tuple[int, bool]:
+        return _raw_stream(self._index), _is_capturing()
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:
         call = self._extension.Call.from_buffer_copy(self._base)
@@ -179,17 +219,25 @@ class CudaBackend:
     def _launch(self, call: Any, has_distributions: bool = False) -> None:
         if has_distributions and self._verifies_blocks:
             call.batch_weighs = True
-            self._invoke(self._extension.launch, call)
-            call.batch_weighs = False
+            try:
+                self._invoke(self._extension.launch, call)
+            finally:
+                call.batch_weighs = False
         self._invoke(self._extension.launch, call)
 
     def _invoke(self, function: Any, call: Any, *arguments: int) -> None:
-        call.host_stream = stream = current_stream(self._index)
+        self._bind_stream(call)
+        if error := function(addressof(call), *arguments):
+            raise self._failure(error)
+
+    def _bind_stream(self, call: Any) -> None:
+        call.host_stream = stream = _raw_stream(self._index)
         if stream != self._own_stream:
             self._used_other_streams = True
-        if error := function(addressof(call), *arguments):
-            name = torch.cuda.get_device_name(self._device)
-            raise RuntimeError(f"the CUDA extension failed on {name}: {self._extension.explain(error)}")
+
+    def _failure(self, error: int) -> RuntimeError:
+        name = torch.cuda.get_device_name(self._device)
+        return RuntimeError(f"the CUDA extension failed on {name}: {self._extension.explain(error)}")
 
     def _prove(self) -> None:
         logits = torch.zeros(1, self._base.table_vocab_size, dtype=torch.float32, device=self._device)
@@ -230,17 +278,6 @@ def _bind_outputs(call: Any, out: StepOutputs) -> None:
         call.out_kept_ids, call.out_kept_width = out.kept_ids.data_ptr(), out.kept_ids.shape[1]
     if out.beams is not None:
         call.out_beams = out.beams.data_ptr()
-
-
-def _bind_engine_outputs(call: Any, out: EngineOutputs) -> None:
-    call.engine_tokens = out.tokens.data_ptr()
-    call.engine_counts, call.engine_rejected = out.counts.data_ptr(), out.rejected.data_ptr()
-    if out.logprob_ids is not None and out.logprobs is not None and out.ranks is not None:
-        call.engine_logprob_ids, call.engine_logprobs = out.logprob_ids.data_ptr(), out.logprobs.data_ptr()
-        call.engine_ranks, call.engine_logprobs_width = out.ranks.data_ptr(), out.logprobs.shape[1]
-    if out.kept_counts is not None and out.kept_ids is not None and out.kept_masks is not None:
-        call.engine_kept_counts, call.engine_kept_masks = out.kept_counts.data_ptr(), out.kept_masks.data_ptr()
-        call.engine_kept_ids, call.engine_kept_width = out.kept_ids.data_ptr(), out.kept_ids.shape[1]
 
 
 def _bind_draft_rows(call: Any, rows: Tensor, *, are_logits: bool) -> None:

@@ -1,5 +1,6 @@
 """What the extension and the reference both do. Each mode of the kernel is a method, and none checks its tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +11,9 @@ from trt_sampler.layout import Acceptance, Mode
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+
+Serve = Callable[[EngineInputs, EngineOutputs], None]
+"""Draws and verifies for an engine, which keeps the state."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +60,13 @@ class Backend(Protocol):
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
         """Draws from rows that have no slot and no history."""
 
-    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
-        """Draws and verifies for an engine, which keeps the state."""
+    def prepare_to_serve(
+        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
+    ) -> Serve:
+        """For steps on the current stream that differ from this one only in columns, `num_slots` and addresses."""
+
+    def current_stream(self) -> tuple[int, bool]:
+        """Its handle, and whether a graph is being captured from it."""
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
 

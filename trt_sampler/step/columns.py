@@ -7,7 +7,7 @@ keeps its tensor alive.
 
 import ctypes
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,11 +45,17 @@ def constant(field: str, value: float) -> Columns:
     return _COLUMN.pack(int(value) % 2**64, 0, *_PLACES[field])
 
 
-def values(field: str, tensor: Tensor, *, by_entry: bool = False, skip: int = 0) -> Columns:
+def values(field: str, tensor: Tensor, *, skip: int = 0) -> Columns:
     """`tensor[slot]`, or the only value of a tensor that has one. `skip` bytes of each value are passed over."""
     to, kind = _PLACES[field]
-    stride = tensor.stride(0) * tensor.element_size() if tensor.shape[0] > 1 else 0
-    return _COLUMN.pack(tensor.data_ptr() + skip, stride, to, kind | _LOADS | _BY_ENTRY * by_entry)
+    return _COLUMN.pack(tensor.data_ptr() + skip, _stride_of(tensor), to, kind | _LOADS)
+
+
+def values_by_entry(field: str, like: Tensor) -> Callable[[int], Columns]:
+    """From the address of a tensor with this one's layout to the column of `tensor[entry]`."""
+    to, kind = _PLACES[field]
+    stride, kind = _stride_of(like), kind | _LOADS | _BY_ENTRY
+    return lambda address: _COLUMN.pack(address, stride, to, kind)
 
 
 def rows(field: str, tensor: Tensor) -> Columns:
@@ -68,3 +74,7 @@ def unpack(columns: Columns) -> Iterator[Column]:
 def with_count(columns: Columns) -> bytes:
     """The whole argument of the kernel."""
     return (len(columns) // _COLUMN.size).to_bytes(8, "little") + columns.ljust(MAX_COLUMNS * _COLUMN.size, b"\0")
+
+
+def _stride_of(tensor: Tensor) -> int:
+    return tensor.stride(0) * tensor.element_size() if tensor.shape[0] > 1 else 0

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.protocol import BackendConfig
+from trt_sampler.backends.protocol import BackendConfig, Serve
 from trt_sampler.backends.reference import beams, engine, shards, verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
@@ -23,7 +23,7 @@ from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError
 from trt_sampler.state import SlotTable
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+from trt_sampler.step.engine_tensors import EngineInputs
 
 _PROPOSED_UNDER = {  # a draft is only a guess, so it needs no processor
     Mode.PROPOSE_SHARED: ~Flag.PROCESSORS,
@@ -111,9 +111,13 @@ class ReferenceBackend:
             except BadRow as bad:
                 out.status[StatusRow.FINISH, row], out.status[StatusRow.ERROR, row] = FinishReason.ERROR, bad.error
 
-    @torch.inference_mode()
-    def serve(self, inputs: EngineInputs, out: EngineOutputs) -> None:
-        engine.serve(self._config, inputs, out)
+    def prepare_to_serve(
+        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
+    ) -> Serve:
+        return partial(engine.serve, self._config, nodes)
+
+    def current_stream(self) -> tuple[int, bool]:
+        return 0, False
 
     @torch.inference_mode()
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:

@@ -1,6 +1,7 @@
 """One entry of an engine's step, with its results in the engine's layout."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,9 +20,11 @@ from trt_sampler.layout import Score
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
 
 
-def serve(config: BackendConfig, inputs: EngineInputs, out: EngineOutputs) -> None:
+@torch.inference_mode()
+def serve(config: BackendConfig, width: int, inputs: EngineInputs, out: EngineOutputs) -> None:
+    size = len(out.tokens)
+    out = replace(out, tokens=out.tokens.view(size, width))
     _clear(out, config.vocab_size)
-    size, width = out.tokens.shape
     for entry, slot in enumerate(range(size) if inputs.slots is None else inputs.slots.tolist()):
         rows = _rows_of(inputs, entry)
         tree = _tree(config, inputs, entry, slot, rows, width) if 0 <= slot < inputs.num_slots else None

@@ -39,7 +39,7 @@ def capture(out: EngineOutputs, logits: Tensor, info: Any) -> Capture:
     assert out.kept_ids is not None
     assert out.kept_masks is not None
     rows = info.sampling_mask_batch_indices
-    tokens, counts, temperatures = out.tokens[rows], out.kept_counts[rows, None], info.temperatures[rows]
+    tokens, counts, temperatures = out.tokens[rows, None], out.kept_counts[rows, None], info.temperatures[rows]
     # A row that is greedy by its temperature reports the whole vocabulary, though it could only draw one token.
     is_alone = (counts == 1) | (temperatures < GREEDY_TEMPERATURE_THRESHOLD)
 

@@ -37,7 +37,7 @@ class Launcher:
             self._binding, self._settings = self._sampler.bind(_state(info)), settings
         self._failures.poll()
         return self._sampler.step(
-            self._binding, logits, positions=positions, logprobs=num_top, max_kept_ids=max_kept_ids
+            self._binding, logits, positions=positions, logprobs=num_top, max_kept_ids=max_kept_ids, flat=True
         )
 
     def _build(self, vocab_size: int) -> None:

@@ -52,7 +52,7 @@ class FusedSampler(stock.Sampler):
         if return_logprob and not self.enable_deterministic:
             num_top = logprobs.num_top_in_launch(info, top_logprobs_nums, token_ids_logprobs, self._tempers_logprobs)
         out = self._launcher.step(logits, info, positions, num_top, kept_sets.width_in_launch(info))
-        tokens = out.tokens.view(-1)
+        tokens = out.tokens
 
         if num_top is not None:
             logprobs.write(out, top_logprobs_nums, logits_output)
@@ -73,6 +73,8 @@ class FusedSampler(stock.Sampler):
                 else self._build_sampling_mask_output(tokens, kept, with_logprobs)
             )
         return tokens
+
+    __call__ = forward  # a module's own call looks for hooks, which is felt in a step this short
 
     def _shared_seed(self, device: torch.device) -> int:
         """The same on the ranks that sample one batch, and unrelated on those that sample others.

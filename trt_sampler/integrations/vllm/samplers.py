@@ -53,6 +53,7 @@ SAMPLER_MEMBERS = (
 )
 SAMPLER_METHODS = {
     "__call__": ("logits", "input_batch"),
+    "apply_staged_writes": (),
     "get_logprobs_dims": ("idx_mapping_np",),
     "apply_sampling_params": ("logits", *_LAYOUT, "skip_top_k_top_p"),
 }
@@ -74,7 +75,7 @@ class Sampler(stock.Sampler):
         kinds = tuple(type(processor).__name__ for processor in self.logits_processors[: len(_BUILT_IN)])
         if kinds != _BUILT_IN:
             raise VLLM.refusal(f"its logits processors start with {kinds}, and not with {_BUILT_IN}")
-        self.logit_bias_state, _, self.bad_words_state, *custom = self.logits_processors
+        self.logit_bias_state, _, self.bad_words_state, *self.custom_processors = self.logits_processors
         VLLM.require_members(self, state.MEMBERS)
         lists = self.logit_bias_state
         widths = (
@@ -95,10 +96,12 @@ class Sampler(stock.Sampler):
         self._state = state.BoundState(self, self.engine)
         self._state.binding(state.ALL_GROUPS)  # a tensor of the wrong kind fails now, and not on a request
         self._failures, self._planned_for = FailureLog(self.engine, logger), b""
-        self.logits_processors = [
-            *self.logits_processors[: len(_BUILT_IN)],
-            *([_Custom(custom, self._state)] if custom else []),
-        ]
+        if self.custom_processors:
+            noting = _Custom(self.custom_processors, self._state)
+            self.logits_processors = [*self.logits_processors[: len(_BUILT_IN)], noting]
+
+    def apply_staged_writes(self) -> None:
+        self._state.publish()
 
     def __call__(self, logits: Tensor, input_batch: Any) -> SamplerOutput:
         return self.step(logits, input_batch, None, False)
@@ -222,10 +225,6 @@ class _Custom:
         answers = [processor.add_request(req_idx, sampling_params) for processor in self._processors]
         self._bound.custom[req_idx] = any(answers)
         return any(answers)
-
-    def apply_staged_writes(self) -> None:
-        for processor in self._processors:
-            processor.apply_staged_writes()
 
     def apply(self, logits: Tensor, context: LogitsContext) -> Tensor:
         for processor in self._processors:

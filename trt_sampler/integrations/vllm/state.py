@@ -69,7 +69,7 @@ MEMBERS = (*_ALWAYS.values(), *(path for group in _GROUPS.values() for path in g
 
 
 class BoundState:
-    """sampler: vLLM's, with `logit_bias_state` and `bad_words_state` as attributes.
+    """sampler: vLLM's, with `logit_bias_state`, `bad_words_state` and `custom_processors` as attributes.
     custom:  by slot, whether a custom logits processor edits the request's rows.
     by_slot: what each slot's request uses, as of the last `refresh`.
     """
@@ -79,9 +79,21 @@ class BoundState:
         self.custom = np.zeros(engine.max_slots, bool)
         self.by_slot = np.zeros(engine.max_slots, np.uint8)
         self._read_used = attrgetter(*_USED_WHERE.values())
+        self._owners = [getattr(sampler, path.partition(".")[0]) for path in _USED_WHERE.values()][1:]  # min-p has none
         self._seen: tuple[Any, Any] = (None, None)
         self._mirrors: dict[int, _Mirror] = {}
         self._current: set[int] = set()
+
+    def publish(self) -> None:
+        """vLLM's `apply_staged_writes`, less the groups that no slot uses. Each is copied whole once one does."""
+        sampler = self._sampler
+        sampler.sampling_states.apply_staged_writes()
+        for owner, in_use in zip(self._owners, self._read_used(sampler)[1:], strict=True):
+            if np.count_nonzero(in_use):
+                owner.apply_staged_writes()
+        for owner in (*sampler.custom_processors, sampler.thinking_budget_state, sampler.trace_replay_state):
+            if owner is not None:
+                owner.apply_staged_writes()
 
     def refresh(self) -> bool:
         """Returns whether vLLM has admitted a request since the last call. It then moves these two tensors."""
