@@ -1,6 +1,7 @@
 """A lost state or a Ctrl-C costs no request a token, and the sampler no slot."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -106,6 +107,43 @@ def test_an_interrupt_at_any_entry_or_return_is_never_silently_wrong(device, nam
         if not was_interrupted:
             break
     assert refusals
+
+
+def steer(name, sampler, request):
+    if name == "update_params":  # with a list, which moves the tokens in the record
+        sampler.update_params(request, replace(request.params, bad_token_ids=[[1, 2], 3], frequency_penalty=9.0))
+    for index in {"stop": [0], "stop_all": [0, 1]}.get(name, ()):
+        sampler.stop(request, index)
+
+
+@pytest.mark.parametrize("name", ["stop", "stop_all", "update_params"])
+def test_an_interrupt_leaves_a_stop_or_new_settings_undone_or_done(device, name):
+    def outcome(number, name):
+        request = Request([1], SamplingParams(temperature=2.0, n=2, seed=3, max_tokens=6, logprobs=0))
+        sampler.add_request(request)
+        sampler.update_requests(launch(sampler, [request]))
+        launch(sampler, [request])
+        was_interrupted = interrupted(lambda: steer(name, sampler, request), number)
+        try:
+            sampler.cancel(Request([1], SamplingParams()))
+        except RuntimeError as error:
+            refusals.append(str(error))
+        sampler.drain()
+        finish(sampler, [request])
+        return was_interrupted, {**summary(request), "params": repr(request.params)}
+
+    sampler, refusals = new_sampler(device), []
+    stages = [outcome(-1, each)[1] for each in dict.fromkeys(["nothing", name.removesuffix("_all"), name])]
+    reached = set()
+    for number in itertools.count():
+        was_interrupted, found = outcome(number, name)
+        (stage,) = [at for at, expected in enumerate(stages) if not differences(expected, found)]
+        reached.add(stage)
+        if not was_interrupted:
+            break
+    assert len(reached) == len(stages)
+    assert refusals
+    assert all("drain()" in refusal for refusal in refusals)
 
 
 def test_an_empty_step_with_a_finished_request_does_nothing(device):

@@ -19,8 +19,9 @@ from hypothesis.stateful import (
 
 from tests.backends.twins import differences, settings_of, summary
 from tests.cases import random_params
-from tests.support import decode, interrupted, make_sampler, toy_model
-from trt_sampler import FinishReason, NoFreeSlots, Request
+from tests.sampler.test_steering import other_params
+from tests.support import decode, interrupted, make_sampler, step, toy_model
+from trt_sampler import FinishReason, NoFreeSlots, Request, SamplingParams
 
 VOCAB, SLOTS = 37, 12
 ARGS = {"max_num_sequences": SLOTS, "max_seq_len": 14, "max_draft_len": 3, "max_beam_width": 4}
@@ -41,11 +42,27 @@ def flip_after_odd_tokens(token_ids, logits):
     return logits.flip(0) if token_ids[-1] % 2 else logits
 
 
-def alone(request):
+def alone(request, params, changes=()):
+    """changes: how many tokens come before each, and the new settings or the sample to stop.
+
+    They are made while the twin is preempted, so that its records are written afresh.
+    """
     sampler = make_sampler(VOCAB, **ARGS)
-    twin = Request(request.prompt_ids, request.params, logits_processors=request.logits_processors)
+    twin = Request(request.prompt_ids, params, logits_processors=request.logits_processors)
     sampler.add_request(twin)
+    for count, change in sorted(changes, key=lambda pair: pair[0]):
+        while not twin.finished and launched(twin) < count:
+            step(sampler, [twin], model(twin.row_prefixes()))
+        sampler.preempt(twin)
+        (sampler.update_params if isinstance(change, SamplingParams) else sampler.stop)(twin, change)
+        if not twin.finished:
+            sampler.add_request(twin)
     return decode(sampler, [twin], model)[0]
+
+
+def launched(request):
+    """How many tokens its longest sample has, with those in flight."""
+    return max(map(len, request.row_prefixes())) - len(request.prompt_ids)
 
 
 class Engine(RuleBasedStateMachine):
@@ -53,6 +70,7 @@ class Engine(RuleBasedStateMachine):
         super().__init__()
         self.sampler = make_sampler(VOCAB, device, **ARGS)
         self.expected = {}
+        self.stories = {}  # each request's first settings, and the changes since
         self.cancelled = {}  # with what each showed then
         self.in_flight = deque()
 
@@ -61,6 +79,9 @@ class Engine(RuleBasedStateMachine):
 
     def waiting(self):
         return [request for request in self.expected if not request.slots and not request.finished]
+
+    def steerable(self):
+        return [request for request in self.running() + self.waiting() if not request.params.use_beam_search]
 
     @initialize(seed=SEEDS)
     def start(self, seed):
@@ -75,7 +96,8 @@ class Engine(RuleBasedStateMachine):
             random_params(rng, VOCAB, ids=LIKELY, max_samples=3, max_beams=rng.choice([0, 0, 4])),
             logits_processors=[flip_after_odd_tokens] if rng.random() < 0.15 else None,
         )
-        self.expected[request] = alone(request)
+        self.stories[request] = request.params, []
+        self.expected[request] = alone(request, request.params)
         self._admit(request)
 
     @precondition(running)
@@ -110,6 +132,35 @@ class Engine(RuleBasedStateMachine):
     @rule(seed=SEEDS)
     def preempt(self, seed):
         self.sampler.preempt(random.Random(seed).choice(self.running()))
+        self._forget_flights()
+
+    @precondition(steerable)
+    @rule(seed=SEEDS, entry=st.sampled_from([-1, -1, 8, 12, 16, 20, 24]))
+    def stop(self, seed, entry):
+        rng = random.Random(seed)
+        request = rng.choice(self.steerable())
+        sample = request.internals.all_samples()[rng.choice(request.live_samples)]
+        count = len(sample)
+        self._maybe_interrupted(partial(self.sampler.stop, request, sample.index), entry)
+        if sample.finish_reason is FinishReason.STOP_WORDS and len(sample) == count:
+            self._note(request, count, sample.index)
+
+    @precondition(steerable)
+    @rule(seed=SEEDS, entry=st.one_of(st.just(-1), st.integers(0, 400)))
+    def update_params(self, seed, entry):
+        rng = random.Random(seed)
+        request = rng.choice(self.steerable())
+        if self.in_flight and self.expected[request].error:  # a row that fails in flight leaves no token to count
+            self.drain(False)
+        if request.finished:
+            return
+        count, params = launched(request), other_params(rng, request.params, VOCAB, ids=LIKELY)
+        try:
+            self._maybe_interrupted(partial(self.sampler.update_params, request, params), entry)
+        except ValueError as error:
+            assert "leaves no room" in str(error)  # noqa: PT017
+        if request.params is params:
+            self._note(request, count, params)
 
     @precondition(waiting)
     @rule(seed=SEEDS)
@@ -133,6 +184,7 @@ class Engine(RuleBasedStateMachine):
             self.drain(True)
             for request in self.expected:
                 request.draft_ids, request.draft_parents = [], None
+            self._forget_flights()
 
     @invariant()
     def no_slot_is_lost_or_shared(self):
@@ -159,6 +211,22 @@ class Engine(RuleBasedStateMachine):
             expected = self.cancelled.get(request) or summary(twin)
             lines = differences(expected, summary(request))
             assert not lines, "\n".join([settings_of(request.params), *lines])
+
+    def _maybe_interrupted(self, call, entry):
+        if interrupted(call, entry):
+            self.drain(True)
+
+    def _note(self, request, count, change):
+        self.stories[request][1].append((count, change))
+        self.expected[request] = alone(request, *self.stories[request])
+
+    def _forget_flights(self):
+        """The tokens that a preempted request had in flight are drawn again, under its latest settings."""
+        for request in self.waiting():
+            changes = self.stories[request][1]
+            if any(count > launched(request) for count, _ in changes):
+                changes[:] = [(min(count, launched(request)), change) for count, change in changes]
+                self.expected[request] = alone(request, *self.stories[request])
 
     def _admit(self, request):
         fits = request.params.num_slots <= self.sampler.num_free_slots

@@ -14,6 +14,7 @@ from trt_sampler import stateless
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
+from trt_sampler.common.nvtx import ranged
 from trt_sampler.common.transfer import upload
 from trt_sampler.features import Flag, candidates_needed
 from trt_sampler.features.scores import NEEDS_KEPT_SET
@@ -67,6 +68,7 @@ class ShardedSampler(TorchSampler):
         super().__init__(broadcast_seed(args, self._collective), draft_to_target=draft_to_target)
         stateless.backend_for(self.device, max(self._width, 1))
 
+    @ranged
     def step(self, batch: StepInputs, out: StepOutputs) -> None:
         """As `TorchSampler.step`, on this rank's columns. It allocates, and never waits for the device.
 
@@ -76,16 +78,20 @@ class ShardedSampler(TorchSampler):
         batch = check_inputs(batch, self.args, self.device, shard=True)
         if batch.vocab_offset not in (0, self.vocab_offset):
             raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
-        check_outputs(out, len(batch.slots), batch.num_nodes, self.device)
+        size = len(batch.slots)
+        first = _first_entries(checks.instance("out", out, StepOutputs), size, batch.num_nodes, self.device)
+        check_outputs(first, size, batch.num_nodes, self.device)
         require_processed_rows(batch, self.core.table)
         self.core.before_unseen_commit()
-        self._sample(batch, out)
+        self._sample(batch, first)
+        if first is not out and out.status is not None and first.status is not None:
+            out.status[:, :size] = first.status
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
         return super().score_prompt(request, self._gather(self._own_columns(logits)), start=start)
 
-    def _checked_logits(self, logits: Tensor, rows: int) -> Tensor:
+    def _checked_logits(self, logits: Tensor, rows: int | None) -> Tensor:
         return self._own_columns(check_logits(logits, rows, 0, self.device))
 
     def _sample(self, inputs: StepInputs, out: StepOutputs) -> None:
@@ -253,6 +259,20 @@ def _candidates_for(held: Summary | None, most: int) -> int:
         return _MIN_CANDIDATES
     count = candidates_needed(held.flags, held.top_k)
     return _WHOLE_ROW if count is None or count > most or held.score_flags & NEEDS_KEPT_SET else count
+
+
+def _first_entries(out: StepOutputs, size: int, nodes: int, device: torch.device) -> StepOutputs:
+    """Outputs of exactly this size, from some that may be larger: views, and a new status, whose view has gaps."""
+    checks.tensor("new_tokens", out.new_tokens, (None,), device)
+    if (room := len(out.new_tokens)) <= size:
+        return out
+    check_outputs(out, room, nodes, device)
+    parts = {field.name: part for field in fields(out) if isinstance(part := getattr(out, field.name), Tensor)}
+    views = {
+        name: part.new_empty(len(part), size) if name == "status" else part[: size * (len(part) // room)]
+        for name, part in parts.items()
+    }
+    return StepOutputs(num_top=out.num_top, **views)
 
 
 def _node_rows(first_rows: Tensor, nodes: int) -> Tensor:

@@ -95,6 +95,11 @@ class RequestState:
             return Progress([()] * self.params.num_slots)
         return Progress([s.tokens for s in self.samples], [s.finish_reason or 0 for s in self.samples])
 
+    def set_params(self, params: SamplingParams) -> None:
+        self.params = params
+        for sample in self.samples:
+            sample.params = params
+
     def forget_flight(self) -> None:
         """Forgets the drafts, and that any step is in flight."""
         self.drafts.clear()

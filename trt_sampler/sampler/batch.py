@@ -20,6 +20,7 @@ class Batch:
     sequences:     by entry, with a throwaway for a beam, whose results go to `beams` instead.
     beams:         each beam request's admission and first entry.
     first_entries, first_rows: of each request; only where `is_regular` is false.
+    host_rows:     likewise, each entry's first row, or -1 for a spare beam.
     token_entries: the entries that have a next row, where that is not all of them.
     """
 
@@ -61,7 +62,7 @@ class Batch:
     def _lay_out(self, admitted: Mapping[Request, Admission], device: torch.device) -> None:
         """The general case: drafts give an entry several rows, and spare beams have none."""
         self.sequences, self.host_slots, self.num_rows = [], [], 0
-        logits_rows: list[int] = []
+        self.host_rows: list[int] = []
         token_entries: list[int] = []
         for request in self.requests:
             first, row, rows, state = len(self.sequences), self.num_rows, request.num_rows, request.internals
@@ -71,16 +72,16 @@ class Batch:
             if state.beams is None or request.finished:
                 self.sequences += state.live
                 self.host_slots += [sample.slot for sample in state.live]
-                logits_rows += range(row, row + len(state.live))
+                self.host_rows += range(row, row + len(state.live))
                 token_entries += range(first, len(self.sequences))
                 continue
             width = len(request.slots)
             self.beams.append((admitted[request], first))
             self.sequences += [Sequence(request.params, 0, [])] * width
             self.host_slots += request.slots
-            logits_rows += [*range(row, row + rows), *[-1] * (width - rows)]
+            self.host_rows += [*range(row, row + rows), *[-1] * (width - rows)]
             token_entries += range(first, first + request.params.beam_width(state.beams.launched))
-        self.logits_rows = upload(logits_rows, device)
+        self.logits_rows = upload(self.host_rows, device)
         if len(token_entries) < len(self.sequences):
             self.token_entries = upload(token_entries, device)
 

@@ -21,7 +21,7 @@ Ended = dict[Admission, FinishReason | None]  # with the reason to give whatever
 
 
 class Flight:
-    """dropped:  the slots that have been given up since the launch. Their entries reach nobody.
+    """dropped:  the slots that have been given up or stopped since the launch. Their entries reach nobody.
     before:   after tensor-level steps, each entry's length and finish reason at the launch, on the host.
     failures: a message for each entry that the host knows a better one for, should it fail. It ends the request.
     drained:  whether `drain` has delivered it.
@@ -44,16 +44,19 @@ class Flight:
         return results
 
     def tokens_of(self, slot: int) -> list[int]:
-        entry = self.batch.entry_of_slot.get(slot)
-        if entry is None or slot in self.dropped:
+        if not self.advances(slot):
             return []
-        results = self.results()
+        entry, results = self.batch.entry_of_slot[slot], self.results()
         tokens = results["accepted_tokens"][entry] if "accepted_tokens" in results else results["new_tokens"][entry:]
         return tokens[: results["status"][StatusRow.COUNT, entry]].tolist()
 
+    def advances(self, slot: int) -> bool:
+        return slot in self.batch.entry_of_slot and slot not in self.dropped
+
     def beam_steps_of(self, slots: tuple[int, ...]) -> list[BeamStep]:
-        first = self.batch.entry_of_slot.get(slots[0])
-        return [] if first is None or slots[0] in self.dropped else [_beam_step(self.results(), first, len(slots))]
+        if not self.advances(slots[0]):
+            return []
+        return [_beam_step(self.results(), self.batch.entry_of_slot[slots[0]], len(slots))]
 
     def deliver(self, holders: Mapping[int, Admission]) -> tuple[bool, Ended]:
         """Appends the results. Returns whether any sequence finished, and the requests that must now end.

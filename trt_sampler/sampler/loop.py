@@ -14,13 +14,16 @@ from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.features.record import Record
 from trt_sampler.layout import FinishReason
+from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.request.beam_log import BeamStep
-from trt_sampler.sampler import catch_up
+from trt_sampler.request.sequence import Sequence as Sample
+from trt_sampler.sampler import catch_up, changes
 from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core
 from trt_sampler.sampler.sample_state import SampleState
+from trt_sampler.state.table import Rewrite
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.output_buffer import output_buffer
 
@@ -54,6 +57,31 @@ class StepLoop:
         self._require_own(request)
         if not request.finished:
             self._change(partial(self._end, request, FinishReason.CANCELLED))
+
+    def stop(self, request: Request, index: int) -> None:
+        self._require_own(request)
+        state = request.internals
+        index = checks.integer("index", index, 0, state.params.num_slots - 1)
+        if request.finished:
+            return
+        if state.beams is not None:
+            raise ValueError("stop ends one sample, and a request with use_beam_search=True has none: use cancel")
+        if (sample := state.all_samples()[index]).finish_reason is None:
+            self._change(partial(self._stop, request, sample))
+
+    def update_params(self, request: Request, params: SamplingParams) -> None:
+        self._require_own(request)
+        state = request.internals
+        changes.check_fixed(state.params, params)
+        if request.finished:
+            return
+        changes.check_room(state, params.max_tokens, self._most_tokens if request.slots else len)
+        record = self._table.encode(params, state.prompt, state.progress(), bool(state.processors))
+        rewrite = None
+        if request.slots:
+            assert request.seed is not None
+            rewrite = self._table.prepare_rewrite(request.slots, record, params, request.seed)
+        self._change(partial(self._set_params, request, params, rewrite))
 
     def preempt(self, request: Request) -> None:
         self._require_own(request)
@@ -178,6 +206,29 @@ class StepLoop:
         request.internals.end(reason)
         request.finished = True
         self._close(request)
+
+    def _stop(self, request: Request, sample: Sample) -> None:
+        state, self._batch = request.internals, None
+        sample.finish_reason = FinishReason.STOP_WORDS
+        state.live = [other for other in state.live if other is not sample]
+        if not state.live:
+            self._end(request, None)
+        elif request.slots:
+            self._table.finish(sample.slot, FinishReason.STOP_WORDS)
+            for launched in self._in_flight:
+                launched.internals.dropped.add(sample.slot)
+
+    def _set_params(self, request: Request, params: SamplingParams, rewrite: Rewrite | None) -> None:
+        if rewrite is not None:
+            self._table.rewrite(rewrite)
+        request.internals.set_params(params)
+
+    def _most_tokens(self, sample: Sample) -> int:
+        """Once every launched step is done. It waits for the device only if the host has not seen them all."""
+        if self._core.commits_unseen:
+            return len(self._table.fetch(sample.slot)[0])
+        launched = [state.outputs.accepted_tokens for state in self._in_flight if state.internals.advances(sample.slot)]
+        return len(sample) + sum(1 if accepted is None else accepted.shape[1] for accepted in launched)
 
     def _num_pending(self, slots: tuple[int, ...]) -> list[int]:
         return [len(self.pending_tokens(slot)) for slot in slots]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,9 @@ from trt_sampler import sampling_utils
 from trt_sampler.args import Args as SamplerArgs
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
+from trt_sampler.common.nvtx import ranged
 from trt_sampler.common.transfer import snapshot, upload
+from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core
@@ -18,6 +21,7 @@ from trt_sampler.sampler.drafts import attach_drafts
 from trt_sampler.sampler.loop import StepLoop
 from trt_sampler.sampler.processors import attach_processed_rows, require_processed_rows
 from trt_sampler.sampler.prompt_scores import score_prompt
+from trt_sampler.sampler.rows import attach_rows, taking_part
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_bitmask, check_inputs, check_logits, check_outputs
@@ -66,6 +70,7 @@ class TorchSampler:
     def num_free_slots(self) -> int:
         return self.core.table.num_free
 
+    @ranged
     def add_request(self, request: Request) -> None:
         """Checks a request and gives it slots; one that was preempted goes on where it stopped.
 
@@ -78,6 +83,24 @@ class TorchSampler:
         """Ends a request, which keeps what `update_requests` has given it, and frees its slots."""
         self._loop.cancel(checks.instance("request", request, Request))
 
+    def stop(self, request: Request, index: int) -> None:
+        """Ends the sample whose `SequenceOutput.index` this is with STOP_WORDS. The others go on.
+
+        It keeps what `update_requests` has given it, and takes no row in later steps. A sample that has ended stays
+        as it is. Raises ValueError for a running beam search. Never waits for the device.
+        """
+        self._loop.stop(checks.instance("request", request, Request), index)
+
+    def update_params(self, request: Request, params: SamplingParams) -> None:
+        """Replaces a request's settings from the next step launched. It keeps its slots, seed, tokens and scores.
+
+        Raises ValueError, and then changes nothing: for what `add_request` would refuse, for beams, for a change to
+        `n`, `best_of`, `seed` or the scores asked for, and for a lower `max_tokens` that the steps in flight may reach.
+        A finished request stays as it is. It waits for the device only to lower `max_tokens` after tensor-level steps.
+        """
+        checks.instance("request", request, Request)
+        self._loop.update_params(request, checks.instance("params", params, SamplingParams))
+
     def preempt(self, request: Request) -> None:
         """Frees a request's slots without ending it. Its tokens in flight are drawn again after `add_request`.
 
@@ -85,22 +108,33 @@ class TorchSampler:
         """
         self._loop.preempt(checks.instance("request", request, Request))
 
+    @ranged
     def sample_async(
-        self, requests: Sequence[Request], logits: Tensor, *, bitmask: Tensor | None = None
+        self,
+        requests: Sequence[Request],
+        logits: Tensor,
+        *,
+        bitmask: Tensor | None = None,
+        logits_rows: Sequence[int] | Tensor | np.ndarray | None = None,
     ) -> SampleState:
         """Launches one step. It waits for the device only for a logits processor whose prefix is in flight.
 
-        logits:  [rows, >= vocab_size], with `request.num_rows` rows for each request, in order. Read only.
-        bitmask: [rows, >= ceil(vocab_size / 32)] int32 in xgrammar's layout, on the device or the host.
+        logits:      [rows, >= vocab_size], with `request.num_rows` rows for each request, in order. Read only.
+        bitmask:     [rows, >= ceil(vocab_size / 32)] int32 in xgrammar's layout, on the device or the host.
+        logits_rows: on the host: for each of the requests' rows, in order, its row in `logits` and `bitmask`, which
+                     may then have any number. Rows may be shared. A request with -1 for all its rows is left out.
 
         Raises ValueError on a wrong shape, dtype, device or draft, and then changes nothing.
         """
+        rows = None
+        if logits_rows is not None:
+            requests, rows = taking_part(requests, logits_rows)
         batch = self._loop.batch_for(requests)
-        logits = self._checked_logits(logits, batch.num_rows)
+        logits = self._checked_logits(logits, batch.num_rows if rows is None else None)
         if bitmask is not None:
             if isinstance(bitmask, Tensor):
                 bitmask = snapshot(bitmask, self.device, bitmask.dtype)
-            check_bitmask(bitmask, batch.num_rows, self.vocab_size, self.device)
+            check_bitmask(bitmask, logits.shape[0], self.vocab_size, self.device)
         inputs = StepInputs(
             logits=logits,
             slots=batch.slots,
@@ -108,12 +142,15 @@ class TorchSampler:
             bitmask=bitmask,
             host_slots=batch.host_slots,
         )
+        if rows is not None:
+            attach_rows(inputs, batch, rows)
         failures: dict[int, str] = {}
         if not batch.is_regular:
             attach_drafts(inputs, batch, self.args, self.draft_vocabulary, self.device)
             failures = self._run_processors(inputs, batch)
         return self._loop.launch(batch, inputs, failures, self._sample)
 
+    @ranged
     def update_requests(self, state: SampleState) -> None:
         """Waits for this step alone, appends its results, and frees the slots of requests that finished."""
         self._loop.update(state)
@@ -125,6 +162,7 @@ class TorchSampler:
         """
         self._loop.drain()
 
+    @ranged
     def step(self, batch: StepInputs, out: StepOutputs) -> None:
         """Chooses each slot's tokens and commits them to the state on the device, in one launch.
 
@@ -202,7 +240,7 @@ class TorchSampler:
 
     # A `ShardedSampler` overrides these three.
 
-    def _checked_logits(self, logits: Tensor, rows: int) -> Tensor:
+    def _checked_logits(self, logits: Tensor, rows: int | None) -> Tensor:
         return check_logits(logits, rows, self.vocab_size, self.device)
 
     def _run_processors(self, inputs: StepInputs, batch: Batch) -> dict[int, str]:

@@ -11,10 +11,11 @@ from trt_sampler import sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
+from trt_sampler.common.nvtx import ranged
 from trt_sampler.layout import Acceptance, Mode
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_inputs, check_outputs
+from trt_sampler.step.checks import check_inputs, check_logits, check_outputs
 
 DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
 """A temperature that marks a row as greedy, and is still safe to divide by."""
@@ -44,6 +45,7 @@ class SpecWorkerBase:
                 shape = (sampler.args.max_num_sequences, sampler.vocab_size)
                 self._widened = torch.full(shape, -math.inf, dtype=torch.float32, device=sampler.device)
 
+    @ranged
     def sample_draft_tokens(
         self,
         logits: Tensor,
@@ -97,6 +99,7 @@ class SpecWorkerBase:
             self._mode = mode
         return tokens, probs
 
+    @ranged
     def sample_and_accept_draft_tokens(
         self,
         logits: Tensor,
@@ -108,13 +111,21 @@ class SpecWorkerBase:
         draft_parents: Tensor | None = None,
         bitmask: Tensor | None = None,
         out: StepOutputs | None = None,
+        num_contexts: int = 0,
+        logits_rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Verifies drafts and commits what is emitted, in one launch (two for block verification).
 
         logits:       the target's, [B, D + 1, >= vocab_size] or [B * (D + 1), >= vocab_size].
         draft_tokens: [B, D] int32. Pad a shorter draft with -1.
-        out:          from `sampler.make_outputs(B, num_drafts=D)`, to get finish reasons, logprobs and a tree's
-                      accepted nodes too. The other arguments are as in `StepInputs`.
+        out:          from `sampler.make_outputs(B or more, num_drafts=D)`, to get finish reasons, logprobs and a
+                      tree's accepted nodes too.
+        num_contexts: how many of the first entries have just had their prefill. Each has one row, and its drafts
+                      are ignored, so `logits` is [num_contexts + (B - num_contexts) * (D + 1), >= vocab_size].
+        logits_rows:  [B] int32, instead, for any other packing: each entry's first row. The rows of its drafts
+                      follow it, and those of padding need not be there.
+
+        The other arguments are as in `StepInputs`.
 
         Returns the emitted tokens, int32 [B, D + 1] padded with -1, and their count [B]. The count includes the
         token that follows the accepted drafts; it is 0 for padding and for a sequence that had finished.
@@ -131,6 +142,7 @@ class SpecWorkerBase:
         batch = StepInputs(
             logits=logits,
             slots=slots,
+            logits_rows=logits_rows,
             bitmask=bitmask,
             draft_ids=_as_ids(draft_tokens),
             draft_parents=draft_parents,
@@ -138,6 +150,8 @@ class SpecWorkerBase:
             draft_logits=draft_logits,
             draft_columns=None if vocabulary is None else vocabulary.columns,
         )
+        if checks.integer("num_contexts", num_contexts):
+            batch = _with_contexts(batch, num_contexts, sampler.device)
         batch = check_inputs(batch, sampler.args, sampler.device)
         for name, rows in (("draft_probs", draft_probs), ("draft_logits", draft_logits)):
             if vocabulary is not None and isinstance(rows, Tensor):
@@ -147,15 +161,17 @@ class SpecWorkerBase:
         elif checks.instance("out", out, StepOutputs).status is None:
             raise ValueError("out must have a status, which holds the counts")
         if out.accepted_tokens is None:
-            out = replace(out, accepted_tokens=slots.new_empty(len(slots), batch.num_nodes))
+            checks.tensor("new_tokens", out.new_tokens, (None,), sampler.device)
+            out = replace(out, accepted_tokens=slots.new_empty(len(out.new_tokens), batch.num_nodes))
         check_outputs(out, len(slots), batch.num_nodes, sampler.device)
-        if (
-            self._mode is not Mode.PROPOSE_TEMPERED
-        ):  # the logits would misstate the drafts' chances, and bias the output
+        # The logits would misstate the chances of drafts that were drawn in another way, and bias the output.
+        if self._mode is not Mode.PROPOSE_TEMPERED:
             batch = replace(batch, draft_logits=None)
         self._core.before_unseen_commit()
         self._core.backend.sample(batch, out)
         assert out.accepted_tokens is not None
+        if len(out.new_tokens) > (size := len(slots)):
+            return out.accepted_tokens[:size], out.counts[:size]
         return out.accepted_tokens, out.counts
 
     def _probabilities(self, logits: Tensor, slots: Tensor) -> Tensor:
@@ -168,6 +184,25 @@ class SpecWorkerBase:
 def wants_distributions(args: Args) -> bool:
     """Whether drafts should come with their distribution. "auto" takes one, but does better on the target's noise."""
     return args.acceptance != "auto" and Acceptance.named(args.acceptance).by_probability
+
+
+def _with_contexts(batch: StepInputs, num_contexts: int, device: torch.device) -> StepInputs:
+    """Gives the first entries one row and no drafts. It copies nothing from the host, so it can be captured."""
+    if batch.logits_rows is not None:
+        raise ValueError("num_contexts and logits_rows both say where the rows are: give one")
+    checks.tensor("slots", batch.slots, (None,), device)
+    size = len(batch.slots)
+    checks.integer("num_contexts", num_contexts, 0, size)
+    checks.tensor("draft_tokens", batch.draft_ids, (size, None), device)
+    assert batch.draft_ids is not None
+    depth = batch.num_nodes - 1
+    check_logits(batch.logits, size + (size - num_contexts) * depth, 0, device)
+    entries = torch.arange(size, dtype=torch.int32, device=device)
+    return replace(
+        batch,
+        logits_rows=entries + (entries - num_contexts).clamp(min=0) * depth,
+        draft_ids=batch.draft_ids.masked_fill(entries[:, None] < num_contexts, -1),
+    )
 
 
 def _as_ids(ids: Tensor | None) -> Tensor | None:

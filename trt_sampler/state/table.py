@@ -14,9 +14,12 @@ from trt_sampler.common.transfer import int_staging, snapshot, upload
 from trt_sampler.features import FEATURES, FIELD_TYPES, HEADER_INTS, Flag, Header
 from trt_sampler.features.feature import FLOAT
 from trt_sampler.features.record import Record
+from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.state.progress import Progress
 from trt_sampler.state.sizing import check_limits
+
+_PROGRESS = ("finish", "length")  # what steps change in a sample's header
 
 
 class NoFreeSlots(ValueError):
@@ -30,6 +33,15 @@ class Summary(NamedTuple):
     top_k: int
     score_flags: int
     is_routed: bool
+
+
+class Rewrite(NamedTuple):
+    """New records for slots that run. `rows` is on the device, and keeps the progress that the old ones had there."""
+
+    slots: tuple[int, ...]
+    record: Record
+    rows: torch.Tensor
+    embedding_bias: torch.Tensor | None
 
 
 class SlotTable:
@@ -53,9 +65,10 @@ class SlotTable:
         )
         self.held: dict[int, Summary] = {}
         self.with_processors: set[int] = set()
-        self._embedding_biases: dict[int, torch.Tensor] = {}
+        # Each is kept until the slot's next record, so that none ever holds a dangling address.
+        self._embedding_biases: dict[int, torch.Tensor | None] = {}
         self._free = list(range(args.max_num_sequences))[::-1]
-        self.records[:, Header.finish.offset // 4] = -1  # steps skip a slot that holds no request
+        self.records[:, _column("finish")] = -1  # steps skip a slot that holds no request
 
     @property
     def num_free(self) -> int:
@@ -98,20 +111,45 @@ class SlotTable:
         self, slots: tuple[int, ...], record: Record, params: SamplingParams, seed: int, progress: Progress
     ) -> None:
         """Writes what `encode` built into these slots."""
-        header = record.header
-        header.seed = seed % 2**64
-        header.first_slot = slots[0]
-        header.num_hypotheses = len(progress.hypotheses)
-        embedding_bias = None
-        if params.embedding_bias is not None:
-            embedding_bias = snapshot(params.embedding_bias.detach(), self._device, torch.float32)
-            header.embedding_bias = embedding_bias.data_ptr()
-        self._write(slots, record, progress)
+        host, embedding_bias = self._stage(slots, record, params, seed, progress)
+        if len(slots) == 1 and progress.parents is None:
+            size = self.records.shape[1]
+            self.records.as_strided(host.shape, (size, 1), slots[0] * size).copy_(host, non_blocking=True)
+        else:
+            index = upload(slots, self._device).long()
+            self.records[:, : host.shape[1]].index_copy_(0, index, host.to(self._device, non_blocking=True))
+            if progress.parents is not None and self.beam_parents.shape[1]:
+                steps = upload(progress.parents, self._device).to(torch.int16)
+                self.beam_parents[:, : steps.shape[1]].index_copy_(0, index, steps)
         for slot in slots:
-            # Kept until the slot's next owner, so that no record ever holds a dangling address.
-            self._embedding_biases.pop(slot, None)
-            if embedding_bias is not None:
-                self._embedding_biases[slot] = embedding_bias
+            self._embedding_biases[slot] = embedding_bias
+
+    def prepare_rewrite(self, slots: tuple[int, ...], record: Record, params: SamplingParams, seed: int) -> Rewrite:
+        """Joins what `encode` built to these samples' progress, behind the steps in flight. Changes nothing.
+
+        Only the device knows that progress. The tokens move, since they lie behind the settings' lists.
+        """
+        host, embedding_bias = self._stage(slots, record, params, seed, Progress([()] * len(slots)))
+        header, index = record.header, upload(slots, self._device, torch.int64)
+        tokens_at, *progress = self.read(index, "tokens", *_PROGRESS)
+        tokens = self.records[
+            index[:, None], tokens_at[:, None] // 4 + torch.arange(header.max_length, device=self._device)
+        ]
+        rows = torch.cat([host.to(self._device, non_blocking=True)[:, : header.tokens // 4], tokens], 1)
+        for name, values in zip(_PROGRESS, progress, strict=True):
+            rows[:, _column(name)] = values
+        return Rewrite(slots, record, rows, embedding_bias)
+
+    def rewrite(self, change: Rewrite) -> None:
+        """No step may be launched between `prepare_rewrite` and this. It may be repeated after an interrupt."""
+        index = upload(change.slots, self._device, torch.int64)
+        self.records[:, : change.rows.shape[1]].index_copy_(0, index, change.rows)
+        self._embedding_biases.update(dict.fromkeys(change.slots, change.embedding_bias))
+        self.take(change.slots, change.record)
+
+    def finish(self, slot: int, reason: FinishReason) -> None:
+        """Makes later steps skip this slot."""
+        self.records[slot, _column("finish")].fill_(int(reason))
 
     def take(self, slots: tuple[int, ...], record: Record) -> None:
         """Takes what `next_slots` gave. Like `release`, it may be repeated after an interrupt."""
@@ -138,7 +176,7 @@ class SlotTable:
         A list's field is the low half of its place.
         """
         headers = self.records[:, :HEADER_INTS].index_select(0, slots.clamp(0, len(self.records) - 1))
-        columns = (headers[:, getattr(Header, name).offset // 4].contiguous() for name in fields)
+        columns = (headers[:, _column(name)].contiguous() for name in fields)
         return [
             c.view(torch.float32) if FIELD_TYPES[name] is FLOAT else c for name, c in zip(fields, columns, strict=True)
         ]
@@ -149,8 +187,18 @@ class SlotTable:
         header = Header.from_buffer(record.data)
         return record[header.tokens // 4 :][header.prompt_length : header.length].tolist(), header.finish
 
-    def _write(self, slots: tuple[int, ...], record: Record, progress: Progress) -> None:
+    def _stage(
+        self, slots: tuple[int, ...], record: Record, params: SamplingParams, seed: int, progress: Progress
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Each slot's record on the host, and the bias on the device that they point to."""
         header = record.header
+        header.seed = seed % 2**64
+        header.first_slot = slots[0]
+        header.num_hypotheses = len(progress.hypotheses)
+        embedding_bias = None
+        if params.embedding_bias is not None:
+            embedding_bias = snapshot(params.embedding_bias.detach(), self._device, torch.float32)
+            header.embedding_bias = embedding_bias.data_ptr()
         used = record.size
         host, rows = int_staging((len(slots), used + max(map(len, progress.outputs))), self._device)
         for sample, output in enumerate(progress.outputs):
@@ -163,16 +211,11 @@ class SlotTable:
                 rows[sample, used : used + len(output)] = output
         if progress.hypotheses:
             rows[0, header.hypotheses // 4 :].view(np.float32)[: len(progress.hypotheses)] = progress.hypotheses
+        return host, embedding_bias
 
-        if len(slots) == 1 and progress.parents is None:
-            size = self.records.shape[1]
-            self.records.as_strided(rows.shape, (size, 1), slots[0] * size).copy_(host, non_blocking=True)
-            return
-        index = upload(slots, self._device).long()
-        self.records[:, : rows.shape[1]].index_copy_(0, index, host.to(self._device, non_blocking=True))
-        if progress.parents is not None and self.beam_parents.shape[1]:
-            steps = upload(progress.parents, self._device).to(torch.int16)
-            self.beam_parents[:, : steps.shape[1]].index_copy_(0, index, steps)
+
+def _column(field: str) -> int:
+    return getattr(Header, field).offset // 4
 
 
 def _check_outputs(progress: Progress, room: int, vocab_size: int) -> None:
