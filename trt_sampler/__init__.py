@@ -1,20 +1,32 @@
-"""An exact token sampler for LLM inference. Importing it imports no FlashInfer and touches no GPU."""
+"""An exact token sampler for LLM inference. Importing it imports no FlashInfer and touches no GPU.
+
+Its names are imported at their first use, so that the command can show its help without waiting for torch.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from trt_sampler import moved
-from trt_sampler.layout import FinishReason
-from trt_sampler.params import SamplingParams
-from trt_sampler.request import KeptSet, Request, SequenceOutput
-from trt_sampler.sampler import SampleState, TorchSampler
-from trt_sampler.state import NoFreeSlots
-from trt_sampler.stateless import sample_logits
-from trt_sampler.step import StepInputs, StepOutputs
+
+_HOMES = {
+    "layout": ("FinishReason", "RowError"),
+    "params": ("SamplingParams",),
+    "request": ("KeptSet", "Request", "SequenceOutput"),
+    "sampler": ("SampleState", "TorchSampler"),
+    "state": ("NoFreeSlots",),
+    "stateless": ("Sampled", "sample_logits"),
+    "step": ("StepInputs", "StepOutputs"),
+}
 
 __all__ = [
     "FinishReason",
     "KeptSet",
     "NoFreeSlots",
     "Request",
+    "RowError",
     "SampleState",
+    "Sampled",
     "SamplingParams",
     "SequenceOutput",
     "StepInputs",
@@ -22,5 +34,29 @@ __all__ = [
     "TorchSampler",
     "sample_logits",
 ]
+
+if TYPE_CHECKING:
+    from trt_sampler.layout import FinishReason, RowError
+    from trt_sampler.params import SamplingParams
+    from trt_sampler.request import KeptSet, Request, SequenceOutput
+    from trt_sampler.sampler import SampleState, TorchSampler
+    from trt_sampler.state import NoFreeSlots
+    from trt_sampler.stateless import Sampled, sample_logits
+    from trt_sampler.step import StepInputs, StepOutputs
+else:
+
+    def __getattr__(name: str) -> object:
+        """It finds modules too, so `trt_sampler.sampling_utils` needs no import of its own."""
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return value
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 moved.install()

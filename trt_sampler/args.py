@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
+from trt_sampler.common.lazy import torch
 
 BACKENDS = ("auto", "flashinfer")
 ON_BUILD_FAILURE = ("raise", "warn")
 ACCEPTANCE_RULES = ("auto", "strict", "rejection", "block", "relaxed")
+
+# Where the executor, and so the command, does not take the defaults of `Args`.
+DEFAULT_BATCH_SIZE = 16
+DEFAULT_DRAFT_LEN = 3
+DEFAULT_MAX_NUM_TOKENS = 32_768
 
 # A beam needs a place in the sorted list for its width, and one for each token that could end it.
 _RANGES = {
@@ -45,7 +49,7 @@ class Args:
     max_seq_len: int = 8192
     max_draft_len: int = 0
     max_beam_width: int = 1
-    device: str | torch.device = "cuda"
+    device: "str | torch.device" = "cuda"
     backend: Literal["auto", "flashinfer"] = "auto"
     on_build_failure: Literal["raise", "warn"] = "raise"
     seed: int | None = None

@@ -2,16 +2,17 @@
 
 import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from trt_sampler import backends, layout, params, sampling_utils
-from trt_sampler.request import KeptSet, SequenceOutput
-from trt_sampler.request.stored_v1 import Attributes
-
+_PREFIX = "trt_sampler."
 _MODULES = {
     "checks": "common.checks",
     "constants": "common.constants",
     "drafts": "sampler.drafts",
+    "executor.constraints": "text.constraints",
+    "executor.text": "text.stream",
+    "executor.vocabulary": "text.vocabulary",
     "output_buffer": "step.output_buffer",
     "progress": "state.progress",
     "sample_state": "sampler.sample_state",
@@ -19,24 +20,32 @@ _MODULES = {
     "step_checks": "step.checks",
     "transfer": "common.transfer",
 }
+# Modules that are gone, with the classes that old pickles name in them and that are now read as plain attributes.
+_GONE = {"outputs": ("PromptScores", "TokenScores"), "beam_log": ("BeamLog", "BeamStep", "_Tip")}
+
+
+class _Importer:
+    """Finds and loads the old paths, each when it is first imported."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        old = name.removeprefix(_PREFIX)
+        is_ours = old != name and (old in _MODULES or old in _GONE)
+        return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = module.__name__.removeprefix(_PREFIX)
+        if old in _MODULES:
+            sys.modules[module.__name__] = import_module(_PREFIX + _MODULES[old])
+            return
+        from trt_sampler.request import KeptSet, SequenceOutput, stored_v1
+
+        vars(module).update(dict.fromkeys(_GONE[old], stored_v1.Attributes))
+        if old == "outputs":
+            vars(module).update(KeptSet=KeptSet, SequenceOutput=SequenceOutput)
 
 
 def install() -> None:
-    for old, new in _MODULES.items():
-        _register(old, import_module(f"trt_sampler.{new}"))
-    _make("outputs", KeptSet=KeptSet, SequenceOutput=SequenceOutput, PromptScores=Attributes, TokenScores=Attributes)
-    _make("beam_log", BeamLog=Attributes, BeamStep=Attributes, _Tip=Attributes)
-    vars(params).update(_Biases=dict)
-    vars(layout).update(bitmask_words=layout.bitmask_width)
-    vars(sampling_utils).update(load_extension=backends.load_extension, resolve_device=backends.resolve_device)
-
-
-def _make(old: str, **names: object) -> None:
-    module = ModuleType(f"trt_sampler.{old}")
-    vars(module).update(names)
-    _register(old, module)
-
-
-def _register(old: str, module: ModuleType) -> None:
-    sys.modules[f"trt_sampler.{old}"] = module
-    setattr(sys.modules["trt_sampler"], old, module)
+    sys.meta_path.append(_Importer())

@@ -1,11 +1,10 @@
-import argparse
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from trt_sampler import backends, sampling_utils
-from trt_sampler.cli import doctor
+from trt_sampler.cli import build_parser, doctor
 
 
 @pytest.fixture
@@ -13,9 +12,7 @@ def run_doctor(capsys):
     """Returns the exit status, and each printed line under its subject."""
 
     def run(*arguments):
-        parser = argparse.ArgumentParser()
-        doctor.add_arguments(parser)
-        status = doctor.run(parser.parse_args(arguments))
+        status = doctor.run(build_parser().parse_args(["doctor", *arguments]))
         return status, {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
 
     return run

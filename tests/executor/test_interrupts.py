@@ -2,7 +2,10 @@
 
 import itertools
 
+import pytest
+
 import trt_sampler.executor
+import trt_sampler.text
 from tests.executor.test_cached_model import VOCAB, tiny
 from tests.executor.test_vocabulary import decoders, make_tokenizer
 from tests.support import interrupted
@@ -23,7 +26,8 @@ def result(generation):
     return generation.text, generation.completions, generation.error, [round(score, 2) for score in scores]
 
 
-def test_an_interrupted_run_ends_like_an_undisturbed_one():
+@pytest.mark.parametrize("package", [trt_sampler.executor, trt_sampler.text], ids=["executor", "text"])
+def test_an_interrupted_run_ends_like_an_undisturbed_one(package):
     words = [f"{chr(ord('b') + index)}," for index in range(VOCAB - 1)]
     executor = Executor(tiny("gpt2"), make_tokenizer(words, decoders.Fuse()), max_num_sequences=2)
     undisturbed = submit_all(executor)
@@ -31,7 +35,7 @@ def test_an_interrupted_run_ends_like_an_undisturbed_one():
     expected = list(map(result, undisturbed))
     for number in itertools.count():
         generations = submit_all(executor)
-        if not interrupted(executor.finish, number, trt_sampler.executor):
+        if not interrupted(executor.finish, number, package):
             break
         assert all(result(g) == due for g, due in zip(generations, expected, strict=True) if g.finished), number
         executor.finish()

@@ -7,10 +7,10 @@ import pytest
 
 from tests.executor import models
 from tests.executor.models import PROMPTS, Script, complete, make_executor
-from trt_sampler import FinishReason
-from trt_sampler.executor.constraints import build_bitmask, string_bans
-from trt_sampler.executor.strings import searches_for
-from trt_sampler.executor.text import TextStream
+from trt_sampler import FinishReason, SamplingParams
+from trt_sampler.text.constraints import build_bitmask, string_bans
+from trt_sampler.text.stream import TextStream
+from trt_sampler.text.strings import searches_for
 
 
 class Pieces:
@@ -38,9 +38,9 @@ class CountedReads(list):
 
 def texts(pieces, stops, last=False):
     vocabulary = Pieces(*pieces)
-    stream, seen = TextStream(vocabulary.pieces, searches_for(vocabulary, "stop", stops), ()), []
+    stream, seen = TextStream(vocabulary.pieces, searches_for(vocabulary, "stop", stops)), []
     for token in range(len(pieces)):
-        stream.advance([token], last=last and token == len(pieces) - 1)
+        stream.advance([token], FinishReason.LENGTH if last and token == len(pieces) - 1 else None)
         seen.append(stream.text)
     return seen, stream.num_tokens
 
@@ -76,8 +76,8 @@ def test_a_stream_shows_only_settled_text(pieces, stops, last, expected, num_tok
 
 
 def test_an_end_id_adds_no_text():
-    stream = TextStream([b"{}", b"<end>"], (), [1])
-    stream.advance([0, 1], last=True)
+    stream = TextStream([b"{}", b"<end>"], ())
+    stream.advance([0, 1], FinishReason.END_ID)
     assert (stream.text, stream.num_tokens) == ("{}", 2)
 
 
@@ -143,6 +143,18 @@ def test_a_stop_string_inside_and_across_tokens_cuts_each_sample(executor, n):
     assert stop.encode() not in executor.vocabulary.spell(ids[:-1])
     assert stopped[0].cumulative_logprob == pytest.approx(sum(free[0].logprobs[: len(ids)]), abs=1e-2)
     assert executor.sampler.num_free_slots == executor.sampler.args.max_num_sequences
+
+
+@pytest.mark.model
+def test_a_sample_that_meets_a_stop_string_is_drawn_no_further(executor):
+    letters = [executor.vocabulary.pieces.index(piece) for piece in (b"a", b"b", b"c", b"d")]
+    params = SamplingParams(temperature=100.0, seed=0, n=3, max_tokens=40, allowed_token_ids=letters)
+    generation = executor.submit("Once", params, stop="a")
+    executor.finish()
+    outputs = generation.request.outputs
+    assert [output.token_ids for output in outputs] == [c.token_ids for c in generation.completions]
+    assert {output.finish_reason for output in outputs} == {FinishReason.STOP_WORDS}
+    assert len({output.num_tokens for output in outputs}) > 1
 
 
 @pytest.mark.model

@@ -1,28 +1,15 @@
 """The `trt-sampler` command."""
 
-import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from trt_sampler.cli import doctor, explain, generate, terminal
+from trt_sampler.cli import terminal
+from trt_sampler.cli.parser import build_parser
 
 __all__ = ["build_parser", "main"]
-
-_COMMANDS = {"generate": generate, "explain": explain, "doctor": doctor}
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="trt-sampler", description="Run a language model on an exact token sampler.", allow_abbrev=False
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal's encoding may lack what the model writes
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _COMMANDS[args.command].run(args)
+        status = import_module(f"{__name__}.{args.command}").run(args)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader has left, and the flush at exit must not complain again

@@ -10,8 +10,8 @@ from itertools import groupby
 
 from trt_sampler.cli import records, terminal
 from trt_sampler.cli.prompt_file import Line
+from trt_sampler.common.extras import import_extra
 from trt_sampler.executor import Generation
-from trt_sampler.executor.loading import import_extra
 
 
 class Answers:

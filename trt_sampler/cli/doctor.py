@@ -1,4 +1,4 @@
-"""Say what this machine has of what the sampler needs, and how to get the rest."""
+"""`doctor`: one finding for each thing that the sampler needs."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from trt_sampler import backends, sampling_utils
-from trt_sampler.args import BACKENDS
+from trt_sampler.cli import terminal
 from trt_sampler.integrations.plug_in import SGLANG, VLLM, Engine
 from trt_sampler.sampler import TorchSampler
 
@@ -20,21 +20,6 @@ class Finding(NamedTuple):
     status: Literal["ok", "note", "FAIL"]  # a note is something missing that may never be needed
     subject: str
     detail: str
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--vocab-size",
-        type=int,
-        default=128_256,
-        help="launch the kernels at this size (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--backend",
-        choices=BACKENDS,
-        default="auto",
-        help="launch the kernels of this backend (default: %(default)s)",
-    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -118,15 +103,16 @@ def _engine(engine: Engine) -> Finding:
 
 def _kernels(args: argparse.Namespace) -> Finding:
     try:
-        TorchSampler(
-            TorchSampler.Args(
-                vocab_size=args.vocab_size,
-                max_num_sequences=1,
-                max_seq_len=16,
-                device="cuda",
-                backend=args.backend,
+        with terminal.starting_kernels("cuda"):
+            TorchSampler(
+                TorchSampler.Args(
+                    vocab_size=args.vocab_size,
+                    max_num_sequences=1,
+                    max_seq_len=16,
+                    device="cuda",
+                    backend=args.backend,
+                )
             )
-        )
     except RuntimeError as error:
         return Finding("FAIL", "kernels", str(error))
     return Finding("ok", "kernels", f'built and launched for backend="{args.backend}"')

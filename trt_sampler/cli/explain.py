@@ -1,4 +1,4 @@
-"""Show the likeliest next tokens, and which step of the pipeline removes each."""
+"""`explain`: a table of the likeliest next tokens after each step of the pipeline."""
 
 import argparse
 import math
@@ -11,30 +11,23 @@ from trt_sampler.cli import model, settings, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 from trt_sampler.executor import Executor, Vocabulary
-from trt_sampler.executor.constraints import build_bitmask, string_bans
-from trt_sampler.executor.vocabulary import utf8
 from trt_sampler.explain import MAX_TOP, Explanation, explain
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.params import SamplingParams
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s PROMPT [options]"
-    parser.add_argument("prompt", help="a message to the model, or text for it to continue")
-    parser.add_argument("--after", default="", metavar="TEXT", help="the answer so far")
-    parser.add_argument("--top", type=int, default=10, metavar="N", help="tokens to show (default: 10)")
-    model.add_arguments(parser)
-    settings.add_arguments(parser, results=False)
+from trt_sampler.text.constraints import build_bitmask, string_bans
+from trt_sampler.text.vocabulary import utf8
 
 
 def run(args: argparse.Namespace) -> int:
     chosen = Settings.parse(settings.from_flags(args))
     checks.integer("--top", args.top, 1, MAX_TOP)
     utf8("--after", args.after)
-    executor = Executor(*model.load(args, args.model), max_num_sequences=1)
+    target, tokenizer = model.load(args, args.model)
+    with terminal.starting_kernels(target.device.type):
+        executor = Executor(target, tokenizer, max_num_sequences=1)
     vocabulary, params = executor.vocabulary, executor.with_end_id(chosen.params)
     limit = executor.model.max_length or sys.maxsize
-    prompt_ids = vocabulary.encode(args.prompt, chat=not args.raw, limit=limit)
+    prompt_ids = model.encode(args, vocabulary, args.prompt, limit=limit)
     output_ids = vocabulary.tokenizer.encode(args.after, add_special_tokens=False)
     if not (length := len(prompt_ids) + len(output_ids)):
         raise ValueError("the text has no tokens, and the model needs one to continue")

@@ -1,26 +1,12 @@
-"""Generate text from a prompt, or from a file of prompts."""
+"""`generate`: text from a prompt, or from a file of prompts."""
 
 import argparse
 import time
 
-from trt_sampler.cli import batch, records, session, settings, terminal
+from trt_sampler.cli import batch, records, settings, terminal
 from trt_sampler.cli.session import Session
 from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import Generation
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (PROMPT | --input FILE) [options]"
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("prompt", nargs="?", help="a message to the model, or text for it to continue")
-    source.add_argument(
-        "--input",
-        metavar="FILE",
-        help='JSON Lines such as {"prompt": "Hi", "top_k": 5}, or - for stdin; the flags are their defaults',
-    )
-    parser.add_argument("--json", action="store_true", help="print a JSON record, as --input and logprobs do")
-    session.add_arguments(parser)
-    settings.add_arguments(parser, results=True)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,39 +1,43 @@
-"""The flags that choose a model, and loading what they name."""
+"""Loads the model that the flags name, and puts a prompt to it as they say."""
 
 import argparse
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from trt_sampler import backends, sampling_utils
 from trt_sampler.args import Args
+from trt_sampler.cli import terminal
+from trt_sampler.common.extras import import_extra
 from trt_sampler.executor import load_model, load_tokenizer
-from trt_sampler.executor.loading import import_extra
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> Any:
-    """Returns the group of flags, whose type argparse keeps private."""
-    group = parser.add_argument_group("model")
-    group.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
-    group.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        help="of the weights (default: float32 on the CPU, the model's own on a GPU)",
-    )
-    group.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    return group
+from trt_sampler.text.vocabulary import Messages, Vocabulary, utf8
 
 
 def load(args: argparse.Namespace, name: str) -> tuple[Any, Any]:
     """The model and its tokenizer. What the sampler lacks is reported first, ahead of any download."""
+    if args.system is not None:
+        utf8("--system", args.system)
     sampling_utils.require_flashinfer()
     asked = Args(vocab_size=1, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = backends.resolve_device(asked.device)
     if not sys.stderr.isatty():
         import_extra("transformers").logging.disable_progress_bar()
+    terminal.note(f"loading {name}")
     model = load_model(name, device, args.dtype and getattr(torch, args.dtype))
     return model, load_tokenizer(name)
+
+
+def encode(
+    args: argparse.Namespace, vocabulary: Vocabulary, prompt: str | Messages, *, limit: int, raw: bool = False
+) -> list[int]:
+    """`raw` says that the prompt is text to continue, whatever the flags say."""
+    if args.system is not None and not (raw and isinstance(prompt, str)):
+        if not vocabulary.tokenizer.chat_template:
+            raise ValueError(f"--system needs a chat template, and {args.model} has none")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        roles = [message.get("role") for message in messages if isinstance(message, Mapping)]
+        if roles and "system" not in roles and "developer" not in roles:
+            prompt = [{"role": "system", "content": args.system}, *messages]
+    return vocabulary.encode(prompt, chat=not (raw or args.raw), limit=limit)

@@ -6,58 +6,20 @@ from functools import cached_property
 
 import torch
 
-from trt_sampler.args import ACCEPTANCE_RULES, BACKENDS, ON_BUILD_FAILURE, Args, largest
+from trt_sampler.args import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_DRAFT_LEN,
+    largest,
+)
 from trt_sampler.cli import model, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
 from trt_sampler.executor import CachedModel, Executor, Generation
-from trt_sampler.executor.executor import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, DEFAULT_MAX_NUM_TOKENS
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 from trt_sampler.state.sizing import list_limits
 
 _WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = model.add_arguments(parser)
-    group.add_argument("--backend", choices=BACKENDS, default="auto", help="the sampler's (default: auto)")
-    group.add_argument(
-        "--on-build-failure",
-        choices=ON_BUILD_FAILURE,
-        default="raise",
-        help="warn: go on if FlashInfer's kernels do not build (default: raise)",
-    )
-    group.add_argument(
-        "--batch-size",
-        type=int,
-        metavar="N",
-        help=f"samples and beams at a time (default: {DEFAULT_BATCH_SIZE}, or what the widest request needs)",
-    )
-    group.add_argument(
-        "--max-seq-len",
-        type=int,
-        default=Args.max_seq_len,
-        metavar="N",
-        help="tokens of prompt and output, if the model has that many positions (default: %(default)s)",
-    )
-    group.add_argument(
-        "--max-num-tokens",
-        type=int,
-        default=DEFAULT_MAX_NUM_TOKENS,
-        metavar="N",
-        help="a prompt waits while the batch, padded to its longest row, would have more (default: %(default)s)",
-    )
-    group = parser.add_argument_group("speculation")
-    drafters = group.add_mutually_exclusive_group()
-    drafters.add_argument("--prompt-lookup", action="store_true", help="draft from repeats in the text so far")
-    drafters.add_argument("--draft-model", metavar="MODEL", help="draft with a model that has the same tokenizer")
-    group.add_argument("--draft-len", type=int, metavar="N", help=f"drafts a step (default: {DEFAULT_DRAFT_LEN})")
-    group.add_argument(
-        "--acceptance",
-        choices=[rule for rule in ACCEPTANCE_RULES if rule != "auto"],
-        help="strict keeps the tokens of plain decoding; relaxed is lossy (default: strict)",
-    )
 
 
 class Session:
@@ -78,20 +40,21 @@ class Session:
                 raise ValueError(f"--draft-model {args.draft_model} has another tokenizer than {args.model}")
             drafter = DraftModel(CachedModel(draft))
         self._args = args
-        self.executor = Executor(
-            target,
-            tokenizer,
-            drafter=drafter,
-            max_num_tokens=args.max_num_tokens,
-            max_num_sequences=args.batch_size or max([DEFAULT_BATCH_SIZE] + [p.num_slots for p in params]),
-            max_beam_width=max((p.num_slots for p in params if p.use_beam_search), default=1),
-            max_seq_len=args.max_seq_len,
-            max_draft_len=(args.draft_len or DEFAULT_DRAFT_LEN) if drafting else 0,
-            acceptance=args.acceptance or "strict",
-            backend=args.backend,
-            on_build_failure=args.on_build_failure,
-            **list_limits(params),
-        )
+        with terminal.starting_kernels(target.device.type):
+            self.executor = Executor(
+                target,
+                tokenizer,
+                drafter=drafter,
+                max_num_tokens=args.max_num_tokens,
+                max_num_sequences=args.batch_size or max([DEFAULT_BATCH_SIZE] + [p.num_slots for p in params]),
+                max_beam_width=max((p.num_slots for p in params if p.use_beam_search), default=1),
+                max_seq_len=args.max_seq_len,
+                max_draft_len=(args.draft_len or DEFAULT_DRAFT_LEN) if drafting else 0,
+                acceptance=args.acceptance or "strict",
+                backend=args.backend,
+                on_build_failure=args.on_build_failure,
+                **list_limits(params),
+            )
         device = self.executor.sampler.device
         kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype = str(target.dtype).removeprefix("torch.")
@@ -110,8 +73,8 @@ class Session:
         constraints = []
         if settings.json_schema is not None:
             constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
-        prompt_ids = executor.vocabulary.encode(
-            prompt, chat=not (raw or self._args.raw), limit=executor.sampler.args.max_seq_len
+        prompt_ids = model.encode(
+            self._args, executor.vocabulary, prompt, limit=executor.sampler.args.max_seq_len, raw=raw
         )
         return executor.submit(prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints)
 

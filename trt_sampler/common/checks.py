@@ -1,20 +1,36 @@
 """Checks on values that users pass. Every error names the field and the value."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import torch
+
+from trt_sampler.common.lazy import torch
 
 T = TypeVar("T")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-TOP_K_DTYPES = (torch.int32, torch.int64)
+
+# These two are made at their first use, like `torch` itself.
+FLOAT_DTYPES: tuple[torch.dtype, ...]
+TOP_K_DTYPES: tuple[torch.dtype, ...]
+_DTYPES = {"FLOAT_DTYPES": ("bfloat16", "float16", "float32"), "TOP_K_DTYPES": ("int32", "int64")}
+
+
+def _dtypes(name: str) -> tuple[torch.dtype, ...]:
+    if name not in _DTYPES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, tuple(getattr(torch, each) for each in _DTYPES[name]))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _dtypes
 
 
 class WrongType(TypeError, ValueError):
@@ -125,11 +141,12 @@ def tensor(
     value: Any,
     shape: tuple[int | None, ...],
     device: torch.device,
-    dtypes: tuple[torch.dtype, ...] = (torch.int32,),
+    dtypes: tuple[torch.dtype, ...] = (),
     *,
     contiguous: bool = True,
 ) -> None:
-    """`None` in `shape` stands for any size."""
+    """`None` in `shape` stands for any size. Without `dtypes` it must be int32."""
+    dtypes = dtypes or (torch.int32,)
     if not isinstance(value, torch.Tensor):
         raise wrong_type(name, value, "a tensor")
     if value.dtype not in dtypes:
@@ -154,4 +171,4 @@ def per_row(name: str, value: Any, rows: torch.Tensor, dtypes: tuple[torch.dtype
 
 
 def floats_per_row(name: str, value: Any, rows: torch.Tensor) -> torch.Tensor:
-    return per_row(name, value, rows, (*FLOAT_DTYPES, torch.float64)).detach().float()
+    return per_row(name, value, rows, (*_dtypes("FLOAT_DTYPES"), torch.float64)).detach().float()

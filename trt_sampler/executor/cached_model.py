@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.executor.loading import import_extra
+from trt_sampler.common.extras import import_extra
 from trt_sampler.executor.prefixes import Tokens, nearest
 
 _CACHE_ARGUMENTS = {"cache", "past_key_values"}  # transformers renamed it within version 5

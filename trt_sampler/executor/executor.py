@@ -10,22 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_sampler.args import Args
+from trt_sampler.args import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, DEFAULT_MAX_NUM_TOKENS, Args
 from trt_sampler.common import checks
 from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
-from trt_sampler.executor.constraints import Constraint, Guarded, build_bitmask
 from trt_sampler.executor.generation import Generation
-from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import LogitsProcessor, Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.speculative import SpecWorkerBase
 from trt_sampler.speculative.drafters import Drafter
-
-DEFAULT_BATCH_SIZE = 16
-DEFAULT_DRAFT_LEN = 3
-DEFAULT_MAX_NUM_TOKENS = 32_768
+from trt_sampler.text.constraints import Constraint, Guarded, build_bitmask
+from trt_sampler.text.vocabulary import Vocabulary
 
 
 @dataclass
@@ -157,12 +153,14 @@ class Executor:
 
     def _read_text(self) -> None:
         for generation in self._running:
-            if generation.transcript.update():
+            for index in generation.transcript.detokenizer.update():
+                self.sampler.stop(generation.request, index)
+            if generation.transcript.failure is not None:
                 self._end(generation)
 
     def _end(self, generation: Generation) -> None:
         self.sampler.cancel(generation.request)
-        generation.transcript.update()
+        generation.transcript.detokenizer.update()
 
     def _retire(self) -> None:
         self._running = {generation: length for generation, length in self._running.items() if not generation.finished}

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from trt_sampler.executor.constraints import Constraint, string_bans
-from trt_sampler.executor.transcript import Completion, Transcript
-from trt_sampler.executor.vocabulary import Vocabulary
+from trt_sampler.executor.transcript import Transcript
 from trt_sampler.request import Request
+from trt_sampler.text import Completion, Constraint, Vocabulary, string_bans
 
 
 class Generation:
@@ -23,7 +22,7 @@ class Generation:
         constraints: Sequence[Constraint],
     ) -> None:
         self.transcript = Transcript(request, vocabulary, stop)
-        self.ranked = self.transcript.ranked
+        self.ranked = self.transcript.detokenizer.ranked
         self.request = request
         self.prompt_length = len(request.prompt_ids)
         self.constraints = [*constraints, *string_bans(vocabulary, stop, bad, request.params.min_tokens).values()]
@@ -40,8 +39,8 @@ class Generation:
     @property
     def text(self) -> str:
         """The first completion's text. It only grows: with beams or `best_of` it is empty until the end."""
-        return self.transcript.text()
+        return next(iter(self.transcript.detokenizer.texts()), "")
 
     @property
     def completions(self) -> list[Completion]:
-        return self.transcript.completions()
+        return self.transcript.detokenizer.completions()

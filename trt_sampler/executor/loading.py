@@ -1,20 +1,11 @@
-"""Loads optional libraries, models and tokenizers, with errors that say what to do."""
+"""Loads models and tokenizers, with errors that say what to do."""
 
-import importlib
 import os
 from typing import Any
 
 import torch
 
-
-def import_extra(name: str, extra: str | None = None) -> Any:
-    """Imports a library that an extra of this package installs, by default the extra of the same name."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f"this needs {name}, which did not import ({error}). Run: pip install 'trt-sampler[{extra or name}]'"
-        ) from error
+from trt_sampler.common.extras import import_extra
 
 
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype | None = None) -> Any:

@@ -3,14 +3,13 @@
 import ctypes
 from typing import Any
 
-import torch
-
 from trt_sampler.common import checks
+from trt_sampler.common.lazy import torch
 from trt_sampler.features.feature import Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
 
 
-def _check(name: str, value: Any) -> torch.Tensor:
+def _check(name: str, value: Any) -> "torch.Tensor":
     if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.dim() != 1:
         raise checks.wrong_type(name, value, "a floating-point tensor of shape [vocab_size]")
     return value

@@ -1,4 +1,4 @@
-"""Structured output: a JSON Schema, compiled by xgrammar, as a constraint for the executor."""
+"""Structured output: a JSON Schema, compiled by xgrammar, as a constraint on the text."""
 
 import json
 import re
@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from trt_sampler.common import checks
-from trt_sampler.executor import Vocabulary, json_schema
-from trt_sampler.executor.loading import import_extra
+from trt_sampler.common.extras import import_extra
+from trt_sampler.executor import json_schema
 from trt_sampler.executor.prefixes import Tokens, nearest
+from trt_sampler.text import Vocabulary
 
 _SOURCE_PLACE = re.compile(r"^\[[\d:]+\] \S+:\d+: ")  # the time and C++ line that start xgrammar's errors
 # A grammar that accepts all of these accepts any JSON.
@@ -58,7 +59,7 @@ class SchemaCompiler:
 
     def _compiler(self, end_ids: tuple[int, ...]) -> Any:
         if end_ids not in self._compilers:
-            # The executor's own bytes, so that the grammar and the text cannot disagree about a token.
+            # The vocabulary's own bytes, so that the grammar and the text cannot disagree about a token.
             info = self._xgrammar.TokenizerInfo(self._pieces, stop_token_ids=list(end_ids))
             self._compilers[end_ids] = self._xgrammar.GrammarCompiler(info)
         return self._compilers[end_ids]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.executor.loading import import_extra
+from trt_sampler.common.constants import MAX_VOCAB_SIZE
+from trt_sampler.common.extras import import_extra
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -18,11 +19,15 @@ _TOKENS_NEAR_A_CUT = 1024  # far more than a cut in the text can add
 class Vocabulary:
     """`pieces[id]` is what a token adds to the text: nothing for a special token or an unused id.
 
+    tokenizer: a transformers tokenizer.
+    size:      the model's `vocab_size`, which may exceed the tokenizer's.
+
     `special_tokens` has the name of each special token, by its id.
     """
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         self.tokenizer = tokenizer
+        size = checks.integer("size", size, 1, MAX_VOCAB_SIZE)
         spelled = _token_bytes(tokenizer)
         self.special_tokens = _special_tokens(tokenizer)
         self.pieces = [b"" if id_ in self.special_tokens else spelled.get(id_, b"") for id_ in range(size)]
@@ -48,7 +53,8 @@ class Vocabulary:
     @torch.inference_mode()
     def ban_unused(self, logits: Tensor) -> Tensor:
         """Sets the logits of the ids that the tokenizer lacks, such as a model's padding, to -inf in place."""
-        return logits.index_fill_(-1, self._unused.to(logits.device), -torch.inf)
+        self._unused = unused = self._unused.to(logits.device)  # kept, since a copy waits for the device
+        return logits.index_fill_(-1, unused, -torch.inf)
 
     def _tokenize(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
         """Tries ever longer beginnings, since a token may stand for any number of characters."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.executor.spelling import Spelling
-from trt_sampler.executor.strings import Search, StringSet, searches_for
-from trt_sampler.executor.vocabulary import Vocabulary
 from trt_sampler.layout import bitmask_width, pack_bitmask
+from trt_sampler.text.spelling import Spelling
+from trt_sampler.text.strings import Search, StringSet, searches_for
+from trt_sampler.text.vocabulary import Vocabulary
 
 
 class Constraint(Protocol):

@@ -3,7 +3,9 @@
 import codecs
 from collections.abc import Sequence
 
-from trt_sampler.executor.strings import Search
+from trt_sampler.common import checks
+from trt_sampler.layout import FinishReason
+from trt_sampler.text.strings import Search
 
 
 class TextStream:
@@ -12,27 +14,29 @@ class TextStream:
     An end id adds nothing to it, even one that the tokenizer does not mark as special.
     """
 
-    def __init__(self, pieces: Sequence[bytes], stops: Sequence[Search], end_ids: Sequence[int]) -> None:
+    def __init__(self, pieces: Sequence[bytes], stops: Sequence[Search]) -> None:
         self.text = ""
         self.num_tokens = 0  # up to the one that completed a stop string
         self.stopped = False
-        self._pieces, self._end_ids = pieces, end_ids
+        self._pieces = pieces
         self._watches = list(map(_Watch, stops))
         self._held = b""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def advance(self, new_ids: Sequence[int], *, last: bool) -> None:
+    def advance(self, new_ids: Sequence[int], finish_reason: FinishReason | None) -> None:
         """Takes the tokens after the first `num_tokens`, one by one, so that drafts cannot change the result."""
-        for token in new_ids:
+        num_spelled = len(new_ids) - (finish_reason is FinishReason.END_ID)
+        for at, token in enumerate(new_ids):
             if self.stopped:
                 break
-            self.num_tokens += 1
-            if token not in self._end_ids:
+            if at < num_spelled:
                 self._add(token)
-        if last and not self.stopped:
+            self.num_tokens += 1
+        if finish_reason and not self.stopped:
             self._release(keep=0)
 
     def _add(self, token: int) -> None:
+        checks.in_vocabulary("the output", token, len(self._pieces))
         piece = self._pieces[token]
         self._held += piece
         matched = [watch for watch in self._watches if watch.add(token, in_text=bool(piece))]

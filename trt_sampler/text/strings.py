@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from trt_sampler.common import checks
-from trt_sampler.executor.spelling import Spelling, span_starting_with
-from trt_sampler.executor.vocabulary import Vocabulary, utf8
+from trt_sampler.text.spelling import Spelling, span_starting_with
+from trt_sampler.text.vocabulary import Vocabulary, utf8
 
 
 class StringSet:
