@@ -8,7 +8,7 @@ import torch
 
 from tests.executor import models
 from tests.executor.models import PROMPTS, Script, complete, make_executor
-from trt_sampler import FinishReason, SamplingParams, SequenceOutput
+from trt_sampler import FinishReason, Request, SamplingParams, SequenceOutput
 from trt_sampler.executor import CachedModel
 from trt_sampler.speculative.drafters import DraftModel, PromptLookup
 
@@ -181,6 +181,13 @@ def test_a_request_for_no_tokens_scores_its_prompt(device, neighbour):
     assert scored.request.prompt_logprobs[1:] == pytest.approx(other.request.prompt_logprobs[1:], abs=2e-2)
     ends = [(g.finished, g.error, c.token_ids, c.finish_reason) for g in (scored, plain) for c in g.completions]
     assert ends == [(True, None, [], FinishReason.LENGTH)] * 2
+
+
+@pytest.mark.parametrize("settings", [{"n": 2, "temperature": 1.0}, {"n": 2, "use_beam_search": True}], ids=str)
+def test_a_step_builds_no_prefix_from_its_beginning(mocker, settings):
+    executor, rebuilt = make_executor(max_beam_width=2), mocker.spy(Request, "row_prefixes")
+    assert [len(c.token_ids) for c in complete(executor, [5], max_tokens=4, ignore_eos=True, **settings)] == [4, 4]
+    assert rebuilt.call_count == 0
 
 
 def test_a_step_reads_only_the_new_tokens_of_an_output(monkeypatch):

@@ -65,9 +65,9 @@ def test_any_arrangement_gives_what_rows_in_order_give(device, kinds, arrange):
 
 def test_samples_that_share_a_row_draw_on_their_own(device, backend):
     sampler = make_sampler(VOCAB, device, backend=backend)
-    request = add(sampler, top_k=5, n=32)
+    request = add(sampler, top_k=5, n=64)
     logits = torch.stack([torch.full((VOCAB,), math.nan), torch.arange(VOCAB) / 100])
-    step(sampler, [request], logits, logits_rows=np.ones(32, np.int64))
+    step(sampler, [request], logits, logits_rows=np.ones(64, np.int64))
     assert {output.token_ids[0] for output in request.outputs} == set(range(35, 40))
 
 

@@ -1,7 +1,10 @@
 """A transformers model behind a KV cache that is addressed by content."""
 
 import inspect
+from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,9 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common.extras import import_extra
-from trt_sampler.executor.prefixes import Tokens, nearest
+from trt_sampler.executor.prefixes import nearest
 
+_WIDTH = 4  # a row is kept as the bytes of its int32 ids, which copy and compare at the speed of memory
 _CACHE_ARGUMENTS = {"cache", "past_key_values"}  # transformers renamed it within version 5
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}  # keys and values by position, and nothing else
 
@@ -38,7 +42,7 @@ class CachedModel:
         self.vocab_size: int = config.vocab_size
         self.max_length: int | None = getattr(config, "max_position_embeddings", None)
         self._cache: Any = None
-        self._rows: list[Tokens] = []
+        self._rows: list[bytes] = []  # sorted
         self._starts = np.zeros(0, np.int64)  # the column of each row's first token
 
     @property
@@ -48,27 +52,28 @@ class CachedModel:
     @torch.inference_mode()
     def __call__(self, sequences: Sequence[Sequence[int]], counts: Sequence[int] | None = None) -> Tensor:
         """[sum(counts), vocab_size]: the logits after each sequence's last `count` tokens, by default 1."""
-        asked = list(zip(map(tuple, sequences), counts or [1] * len(sequences), strict=True))
-        places = {pair: row for row, pair in enumerate(dict.fromkeys(asked))}
-        rows = [tokens for tokens, _ in places]
-        sources, cached = np.array(self._match([tokens[:-count] for tokens, count in places])).T
+        packed = [array("i", tokens).tobytes() for tokens in sequences]
+        asked = list(zip(packed, counts or [1] * len(sequences), strict=True))
+        distinct = [pair for pair, _ in groupby(sorted(asked))]  # a dict would hash every token
+        rows = [row for row, _ in distinct]
+        sources, cached = np.array(self._match([row[: -count * _WIDTH] for row, count in distinct])).T
         cache = self._gather(sources, cached)
+        places = [bisect_left(distinct, pair) for pair in asked]
         wanted = [
-            (places[tokens, count], position - cached[places[tokens, count]])
-            for tokens, count in asked
-            for position in range(len(tokens) - count, len(tokens))
+            (place, len(row) // _WIDTH - cached[place] - back)
+            for place, (row, count) in zip(places, asked, strict=True)
+            for back in range(count, 0, -1)
         ]
         logits = self._forward(rows, cached, cache, self._upload(np.array(wanted).T))
         self._cache, self._rows, self._starts = cache, rows, cached.max() - cached
         return logits
 
-    def _match(self, prefixes: list[Tokens]) -> list[tuple[int, int]]:
+    def _match(self, prefixes: list[bytes]) -> list[tuple[int, int]]:
         """For each prefix, a cached row and how many tokens they share."""
         if not self._rows:
             return [(0, 0)] * len(prefixes)
-        ordered = sorted((tokens, row) for row, tokens in enumerate(self._rows))
-        matches = (nearest(ordered, prefix) for prefix in prefixes)
-        return [(ordered[at][1], shared) for at, shared in matches]
+        ordered = [(row, None) for row in self._rows]
+        return [(at, shared // _WIDTH) for at, shared in (nearest(ordered, prefix) for prefix in prefixes)]
 
     def _gather(self, sources: np.ndarray, cached: np.ndarray) -> Any:
         """Gives up the cache, rearranged to hold each source row's first `cached` tokens, right-aligned."""
@@ -93,8 +98,8 @@ class CachedModel:
             )
         return cache
 
-    def _forward(self, rows: list[Tokens], cached: np.ndarray, cache: Any, wanted: Tensor) -> Tensor:
-        new = _padded([tokens[count:] for tokens, count in zip(rows, cached, strict=True)])
+    def _forward(self, rows: list[bytes], cached: np.ndarray, cache: Any, wanted: Tensor) -> Tensor:
+        new = _padded([np.frombuffer(row, np.int32)[count:] for row, count in zip(rows, cached, strict=True)])
         positions = np.where(new >= 0, cached[:, None] + np.arange(new.shape[1]), 0)
         mask = np.hstack([np.arange(-cached.max(), 0) >= -cached[:, None], new >= 0])
 
@@ -119,7 +124,7 @@ class CachedModel:
         return torch.from_numpy(values).to(self.device)
 
 
-def _padded(rows: list[Tokens]) -> np.ndarray:
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
     table = np.full((len(rows), max(map(len, rows))), -1, np.int64)
     for line, tokens in zip(table, rows, strict=True):
         line[: len(tokens)] = tokens

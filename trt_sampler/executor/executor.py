@@ -15,6 +15,7 @@ from trt_sampler.common import checks
 from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.generation import Generation
+from trt_sampler.executor.history import History
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import LogitsProcessor, Request
 from trt_sampler.sampler import TorchSampler
@@ -67,7 +68,7 @@ class Executor:
         self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
         self._max_num_tokens = checks.integer("max_num_tokens", max_num_tokens, 1)
         self._waiting: deque[Generation] = deque()
-        self._running: dict[Generation, int] = {}  # with the length of each one's longest row
+        self._running: dict[Generation, History] = {}
 
     def with_end_id(self, params: SamplingParams) -> SamplingParams:
         """The settings, with the model's end ids where they name none."""
@@ -163,13 +164,13 @@ class Executor:
         generation.transcript.detokenizer.update()
 
     def _retire(self) -> None:
-        self._running = {generation: length for generation, length in self._running.items() if not generation.finished}
+        self._running = {generation: rows for generation, rows in self._running.items() if not generation.finished}
 
     def _admit(self) -> list[Generation]:
         """First come, first served: a wide or long request waits for its room, and none overtakes it."""
         budget = TokenBudget(self._max_num_tokens)
-        for generation, length in self._running.items():
-            budget.add(generation.request.params.num_slots, length)
+        for generation, history in self._running.items():
+            budget.add(generation.request.params.num_slots, history.longest)
         refused = []
         while self._waiting:
             generation = self._waiting[0]
@@ -193,7 +194,7 @@ class Executor:
             if request.params.num_slots > self.sampler.num_free_slots or (self._running and budget.exceeded):
                 return False
             self.sampler.add_request(request)
-        self._running[generation] = length
+        self._running[generation] = History(request)
         return True
 
     def _draft(self, batch: list[Generation]) -> None:
@@ -210,11 +211,12 @@ class Executor:
 
     def _sample(self, batch: list[Generation]) -> None:
         requests = [generation.request for generation in batch]
-        prefixes = [request.row_prefixes() for request in requests]
-        self._running.update(zip(batch, (len(rows[-1]) for rows in prefixes), strict=True))
+        prefixes = [self._running[generation].row_prefixes() for generation in batch]
         drafted = [(request, len(request.draft_ids)) for request in requests if len(request.draft_ids)]
         owners = [generation for generation in batch for _ in range(generation.request.num_rows)]
-        bitmask = self._bitmask(owners, [prefix for rows in prefixes for prefix in rows])
+        # A constraint gets its tokens as a list, which the request makes faster than an array can.
+        listed = [g.request.row_prefixes() if g.constraints else rows for g, rows in zip(batch, prefixes, strict=True)]
+        bitmask = self._bitmask(owners, [prefix for rows in listed for prefix in rows])
         logits = self._logits(batch, prefixes)
         if requests:
             self.sampler.update_requests(self.sampler.sample_async(requests, logits, bitmask=bitmask))
@@ -223,9 +225,9 @@ class Executor:
             self.draft_stats.drafted += count
             self.draft_stats.accepted += len(request.accepted_drafts)
 
-    def _logits(self, batch: list[Generation], prefixes: list[list[list[int]]]) -> Tensor:
+    def _logits(self, batch: list[Generation], prefixes: Sequence[Sequence[Sequence[int]]]) -> Tensor:
         """The step's rows. The same forward pass scores the prompts that have just come in."""
-        sequences: list[list[int]] = []
+        sequences: list[Sequence[int]] = []
         counts: list[int] = []
         for generation, rows in zip(batch, prefixes, strict=True):
             request = generation.request
@@ -235,7 +237,7 @@ class Executor:
         unscored = [generation for generation in self._running if not generation.transcript.prompt_scored]
         prompts = [generation.request.prompt_ids for generation in unscored]
         lengths = list(map(len, prompts))
-        all_rows = self.vocabulary.ban_unused(self.model(sequences + prompts, counts + lengths))
+        all_rows = self.vocabulary.ban_unused(self.model([*sequences, *prompts], counts + lengths))
         logits, *prompt_logits = all_rows.split([sum(counts), *lengths])
         for generation, rows_of_prompt in zip(unscored, prompt_logits, strict=True):
             self.sampler.score_prompt(generation.request, rows_of_prompt)

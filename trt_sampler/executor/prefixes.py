@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import compress, count
-from operator import itemgetter, ne
+from operator import itemgetter
+from typing import TypeVar
 
 Tokens = tuple[int, ...]
+T = TypeVar("T", Tokens, bytes)
 
 
-def nearest(entries: Sequence[tuple[Tokens, object]], tokens: Tokens) -> tuple[int, int]:
+def nearest(entries: Sequence[tuple[T, object]], tokens: T) -> tuple[int, int]:
     """The index of an entry that shares the longest prefix with `tokens`, and that prefix's length.
 
     entries: at least one, sorted by their tokens. Of two that share as much, the earlier wins: it may be the prefix.
@@ -18,7 +19,7 @@ def nearest(entries: Sequence[tuple[Tokens, object]], tokens: Tokens) -> tuple[i
     return max(((at, _shared(entries[at][0], tokens)) for at in neighbours), key=itemgetter(1))
 
 
-def _shared(first: Tokens, second: Tokens) -> int:
+def _shared(first: T, second: T) -> int:
     if second[: len(first)] == first:
         return len(first)
-    return next(compress(count(), map(ne, first, second)), len(second))
+    return bisect_left(range(len(first)), True, key=lambda at: first[: at + 1] != second[: at + 1])

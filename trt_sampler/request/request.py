@@ -8,7 +8,6 @@ from torch import Tensor
 
 from trt_sampler.args import largest
 from trt_sampler.common import checks
-from trt_sampler.common.constants import MAX_VOCAB_SIZE
 from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import stored, stored_v1
@@ -185,14 +184,8 @@ class Request:
             paths = state.beams.paths(holder.pending_beam_steps() if holder else [])
             return [prompt + path for path in paths[: self.num_rows].tolist()]
         state.all_samples()
-        state.drafts.check_parents("draft_parents")
         prefixes = [prompt + s.tokens + (holder.pending_tokens(s) if holder else []) for s in state.live]
-        drafts = self.draft_ids.tolist() if isinstance(self.draft_ids, Tensor) else self.draft_ids
-        vocab_size = holder.vocab_size if holder else MAX_VOCAB_SIZE
-        for index, draft in enumerate(drafts):
-            parent = index - 1 if self.draft_parents is None else self.draft_parents[index]
-            prefixes.append([*prefixes[parent + 1], draft if 0 <= draft < vocab_size else 0])
-        return prefixes
+        return prefixes + [prefixes[0] + path for path in state.draft_paths()]
 
     def _scored_prompt(self) -> list[TokenScores] | None:
         if self.params.prompt_logprobs is None:

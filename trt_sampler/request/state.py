@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from trt_sampler.common.constants import MAX_VOCAB_SIZE
 from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request.beam_log import BeamLog, BeamStep
@@ -94,6 +95,17 @@ class RequestState:
         if self.num_unmade:
             return Progress([()] * self.params.num_slots)
         return Progress([s.tokens for s in self.samples], [s.finish_reason or 0 for s in self.samples])
+
+    def draft_paths(self) -> list[list[int]]:
+        """For each draft, those that lead up to it and itself, as valid ids. It waits for drafts on the device."""
+        ids, parents = self.drafts.ids, self.drafts.parents
+        self.drafts.check_parents("draft_parents")
+        vocab_size = self.holder.vocab_size if self.holder else MAX_VOCAB_SIZE
+        paths: list[list[int]] = [[]]
+        for index, draft in enumerate(ids.tolist() if isinstance(ids, Tensor) else ids or ()):
+            parent = index - 1 if parents is None else parents[index]
+            paths.append([*paths[parent + 1], draft if 0 <= draft < vocab_size else 0])
+        return paths[1:]
 
     def set_params(self, params: SamplingParams) -> None:
         self.params = params
