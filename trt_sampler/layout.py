@@ -161,6 +161,9 @@ def bitmask_width(vocab_size: int) -> int:
     return (vocab_size + 31) // 32
 
 
+bitmask_words = bitmask_width  # its name in the first release
+
+
 def pack_bitmask(allowed: np.ndarray) -> np.ndarray:
     """From a bool for each token to int32: bit `id % 32` of entry `id // 32`."""
     packed = np.zeros(4 * bitmask_width(len(allowed)), np.uint8)

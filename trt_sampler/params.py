@@ -14,6 +14,8 @@ from trt_sampler.features.scores import MODES
 
 LOGPROBS_MODES = tuple(MODES)
 
+_Biases = dict  # pickles of the first release name it
+
 Words = Sequence[int | Sequence[int]]
 
 

@@ -4,6 +4,8 @@
 Importing this module imports no FlashInfer and touches no GPU.
 """
 
+from trt_sampler.backends import load_extension as load_extension
+from trt_sampler.backends import resolve_device as resolve_device
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.ops.arguments import checked_rows as checked_rows
 from trt_sampler.ops.arguments import sanitize_top_k

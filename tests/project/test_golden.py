@@ -35,6 +35,7 @@ MODULES = [
     f"{PACKAGE}.executor",
     f"{PACKAGE}.engine",
     f"{PACKAGE}.explain",
+    f"{PACKAGE}.text",
     *PARTLY_PUBLIC,
     *(
         module.name

@@ -24,13 +24,15 @@ _DTYPES = {"FLOAT_DTYPES": ("bfloat16", "float16", "float32"), "TOP_K_DTYPES": (
 
 
 def _dtypes(name: str) -> tuple[torch.dtype, ...]:
-    if name not in _DTYPES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, tuple(getattr(torch, each) for each in _DTYPES[name]))
+    return tuple([getattr(torch, each) for each in _DTYPES[name]])
 
 
 if not TYPE_CHECKING:
-    __getattr__ = _dtypes
+
+    def __getattr__(name: str) -> object:
+        if name not in _DTYPES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, _dtypes(name))
 
 
 class WrongType(TypeError, ValueError):
