@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from scipy.stats import chisquare
 
 from tests.support import add, make_sampler, no_sync, step
 from trt_sampler import sample_logits, stateless
-from trt_sampler.layout import RowError
+from trt_sampler.layout import RowError, Score
 
 VOCAB = 1003
 MIXED = {
@@ -30,7 +31,8 @@ def mixed(device):
 
 
 def assert_same(first, second):
-    torch.testing.assert_close(tuple(first), tuple(second), rtol=0, atol=0, equal_nan=True)
+    first, second = ((*each, each.entropies, each.kept_ids, each.kept_counts) for each in (first, second))
+    torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("mode", ["raw", "tempered", "processed"])
@@ -45,6 +47,8 @@ def test_a_row_with_its_own_seed_gets_the_samplers_token_and_scores(device, dtyp
             seed=seeds[row],
             logprobs=3,
             logprobs_mode=mode,
+            return_entropy=True,
+            return_kept_ids=True,
             **{name: values[row] for name, values in MIXED.items()},
         )
         for row in range(6)
@@ -57,6 +61,8 @@ def test_a_row_with_its_own_seed_gets_the_samplers_token_and_scores(device, dtyp
         **mixed(device),
         logprobs=3,
         logprobs_mode=mode,
+        return_entropy=True,
+        max_kept_ids=256,
         seed=torch.tensor(seeds, device=device),
         offset=torch.tensor(offsets, device=device),
     )
@@ -65,7 +71,33 @@ def test_a_row_with_its_own_seed_gets_the_samplers_token_and_scores(device, dtyp
     assert result.ranks.tolist() == [output.ranks[0] for output in outputs]
     assert result.logprobs.tolist() == pytest.approx([output.logprobs[0] for output in outputs], abs=1e-5)
     assert result.top_ids.tolist() == [list(output.top_logprobs[0])[:3] for output in outputs]
+    assert result.entropies.tolist() == pytest.approx([output.entropies[0] for output in outputs], abs=1e-5)
+    sets = [output.kept_sets[0] for output in outputs]
+    assert result.kept_ids.tolist() == [kept.ids + [-1] * (256 - len(kept.ids)) for kept in sets]
+    assert result.kept_counts.tolist() == [kept.count for kept in sets]
     assert not result.errors.any()
+
+
+@pytest.mark.parametrize(("mode", "entropy"), [("raw", 0.9475), ("tempered", 0.4554), ("processed", 0.3653)])
+def test_the_entropy_needs_no_logprobs(device, mode, entropy):
+    logits = torch.tensor([[2.0, 1, 0, -1]], device=device)
+    result = sample_logits(logits, temperature=0.5, top_k=2, return_entropy=True, logprobs_mode=mode)
+    assert result.entropies.tolist() == pytest.approx([entropy], abs=1e-4)
+    assert (*result[2:], result.kept_ids, result.kept_counts) == (None,) * 6
+
+
+@pytest.mark.parametrize("width", [0, 2, 5])
+def test_kept_sets_are_padded_or_overflow(device, width):
+    logits = torch.tensor([[1, 3, 2, 2], [0, math.nan, 0, 0], [0, 5, 0, 0]], device=device)
+    result = sample_logits(logits, top_k=torch.tensor([3, 3, 1], device=device), max_kept_ids=width)
+    assert result.kept_ids.tolist() == [ids[:width] for ids in ([1, 2, 3, -1, -1], [-1] * 5, [1, -1, -1, -1, -1])]
+    assert result.kept_counts.tolist() == [3, -1, 1]
+    assert (len(result), result.logprobs, result.entropies) == (6, None, None)
+
+
+def test_a_pickle_keeps_what_does_not_unpack():
+    result = sample_logits(random_logits("cpu"), top_k=3, return_entropy=True, max_kept_ids=4)
+    assert_same(pickle.loads(pickle.dumps(result)), result)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +188,8 @@ def test_an_empty_batch_gives_empty_results(device):
         ({"min_p": torch.zeros(5)}, r"min_p must have shape \[6\]"),
         ({"logprobs": True}, "logprobs"),
         ({"logprobs": 5000}, "logprobs"),
+        ({"max_kept_ids": 5000}, "max_kept_ids"),
+        ({"return_entropy": 1}, "return_entropy"),
         ({"logprobs_mode": "cooked"}, "logprobs_mode"),
         ({"seed": torch.tensor([1])}, "offset=None"),
         ({"seed": 1, "offset": 0}, "seed=1"),
@@ -174,25 +208,27 @@ def test_bad_logits_are_named(logits):
         sample_logits(logits)
 
 
-@pytest.mark.parametrize("logprobs", [None, 2])
-def test_it_compiles_into_one_graph_for_any_batch(device, logprobs):
+@pytest.mark.parametrize("scores", [{}, {"logprobs": 2}, {"return_entropy": True, "max_kept_ids": 16}], ids=str)
+def test_it_compiles_into_one_graph_for_any_batch(device, scores):
     def draw(logits, temperature, seed, offset):
-        return sample_logits(
-            logits, temperature=temperature, top_k=20, top_p=0.9, logprobs=logprobs, seed=seed, offset=offset
-        )
+        result = sample_logits(logits, temperature=temperature, top_k=20, top_p=0.9, seed=seed, offset=offset, **scores)
+        tokens, _, _, _, _, _ = result
+        return result, tokens if result.kept_counts is None else tokens + result.kept_counts
 
     torch.compiler.reset()
     compiled = torch.compile(draw, fullgraph=True, backend="aot_eager")
     for rows in (6, 3, 4):  # the second size makes the shapes dynamic
         counters = torch.arange(rows, device=device)
         arguments = (random_logits(device, rows), torch.full((rows,), 0.8, device=device), counters, counters + 1)
-        assert_same(compiled(*arguments), draw(*arguments))
+        (result, derived), expected = compiled(*arguments), draw(*arguments)
+        assert_same(result, expected[0])
+        assert derived.equal(expected[1])
 
 
-@pytest.mark.parametrize(("flags", "num_top"), [(0, 0), (1, 2)])
-def test_the_operator_passes_opcheck(device, flags, num_top):
+@pytest.mark.parametrize("scores", [(0, 0), (1, 2), (Score.KEPT_IDS.value, 0, 8)], ids=str)
+def test_the_operator_passes_opcheck(device, scores):
     temperatures = mixed(device)["temperature"]
-    settings = ([temperatures, None, None, None], [1.0, 0.0, 20.0, 0.9], *noise(device).values(), flags, num_top)
+    settings = ([temperatures, None, None, None], [1.0, 0.0, 20.0, 0.9], *noise(device).values(), *scores)
     report = torch.library.opcheck(torch.ops.trt_sampler.sample_logits, (random_logits(device), *settings))
     assert set(report.values()) == {"SUCCESS"}
 

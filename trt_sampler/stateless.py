@@ -15,21 +15,13 @@ from trt_sampler.features.scores import MODES
 from trt_sampler.layout import Score, ScoreColumn, StatusRow
 from trt_sampler.step import StepOutputs, columns
 
-_MODES = {name: int(Score.LOGPROBS | flag) for name, flag in MODES.items()}
+_LOGPROBS, _ENTROPY, _KEPT_IDS = int(Score.LOGPROBS), int(Score.ENTROPY), int(Score.KEPT_IDS)
 _ALL_WARPERS = columns.constant("flags", flags_of(lambda feature: feature.name in WARPERS) | Flag.SCORES)
 _backends: dict[tuple[torch.device, int], Backend] = {}
 
 
-class Sampled(NamedTuple):
-    """What `sample_logits` returns, all on the logits' device. The last four are None without `logprobs`.
-
-    tokens:       int32 [B], always a valid id: 0 for a row that failed.
-    errors:       int32 [B], a `layout.RowError` where the row failed, else 0.
-    logprobs:     fp32 [B], of the drawn token. NaN for a row that failed.
-    ranks:        int32 [B], from 1, in the order (logit descending, id ascending). -1 for a row that failed.
-    top_ids:      int32 [B, logprobs], best first; -1 past the row's last finite logit.
-    top_logprobs: fp32 [B, logprobs].
-    """
+class SampledTuple(NamedTuple):
+    """The part of a `Sampled` that unpacks."""
 
     tokens: Tensor
     errors: Tensor
@@ -37,6 +29,28 @@ class Sampled(NamedTuple):
     ranks: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+
+
+class Sampled(SampledTuple):
+    """What `sample_logits` returns, all on the logits' device. What was not asked for is None.
+
+    tokens:       int32 [B], always a valid id: 0 for a row that failed.
+    errors:       int32 [B], a `layout.RowError` where the row failed, else 0.
+    logprobs:     fp32 [B], of the drawn token. NaN for a row that failed.
+    ranks:        int32 [B], from 1, in the order (logit descending, id ascending). -1 for a row that failed.
+    top_ids:      int32 [B, logprobs], best first; -1 past the row's last finite logit.
+    top_logprobs: fp32 [B, logprobs].
+
+    It is a tuple of those six. The others are attributes only:
+
+    entropies:    fp32 [B], in nats. NaN for a row that failed.
+    kept_ids:     int32 [B, max_kept_ids]: the set that the token was drawn from, best first, and then -1.
+    kept_counts:  int32 [B], its true size, which may be more than `max_kept_ids`. -1 for a row that failed.
+    """
+
+    entropies: Tensor | None = None
+    kept_ids: Tensor | None = None
+    kept_counts: Tensor | None = None
 
 
 def sample_logits(
@@ -48,6 +62,8 @@ def sample_logits(
     min_p: float | Tensor | None = None,
     logprobs: int | None = None,
     logprobs_mode: Literal["raw", "tempered", "processed"] = "raw",
+    return_entropy: bool = False,
+    max_kept_ids: int | None = None,
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
@@ -60,6 +76,8 @@ def sample_logits(
                   none of them, the draw is from softmax(logits); temperature 0 is greedy. Values in tensors
                   are not checked: a NaN is greedy, and one out of range acts as the nearest in range.
     logprobs:     how many of the best tokens to report. 0 gives the drawn token's logprob and rank alone.
+    logprobs_mode: the distribution that the logprobs, ranks and entropies are about.
+    max_kept_ids: how many ids of each kept set to report. 0 gives the sets' sizes alone.
     seed, offset: int64 tensors on the logits' device, both or neither, read only. They win over `generator`.
                   With shape [1], rows get different noise; add 1 to `offset` for the next call. With shape
                   [B], a row gets the token of a request with that seed and `offset` tokens before it.
@@ -70,19 +88,30 @@ def sample_logits(
     logits = sampling_utils.checked_rows("logits", logits)
     if logits.shape[1] > MAX_VOCAB_SIZE:
         raise ValueError(f"logits must have at most {MAX_VOCAB_SIZE} columns, got {logits.shape[1]}")
-    flags = _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)]
+    mode = MODES[checks.choice("logprobs_mode", logprobs_mode, MODES)]
     num_top = 0 if logprobs is None else checks.integer("logprobs", logprobs, 0, MAX_SORTED)
+    num_kept = 0 if max_kept_ids is None else checks.integer("max_kept_ids", max_kept_ids, 0, MAX_SORTED)
+    flags = _ENTROPY if checks.boolean("return_entropy", return_entropy) else 0
+    flags |= (0 if logprobs is None else _LOGPROBS) | (0 if max_kept_ids is None else _KEPT_IDS)
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     per_row = [_per_row(name, given.get(name), logits) for name in WARPERS]
     numbers = [_number(name, given.get(name)) for name in WARPERS]
     seed, offset = _randomness(logits, generator, seed, offset)
     # The dispatcher takes longer than the kernel, so only a compiled call goes through it.
     run = _operator if torch.compiler.is_compiling() else _sample
-    tensors = run(logits, per_row, numbers, seed, offset, 0 if logprobs is None else flags, num_top)
-    out = _outputs(tensors, num_top)
+    out = _outputs(
+        run(logits, per_row, numbers, seed, offset, flags | mode if flags else 0, num_top, num_kept), num_top
+    )
     if logprobs is None:
-        return Sampled(out.new_tokens, out.errors)
-    return Sampled(out.new_tokens, out.errors, out.logprobs, out.ranks, out.top_ids, out.top_logprobs)
+        result = Sampled(out.new_tokens, out.errors)
+    else:
+        result = Sampled(out.new_tokens, out.errors, out.logprobs, out.ranks, out.top_ids, out.top_logprobs)
+    if return_entropy:
+        result.entropies = out.entropies
+    if max_kept_ids is not None:
+        result.kept_ids = out.kept_ids if num_kept else out.new_tokens.new_empty(logits.shape[0], 0)
+        result.kept_counts = out.kept_counts
+    return result
 
 
 def scoring_columns(temperature: float | Tensor, score_flags: int, num_top: int) -> columns.Columns:
@@ -97,7 +126,7 @@ def scoring_columns(temperature: float | Tensor, score_flags: int, num_top: int)
 def score_rows(logits: Tensor, tokens: Tensor, temperature: Tensor, score_flags: int, num_top: int) -> StepOutputs:
     """The scores of given tokens, unchecked."""
     settings = scoring_columns(temperature, score_flags, num_top)
-    return _outputs(_run(logits, settings, score_flags, num_top, tokens), num_top)
+    return _outputs(_run(logits, settings, score_flags, num_top, tokens=tokens), num_top)
 
 
 def backend_for(device: torch.device, vocab_size: int) -> Backend:
@@ -117,9 +146,14 @@ def _score_columns(score_flags: int, num_top: int) -> columns.Columns:
 
 
 def _run(
-    logits: Tensor, settings: columns.Columns, score_flags: int, num_top: int, tokens: Tensor | None = None
+    logits: Tensor,
+    settings: columns.Columns,
+    score_flags: int,
+    num_top: int,
+    num_kept: int = 0,
+    tokens: Tensor | None = None,
 ) -> list[Tensor]:
-    tensors = _allocate(logits, score_flags, num_top)
+    tensors = _allocate(logits, score_flags, num_top, num_kept)
     if len(logits):
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         backend_for(logits.device, logits.shape[1]).sample_rows(logits, settings, _outputs(tensors, num_top), tokens)
@@ -134,6 +168,7 @@ def _sample(
     offset: Tensor,
     score_flags: int,
     num_top: int,
+    num_kept: int = 0,
 ) -> list[Tensor]:
     """A schema has no unions, so each setting comes as a tensor or None, and as a number."""
     settings = _ALL_WARPERS + _score_columns(score_flags, num_top)
@@ -144,24 +179,26 @@ def _sample(
     )
     if seed.shape[0] == 1:  # the row's number joins the noise
         settings += columns.slot_number("sample")
-    return _run(logits, settings, score_flags, num_top)
+    return _run(logits, settings, score_flags, num_top, num_kept)
 
 
 _operator = torch.library.custom_op("trt_sampler::sample_logits", _sample, mutates_args=())
-_operator.register_fake(lambda logits, *settings: _allocate(logits, *settings[-2:]))
+_operator.register_fake(lambda logits, per_row, numbers, seed, offset, *scores: _allocate(logits, *scores))
 
 
-def _allocate(logits: Tensor, flags: int, num_top: int) -> list[Tensor]:
+def _allocate(logits: Tensor, flags: int, num_top: int, num_kept: int = 0) -> list[Tensor]:
     size = logits.shape[0]
     tensors = [logits.new_empty(shape, dtype=torch.int32) for shape in ((size,), (len(StatusRow), size))]
     if flags:  # a failed row keeps the -1, which is NaN as a float
         tensors.append(logits.new_full((size, ScoreColumn.TOP + 2 * num_top), -1, dtype=torch.int32))
+    if num_kept:
+        tensors.append(logits.new_full((size, num_kept), -1, dtype=torch.int32))
     return tensors
 
 
 def _outputs(tensors: list[Tensor], num_top: int) -> StepOutputs:
-    tokens, status, *scores = tensors
-    return StepOutputs(new_tokens=tokens, status=status, scores=scores[0] if scores else None, num_top=num_top)
+    scores, kept_ids = tensors[2] if len(tensors) > 2 else None, tensors[3] if len(tensors) > 3 else None
+    return StepOutputs(new_tokens=tensors[0], status=tensors[1], scores=scores, num_top=num_top, kept_ids=kept_ids)
 
 
 def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:
