@@ -1,5 +1,8 @@
 """A small transformers model, and one call that runs it on either sampler."""
 
+import string
+
+import tokenizers
 import torch
 import transformers as hf
 
@@ -16,6 +19,36 @@ def small_model(device, vocab_size=VOCAB):
         vocab_size=vocab_size, n_positions=64, n_embd=32, n_layer=1, n_head=2, initializer_range=0.3, **TOKENS
     )
     return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
+
+
+def small_tokenizer():
+    """A letter for each id, apart from the special ones. Stop strings need the letters a to f."""
+    pieces = dict(enumerate(reversed(string.ascii_letters[:VOCAB]))) | {PAD: "<pad>", END: "<end>"}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: token for token, piece in pieces.items()}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
+
+
+class Recorder(hf.generation.BaseStreamer):
+    def __init__(self):
+        self.calls = []
+
+    def put(self, value):
+        self.calls.append(value.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+def small_translator(device):
+    torch.manual_seed(0)
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    config = hf.BartConfig(vocab_size=VOCAB, d_model=16, init_std=0.5, forced_eos_token_id=END, **sizes, **TOKENS)
+    return hf.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").to(device).eval()
 
 
 def run(model, prompts=PROMPTS, *, ours=True, **settings):

@@ -12,6 +12,7 @@ import torch
 
 from tests.support import make_sampler, step
 from trt_sampler import Request, TorchSampler
+from trt_sampler.features import SETTINGS
 
 hf = pytest.importorskip("transformers")
 
@@ -132,6 +133,17 @@ def test_sampling_draws_from_transformers_distribution(model, mocker, seed):
 def test_min_p_comes_after_top_p(model, mocker, top_k):
     arguments = {"top_k": top_k, "top_p": 0.7, "min_p": 0.2, "max_new_tokens": 5, "return_dict_in_generate": True}
     check_sampling(model, mocker, arguments)
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 30, "top_p": 0.9, "min_p": 0.01}], ids=["alone", "after_others"])
+@pytest.mark.parametrize(("name", "value"), [("typical_p", 0.6), ("epsilon_cutoff", 0.02), ("eta_cutoff", 0.1)])
+def test_another_filter_is_transformers_own_or_is_refused(model, mocker, name, value, filters):
+    arguments = {"top_k": 0, **filters, name: value, "max_new_tokens": 5, "return_dict_in_generate": True}
+    if name in SETTINGS:
+        check_sampling(model, mocker, arguments)
+    else:
+        with pytest.raises(ValueError, match=name):
+            run(model, PROMPTS, do_sample=True, **arguments)
 
 
 @pytest.mark.parametrize("seed", range(20))

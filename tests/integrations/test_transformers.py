@@ -9,7 +9,18 @@ from trt_sampler import Request, SamplingParams
 
 hf = pytest.importorskip("transformers")
 
-from tests.integrations.generating import END, PAD, PROMPTS, TOKENS, VOCAB, run, small_model  # noqa: E402
+from tests.integrations.generating import (  # noqa: E402
+    END,
+    PAD,
+    PROMPTS,
+    TOKENS,
+    VOCAB,
+    Recorder,
+    run,
+    small_model,
+    small_tokenizer,
+    small_translator,
+)
 from trt_sampler.integrations.transformers import generate, pool  # noqa: E402
 
 
@@ -20,14 +31,7 @@ def model(device):
 
 @pytest.fixture
 def translator(device):
-    torch.manual_seed(0)
-    sizes = {
-        f"{side}_{name}": size
-        for side in ("encoder", "decoder")
-        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
-    }
-    config = hf.BartConfig(vocab_size=VOCAB, d_model=16, init_std=0.5, forced_eos_token_id=END, **sizes, **TOKENS)
-    return hf.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").to(device).eval()
+    return small_translator(device)
 
 
 class Favour(hf.LogitsProcessor):
@@ -45,17 +49,6 @@ class StopAtMultiple(hf.StoppingCriteria):
 
 class OwnEndToken(hf.EosTokenCriteria):
     pass
-
-
-class Recorder(hf.generation.BaseStreamer):
-    def __init__(self):
-        self.calls = []
-
-    def put(self, value):
-        self.calls.append(value.tolist())
-
-    def end(self):
-        self.calls.append("end")
 
 
 KERNEL_SETTINGS = [
@@ -256,15 +249,12 @@ def test_a_time_limit_returns_the_best_running_beams(model):
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"do_sample": True, "typical_p": 0.5}, "typical_p=0.5"),
-        ({"do_sample": True, "eta_cutoff": 0.1}, "eta_cutoff"),
+        ({"do_sample": True, "top_h": 0.5}, "top_h=0.5"),
         ({"do_sample": True, "num_beams": 2}, "do_sample=True with num_beams"),
         ({"penalty_alpha": 0.6}, "penalty_alpha"),
-        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
         ({"watermarking_config": hf.WatermarkingConfig()}, "watermarking_config"),
         ({"num_beams": 2, "stopping_criteria": [StopAtMultiple()]}, "StopAtMultiple"),
         ({"num_beams": 2, "streamer": Recorder()}, "streamer"),
-        ({"assistant_model": torch.nn.Identity()}, "assistant_model"),
         ({"synced_gpus": True}, "synced_gpus"),
         ({"seed": "one"}, "seed"),
     ],
@@ -323,9 +313,27 @@ def test_threads_can_generate_at_once(model):
         assert list(threads.map(sample, range(4))) == expected
 
 
-def test_stop_strings_are_not_dropped_silently(model):
+@pytest.mark.parametrize("in_config", [False, True])
+def test_stop_strings_end_rows_where_transformers_ends_them(model, in_config):
+    tokenizer, unstopped = small_tokenizer(), run(model)
+    settings = {"stop_strings": [tokenizer.decode(unstopped[0, 7:9])]}
+    if in_config:
+        model.generation_config.stop_strings = settings.pop("stop_strings")
+    ours, theirs = (run(model, ours=ours, tokenizer=tokenizer, **settings).tolist() for ours in (True, False))
+    assert ours == theirs != unstopped.tolist()
+    assert run(model, stop_strings=None).equal(unstopped)
+
+
+def test_stop_strings_without_a_tokenizer_are_not_dropped_silently(model):
     with pytest.raises(ValueError, match="stop strings"):
-        run(model, stop_strings=["."], tokenizer=object())
+        run(model, stop_strings=["."])
+
+
+@pytest.mark.parametrize("name", ["_prefill", "_update_model_kwargs_for_generation", "_valid_auto_compile_criteria"])
+def test_a_missing_private_method_is_named(model, monkeypatch, name):
+    monkeypatch.delattr(hf.GenerationMixin, name)
+    with pytest.raises(RuntimeError, match=f"{name}, which transformers {hf.__version__} lacks.* tested with"):
+        run(model)
 
 
 def test_a_direct_call_is_refused():
@@ -339,7 +347,6 @@ def test_a_pretrained_model_gives_transformers_text(device):
     tokenizer.pad_token = tokenizer.eos_token
     model = hf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
-    stop = hf.StopStringCriteria(tokenizer, ["."])
-    settings = {"max_new_tokens": 16, "repetition_penalty": 1.3, "stopping_criteria": [stop]}
+    settings = {"max_new_tokens": 16, "repetition_penalty": 1.3, "stop_strings": ["."], "tokenizer": tokenizer}
     ours = model.generate(**inputs, **settings, custom_generate=generate)
     assert ours.tolist() == model.generate(**inputs, **settings).tolist()

@@ -9,45 +9,65 @@ from torch import Tensor
 
 from trt_sampler.common.transfer import upload
 from trt_sampler.integrations.transformers.decoder import Decoder
+from trt_sampler.integrations.transformers.drafting import Drafter
 from trt_sampler.integrations.transformers.settings import Settings
+from trt_sampler.integrations.transformers.steps import Steps
 from trt_sampler.layout import RowError, StatusRow
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.step import StepInputs
 
 
-def sample(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings, streamer: Any) -> Any:
-    """Greedy decoding and sampling: one launch and one wait for the device a token."""
-    slots = upload([slot for request in requests for slot in request.slots], sampler.device)
-    out = sampler.make_outputs(len(slots), scores=False)
-    assert out.status is not None
-    running = np.ones(len(slots), bool)
+def sample(
+    decoder: Decoder,
+    sampler: TorchSampler,
+    requests: list[Request],
+    settings: Settings,
+    streamer: Any,
+    drafter: Drafter | None,
+) -> Any:
+    """Greedy decoding and sampling: one launch and one wait for the device a forward pass.
+
+    With a drafter there is one row, and a pass can give it several tokens. Criteria and the streamer see each in turn.
+    """
+    steps, size = Steps(sampler, requests, settings), len(decoder.ids)
+    draft = drafter.start(sampler, steps.slots) if drafter else None
+    running, lengths = np.ones(size, bool), np.zeros(size, np.int64)
+    drafts: list[int] = []
     while True:
-        logits = decoder.logits
-        if settings.processors:
-            logits = settings.processors(decoder.ids, decoder.float_logits())
-        sampler.step(StepInputs(logits=logits.to(sampler.device), slots=slots), out)
-        tokens = out.new_tokens.to(decoder.ids)
-        if settings.wants_scores:
-            decoder.record("scores", _warped(decoder, logits, tokens, settings))
-        if settings.pad_id is not None and not running.all():
-            tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), settings.pad_id)
-        decoder.append(tokens)
-
+        out, logits = steps.run(decoder, drafts)
+        assert out.status is not None
         status = out.status.cpu().numpy()
         for row in np.flatnonzero(status[StatusRow.ERROR] * running)[:1]:
             raise RuntimeError(f"row {row} of the batch failed: {RowError(status[StatusRow.ERROR, row]).message}")
+
+        for node in range(status[StatusRow.COUNT].max()):
+            if node:
+                decoder.accept_draft()
+            tokens = (out.new_tokens if out.accepted_tokens is None else out.accepted_tokens[:, node]).to(decoder.ids)
+            steps.keep_scores(out, node)
+            if settings.wants_scores:
+                decoder.record("scores", _warped(decoder, logits[node :: 1 + len(drafts)], tokens, settings))
+            if settings.pad_id is not None and not running.all():
+                tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), settings.pad_id)
+            decoder.append(tokens)
+            lengths += running
+            if settings.criteria:
+                running &= ~settings.criteria(decoder.ids, decoder.recorded.get("scores")).cpu().numpy()
+            if streamer is not None:
+                streamer.put(tokens.cpu())
+            if not running.any():
+                break
+        decoder.drop_drafts()
         running &= status[StatusRow.FINISH] == 0
-        if settings.criteria:
-            running &= ~settings.criteria(decoder.ids, decoder.recorded.get("scores")).cpu().numpy()
-        if streamer is not None:
-            streamer.put(tokens.cpu())
         if not running.any():
             break
-        decoder.advance()
+        if drafter and draft:
+            budget = min(drafter.max_drafts, (settings.params.max_tokens or 0) - int(lengths[0]) - 1)
+            drafts = draft(requests[0].prompt_ids + decoder.ids[0, -lengths[0] :].tolist(), budget)
+        decoder.advance(drafts)
     if streamer is not None:
         streamer.end()
-    return decoder.result(decoder.ids)
+    return decoder.result(decoder.ids, rollout=steps.rollout(decoder, upload(lengths, decoder.ids.device)))
 
 
 def search_beams(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings) -> Any:

@@ -16,7 +16,9 @@ _idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(l
 
 
 @contextmanager
-def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> Iterator[TorchSampler]:
+def admitted(
+    requests: list[Request], vocab_size: int, device: torch.device, max_drafts: int = 0
+) -> Iterator[TorchSampler]:
     """A sampler that holds these requests, whose settings are alike. It is rebuilt only to grow."""
     idle = _idle[device, vocab_size]
     try:
@@ -24,7 +26,8 @@ def admitted(requests: list[Request], vocab_size: int, device: torch.device) -> 
     except IndexError:
         sampler = None
     args = sampler.args if sampler else Args(vocab_size=vocab_size, max_num_sequences=8, device=device)
-    short = {name: need for name, need in _needs(requests).items() if min(need, largest(name)) > getattr(args, name)}
+    needs = {**_needs(requests), "max_draft_len": max_drafts}
+    short = {name: need for name, need in needs.items() if min(need, largest(name)) > getattr(args, name)}
     if short or sampler is None:
         rounded = {name: min(1 << (need - 1).bit_length(), largest(name)) for name, need in short.items()}
         sampler = TorchSampler(replace(args, **rounded))  # type: ignore[arg-type]

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from trt_sampler.args import largest
 from trt_sampler.common import checks
+from trt_sampler.features import Stage
 from trt_sampler.integrations.params import GENERATION_CONFIG_PROCESSORS, from_generation_config
 from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES
+from trt_sampler.integrations.transformers.keywords import Keywords
 from trt_sampler.integrations.transformers.penalties import OutputPenalties
 from trt_sampler.params import SamplingParams, as_ids
 from trt_sampler.state.sizing import list_needs
 
+_HISTORY_PROCESSORS = (hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGramLogitsProcessor)
+_HISTORY_SETTINGS = ("repetition_penalty", "no_repeat_ngram_size", *OUTPUT_PENALTIES)
 _KERNEL_PROCESSORS = (
-    hf.RepetitionPenaltyLogitsProcessor,
-    hf.NoRepeatNGramLogitsProcessor,
+    *_HISTORY_PROCESSORS,
     hf.NoBadWordsLogitsProcessor,
     hf.SuppressTokensLogitsProcessor,
     hf.MinLengthLogitsProcessor,
@@ -29,9 +32,10 @@ _WARPERS = {  # each holds its value under the config's name for it
     hf.TopPLogitsWarper: "top_p",
     hf.MinPLogitsWarper: "min_p",
 }
+_LATE_WARPERS = (hf.TypicalLogitsWarper, hf.EpsilonLogitsWarper, hf.EtaLogitsWarper)  # the config has their values
 _NO_WARPERS = {"temperature": 1.0, "top_k": 0, "top_p": None, "min_p": None}
 _KERNEL_CRITERIA = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
-_DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing")
+_DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing", "prompt_lookup_num_tokens")
 
 
 class Settings:
@@ -40,56 +44,71 @@ class Settings:
     params:     the kernel's part.
     processors: to run before the kernel. Their order matters, so if the kernel cannot do one of those that come
                 before the temperature, or `scores` must show their result, all of them are here; else none.
+                Beside a bias, penalty or ban of this sampler's own, the penalties and the n-gram ban stay in the
+                kernel, since such a setting may come before them or qualify them.
     warpers:    transformers' temperature and filters, which serve only to report `scores`.
     criteria:   those beyond the length and the end token.
     """
 
     def __init__(
-        self, config: Any, processors: Any, users: Any, criteria: Any, prompt_length: int, seed: int | None
+        self, config: Any, processors: Any, users: Any, criteria: Any, prompt_length: int, keywords: Keywords
     ) -> None:
         built = [not any(processor is own for own in users) for processor in processors]
+        warpers = (*_WARPERS, *_LATE_WARPERS)
         split = next(
-            (at for at, processor in enumerate(processors) if built[at] and type(processor) in _WARPERS),
+            (at for at, processor in enumerate(processors) if built[at] and type(processor) in warpers),
             len(processors),
         )
         self.wants_scores = bool(config.return_dict_in_generate and config.output_scores)
+        self.max_kept_ids = keywords.max_kept_ids
         self.warpers = hf.LogitsProcessorList(processors[split:])
         self.criteria = hf.StoppingCriteriaList(c for c in criteria if type(c) not in _KERNEL_CRITERIA)
         self.processed_rows: deque[Tensor] = deque()
-        pads = config._pad_token_tensor is not None and any(hasattr(c, "eos_token_id") for c in criteria)
-        self.pad_id = int(config._pad_token_tensor) if pads else None
+        ends_early = any(hasattr(c, "eos_token_id") for c in criteria) or keywords.acting(Stage.STOP, Stage.STOP)
+        self.pad_id = int(config._pad_token_tensor) if ends_early and config._pad_token_tensor is not None else None
 
-        fields = _as_built(config, self.warpers, criteria, prompt_length)
-        if seed is not None:
-            fields["seed"] = seed
+        fields = _as_built(config, self.warpers, criteria, prompt_length) | keywords.in_config
         # The config's bans leave out, or hold back, its own end tokens, whichever ones the criteria stop at.
         same_ends = set(fields["eos_token_id"]) == set(_listed(config._eos_token_tensor))
         in_kernel = all(built) and all(map(_kernel_has, processors[:split])) and same_ends and not self.wants_scores
         if in_kernel:
             ignore = (*_DONE_BY_GENERATE, *LACKING_PROCESSORS)
-            self.params = from_generation_config(fields, prompt_length=prompt_length, ignore=ignore)
-            in_kernel = all(need <= largest(limit) for limit, need in list_needs(self.params).items())
+            self._converted = from_generation_config(fields, prompt_length=prompt_length, ignore=ignore)
+            in_kernel = all(need <= largest(limit) for limit, need in list_needs(self._converted).items())
         if in_kernel:
             self.processors = hf.LogitsProcessorList()
+        elif keywords.acting(Stage.BIAS, Stage.BAN):
+            in_torch = set(GENERATION_CONFIG_PROCESSORS).difference(_HISTORY_SETTINGS)
+            self._converted = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *in_torch))
+            self.processors = hf.LogitsProcessorList(
+                p for at, p in enumerate(processors[:split]) if not (built[at] and type(p) in _HISTORY_PROCESSORS)
+            )
         else:
-            self.params = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *GENERATION_CONFIG_PROCESSORS))
+            self._converted = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *GENERATION_CONFIG_PROCESSORS))
             self.processors = _with_penalties(processors[:split], fields, prompt_length)
+        self._keywords, self.params = keywords, keywords.added_to(self._converted)
 
-        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*_WARPERS, hf.LogitNormalization)]
+        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*warpers, hf.LogitNormalization)]
+        if self.wants_scores:  # transformers' processors make them, and know nothing of these
+            unknown = keywords.acting(Stage.BIAS, Stage.FILTER)
+            refused += [f"output_scores with {name} (ask for logprobs)" for name in unknown]
         if self.params.use_beam_search:
+            if self.params.wants_scores:
+                refused.append("logprobs with num_beams > 1 (ask for output_scores)")
             refused += [
                 f"{type(c).__name__} with num_beams > 1" for c in self.criteria if type(c) is not hf.MaxTimeCriteria
             ]
         if refused:
             raise ValueError(f"trt_sampler does not support {', '.join(refused)}")
+        if self.params.wants_scores and not config.return_dict_in_generate:
+            raise ValueError("logprobs, entropies and kept sets need return_dict_in_generate=True")
 
     def params_for(self, vocab_size: int) -> SamplingParams:
-        """Without the end tokens and bans that the model cannot emit, which transformers lets pass."""
-        return replace(
-            self.params,
-            end_id=[end for end in self.params.end_ids if end < vocab_size],
-            bad_token_ids=[word for word in self.params.bad_token_ids or () if max(as_ids(word)) < vocab_size],
-        )
+        """Without the config's end tokens and bans that the model cannot emit, which transformers lets pass."""
+        params = self._converted
+        ends = [end for end in params.end_ids if end < vocab_size]
+        bans = [word for word in params.bad_token_ids or () if max(as_ids(word)) < vocab_size]
+        return self._keywords.added_to(replace(params, end_id=ends, bad_token_ids=bans))
 
     def next_processed_row(self, token_ids: list[int], logprobs: Tensor) -> Tensor:
         """A request's logits processor. transformers' work on whole batches, so their rows are queued for it."""

@@ -1,0 +1,160 @@
+"""This sampler's own settings, scores and seeds, as keywords of `model.generate`."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+
+from tests.support import add, decode, make_sampler
+from trt_sampler import SamplingParams
+from trt_sampler.rl import Rollout, replay_logprobs
+
+hf = pytest.importorskip("transformers")
+
+from tests.integrations.generating import END, PAD, PROMPTS, VOCAB, run, small_model, small_translator  # noqa: E402
+from trt_sampler.integrations.transformers import generate  # noqa: E402
+
+SAMPLED = {"temperature": 1.3, "top_k": 0, "top_p": 0.9}
+SCORES = {"logprobs": 2, "logprob_token_ids": [3, 8], "return_entropy": True, "return_kept_ids": True}
+UNCHANGED = [lambda input_ids, scores: scores]  # moves transformers' own processors out of the kernel
+
+
+@pytest.fixture
+def model(device):
+    return small_model(device)
+
+
+def by_the_sampler(model, seeds, **settings):
+    """The rollout of requests with these settings, from a model that has no cache and sees no padding."""
+    sampler = make_sampler(VOCAB, model.device, max_kept_ids=5)
+    requests = [
+        add(sampler, [token for token in prompt if token != PAD], seed=seed, max_tokens=12, end_id=END, **settings)
+        for prompt, seed in zip(PROMPTS, seeds, strict=True)
+    ]
+
+    @torch.no_grad()
+    def forward(prefixes):
+        return torch.cat([model(torch.tensor([prefix], device=model.device)).logits[:, -1] for prefix in prefixes])
+
+    return Rollout.from_requests(decode(sampler, requests, forward), pad_id=PAD, device=model.device)
+
+
+def test_every_setting_is_transformers_own_or_a_keyword():
+    offered = {*inspect.signature(generate).parameters, *vars(hf.GenerationConfig())}
+    assert {field.name for field in dataclasses.fields(SamplingParams)} <= offered
+
+
+@pytest.mark.parametrize("processors", [None, UNCHANGED], ids=["kernel", "torch"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"logit_bias": {9: 3.0, 4: -2.0}, "repetition_penalty": 1.7},
+        {"presence_penalty": 1.5, "frequency_penalty": 0.5},
+        {"prompt_ignore_length": 4, "repetition_penalty": 3.0, "presence_penalty": 0.5},
+        {"allowed_token_ids": range(5, 15), "min_tokens": 6, "no_repeat_ngram_size": 2},
+        {"bad_token_ids": list(range(10, 30)), "ignore_eos": True},
+        {"stop_token_ids": list(range(10, 20))},
+        {"top_p_decay": 0.7, "top_p_min": 0.1},
+        {"top_k": 6, "top_p_base": "row"},
+    ],
+    ids="-".join,
+)
+def test_a_setting_gives_the_samplers_tokens(model, settings, processors):
+    ours = run(model, do_sample=True, seed=[1, 2, 3], logits_processor=processors, **SAMPLED | settings)[:, 5:]
+    assert ours.tolist() == by_the_sampler(model, [1, 2, 3], **SAMPLED | settings).completion_ids.tolist()
+    assert ours.tolist() != run(model, do_sample=True, seed=[1, 2, 3], **SAMPLED)[:, 5:].tolist()
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_own_biases_and_bans_add_to_transformers(model, beams):
+    theirs = {"sequence_bias": [[[6], 2.0], [[8], 1.0]], "suppress_tokens": list(range(20, 30))}
+    ours = run(model, num_beams=beams, logit_bias={6: 1.5, 9: 2.0}, bad_token_ids=list(range(30, 40)), **theirs)
+    together = {"sequence_bias": [[[6], 3.5], [[8], 1.0], [[9], 2.0]], "suppress_tokens": list(range(20, 40))}
+    assert ours.tolist() == run(model, ours=False, num_beams=beams, **together).tolist()
+
+
+def test_a_row_that_an_own_stop_ended_is_padded(model):
+    first = run(model, eos_token_id=None)[0, 5].item()
+    assert run(model, eos_token_id=None, stop_token_ids=[first])[0, 5:7].tolist() == [first, PAD]
+
+
+@pytest.mark.parametrize("processors", [None, UNCHANGED], ids=["kernel", "torch"])
+@pytest.mark.parametrize("mode", ["raw", "tempered", "processed"])
+def test_the_rollout_is_the_samplers(model, mode, processors):
+    settings = {**SAMPLED, **SCORES, "logprobs_mode": mode, "repetition_penalty": 1.5, "stop_token_ids": [11, 25]}
+    output = run(
+        model,
+        do_sample=True,
+        seed=torch.tensor([1, 2, 3]),
+        num_return_sequences=2,
+        max_kept_ids=5,
+        logits_processor=processors,
+        return_dict_in_generate=True,
+        **settings,
+    )
+    rollout = output.rollout
+    torch.testing.assert_close(
+        vars(rollout), vars(by_the_sampler(model, [1, 2, 3], n=2, **settings)), atol=1e-4, rtol=0
+    )
+    assert torch.cat([rollout.prompt_ids, rollout.completion_ids], 1).equal(output.sequences)
+    assert not rollout.completion_mask.all()
+
+
+@pytest.mark.parametrize("width", [0, 4, 64])
+@pytest.mark.parametrize("make", [small_model, small_translator])
+def test_a_rollout_replays_on_its_own_logits(device, make, width):
+    settings = {"logprobs": 0, "logprobs_mode": "processed", "max_kept_ids": width, "forced_eos_token_id": None}
+    output = run(
+        make(device), do_sample=True, seed=0, output_logits=True, return_dict_in_generate=True, **SAMPLED, **settings
+    )
+    rollout = output.rollout
+    sets = {"kept_ids": rollout.kept_ids, "kept_counts": rollout.kept_counts}
+    replayed = replay_logprobs(torch.stack(output.logits, 1), rollout.completion_ids, temperature=1.3, **sets)
+    torch.testing.assert_close(replayed, rollout.logprobs, atol=1e-4, rtol=0)
+    assert rollout.kept_ids.shape[2] == width
+
+
+def test_the_mask_ends_where_a_criterion_stopped_the_row(model):
+    def after_row_plus_one(input_ids, scores, **kwargs):
+        return torch.arange(len(input_ids), device=input_ids.device) + 6 <= input_ids.shape[1]
+
+    settings = {"eos_token_id": None, "logprobs": 0, "return_dict_in_generate": True}
+    rollout = run(model, stopping_criteria=[after_row_plus_one], **settings).rollout
+    assert rollout.completion_mask.tolist() == (rollout.logprobs != 0).tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+
+
+def test_a_list_of_seeds_tells_copies_of_a_prompt_apart(model):
+    settings = {"do_sample": True, "temperature": 3.0, "eos_token_id": None}
+    rows = run(model, PROMPTS[:1] * 8, seed=range(8), **settings).tolist()
+    assert len(set(map(tuple, rows))) == 8
+    assert rows[5:6] == run(model, PROMPTS[:1], seed=5, **settings).tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seed": [1, 2]}, "each of the 3 prompts, got 2"),
+        ({"seed": [1, 2, 0.5]}, r"seed\[2\]"),
+        ({"n": 2}, "use num_return_sequences"),
+        ({"max_tokens": 2}, "use max_new_tokens"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"logprobs": -1}, "logprobs must be"),
+        ({"max_kept_ids": 5000}, "max_kept_ids"),
+        ({"logit_bias": [1]}, "logit_bias"),
+        ({"return_entropy": True}, "return_dict_in_generate=True"),
+        ({"logprobs": 0, "num_beams": 2, "return_dict_in_generate": True}, "logprobs with num_beams"),
+        ({"logit_bias": {1: 1}, "output_scores": True, "return_dict_in_generate": True}, "output_scores with logit_b"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_keyword_is_named_before_the_model_runs(model, mocker, settings, message):
+    spy = mocker.spy(model.transformer, "forward")
+    with pytest.raises(ValueError, match=message):
+        run(model, **settings)
+    assert spy.call_count == 0
+
+
+def test_an_own_id_outside_the_vocabulary_is_named(model):
+    with pytest.raises(ValueError, match="bad_token_ids holds id 500"):
+        run(model, bad_token_ids=[500])
