@@ -81,7 +81,7 @@ def test_greedy_drafts_give_transformers_tokens_in_fewer_passes(device, drafting
         {"sequence_bias": [[[9, 9], -3.0], [[3, 5], 2.0]], "repetition_penalty": 1.2},
         {"output_scores": True, "output_logits": True},
         {"eos_token_id": [3, 4], "min_new_tokens": 14},
-        {"stopping_criteria": [lambda ids, scores, **_: torch.tensor([ids.shape[1] == 22])]},
+        {"stopping_criteria": [lambda ids, scores, **_: torch.tensor([ids.shape[1] == 22], device=ids.device)]},
     ],
     ids="-".join,
 )

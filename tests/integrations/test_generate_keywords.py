@@ -82,7 +82,7 @@ def test_a_row_that_an_own_stop_ended_is_padded(model):
 @pytest.mark.parametrize("processors", [None, UNCHANGED], ids=["kernel", "torch"])
 @pytest.mark.parametrize("mode", ["raw", "tempered", "processed"])
 def test_the_rollout_is_the_samplers(model, mode, processors):
-    settings = {**SAMPLED, **SCORES, "logprobs_mode": mode, "repetition_penalty": 1.5, "stop_token_ids": [11, 25]}
+    settings = {**SAMPLED, **SCORES, "logprobs_mode": mode, "frequency_penalty": 1.5, "stop_token_ids": [11, 25]}
     output = run(
         model,
         do_sample=True,
