@@ -36,6 +36,7 @@ MODULES = [
     f"{PACKAGE}.engine",
     f"{PACKAGE}.explain",
     f"{PACKAGE}.text",
+    f"{PACKAGE}.rl",
     *PARTLY_PUBLIC,
     *(
         module.name

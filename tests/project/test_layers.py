@@ -17,7 +17,7 @@ LAYERS = [
     {"cli", "moved"},
     {"integrations"},
     {"executor"},
-    {"explain", "speculative", "text"},
+    {"explain", "rl", "speculative", "text"},
     {"sampler"},
     {"engine", "request", "stateless"},
     {"sampling_utils"},
