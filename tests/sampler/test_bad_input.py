@@ -306,7 +306,7 @@ def test_step_refuses_a_bad_input(device, name):
 @pytest.mark.parametrize(
     ("name", "shape", "words"),
     [
-        ("new_tokens", [3], ["new_tokens", [2], [3]]),
+        ("new_tokens", [1], ["new_tokens", [2], [1]]),
         ("status", [2, 4], ["status", [4, 2], [2, 4]]),
         ("scores", [2, 5], ["scores", 6, 5]),
         ("kept_ids", [2, 8], ["kept_ids needs scores"]),

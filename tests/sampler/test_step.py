@@ -39,6 +39,43 @@ def test_padding_entry_gets_token_0_whatever_its_logits(device, backend, padding
     assert out.errors.tolist() == out.finish_reasons.tolist() == [0] * 4
 
 
+@pytest.mark.parametrize("size", [0, 1, 3])
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_smaller_batch_writes_the_first_entries_of_the_outputs_and_no_others(device, drafts, size):
+    def run(room):
+        sampler = make_sampler(8, device, max_draft_len=drafts)
+        settings = {"top_k": 3, "logprobs": 2, "return_kept_ids": True}
+        slots = [add(sampler, max_tokens=1 + entry, **settings).slots[0] for entry in range(size)]
+        out = sampler.make_outputs(room, num_drafts=drafts)
+        parts = [out.new_tokens, out.status.T, out.scores, out.kept_ids, out.beams]
+        parts += [out.accepted_tokens, out.accepted_nodes] if drafts else []
+        for part in parts:
+            part.fill_(-5)
+        logits = favouring([3] * size * (1 + drafts), device)
+        draft_ids = ints([3] * size * drafts, device).view(size, drafts) if drafts else None
+        sampler.step(StepInputs(logits=logits, slots=ints(slots, device), draft_ids=draft_ids), out)
+        assert out.counts[:size].tolist() == [min(1 + entry, 1 + drafts) for entry in range(size)]
+        return parts
+
+    for exact, larger in zip(run(size), run(5), strict=True):
+        assert larger[: len(exact)].equal(exact)
+        assert (larger[len(exact) :] == -5).all()
+
+
+@pytest.mark.gpu
+def test_graphs_of_several_batch_sizes_share_their_outputs():
+    sampler = make_sampler(8, "cuda")
+    slots = ints([add(sampler, max_tokens=most).slots[0] for most in (2, 9, 1)], "cuda")
+    logits, out = favouring([1, 2, 3], "cuda"), sampler.make_outputs(4)
+    graphs = {size: torch.cuda.CUDAGraph() for size in (1, 3)}
+    for size, graph in graphs.items():
+        with torch.cuda.graph(graph):
+            sampler.step(StepInputs(logits=logits[:size], slots=slots[:size]), out)
+    for size, reasons in ((1, [0]), (3, [FinishReason.LENGTH, 0, FinishReason.LENGTH])):
+        graphs[size].replay()
+        assert (out.new_tokens[:size].tolist(), out.finish_reasons[:size].tolist()) == ([1, 2, 3][:size], reasons)
+
+
 def test_logits_rows_picks_rows_out_of_a_larger_tensor(device, backend):
     sampler = make_sampler(8, device, backend=backend)
     requests = [add(sampler), add(sampler, temperature=0.01), add(sampler)]

@@ -51,6 +51,13 @@ def test_contexts_may_come_last(device):
     assert [part.tolist() for part in result] == padded_result(device, "strict", 2)
 
 
+def test_larger_outputs_give_the_batchs_own_entries(device):
+    worker, slots, drafts = start(device)
+    out = worker.sampler.make_outputs(SIZE + 3, num_drafts=DRAFTS)
+    result = worker.sample_and_accept_draft_tokens(packed(2, device), slots, drafts, num_contexts=2, out=out)
+    assert [part.tolist() for part in result] == padded_result(device, "strict", 2)
+
+
 @pytest.mark.gpu
 def test_packed_rows_can_be_captured():
     (worker, slots, drafts), logits, graph = start("cuda"), packed(2, "cuda"), torch.cuda.CUDAGraph()

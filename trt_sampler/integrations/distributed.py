@@ -27,7 +27,7 @@ from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.processors import require_processed_rows
 from trt_sampler.state.table import Summary
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_inputs, check_logits, check_outputs
+from trt_sampler.step.checks import check_inputs, check_logits
 
 __all__ = ["Collective", "ShardedSampler", "broadcast_seed"]
 
@@ -78,14 +78,8 @@ class ShardedSampler(TorchSampler):
         batch = check_inputs(batch, self.args, self.device, shard=True)
         if batch.vocab_offset not in (0, self.vocab_offset):
             raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
-        size = len(batch.slots)
-        first = _first_entries(checks.instance("out", out, StepOutputs), size, batch.num_nodes, self.device)
-        check_outputs(first, size, batch.num_nodes, self.device)
         require_processed_rows(batch, self.core.table)
-        self.core.before_unseen_commit()
-        self._sample(batch, first)
-        if first is not out and out.status is not None and first.status is not None:
-            out.status[:, :size] = first.status
+        self.core.commit_unseen(self._sample, batch, out)
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
@@ -259,20 +253,6 @@ def _candidates_for(held: Summary | None, most: int) -> int:
         return _MIN_CANDIDATES
     count = candidates_needed(held.flags, held.top_k)
     return _WHOLE_ROW if count is None or count > most or held.score_flags & NEEDS_KEPT_SET else count
-
-
-def _first_entries(out: StepOutputs, size: int, nodes: int, device: torch.device) -> StepOutputs:
-    """Outputs of exactly this size, from some that may be larger: views, and a new status, whose view has gaps."""
-    checks.tensor("new_tokens", out.new_tokens, (None,), device)
-    if (room := len(out.new_tokens)) <= size:
-        return out
-    check_outputs(out, room, nodes, device)
-    parts = {field.name: part for field in fields(out) if isinstance(part := getattr(out, field.name), Tensor)}
-    views = {
-        name: part.new_empty(len(part), size) if name == "status" else part[: size * (len(part) // room)]
-        for name, part in parts.items()
-    }
-    return StepOutputs(num_top=out.num_top, **views)
 
 
 def _node_rows(first_rows: Tensor, nodes: int) -> Tensor:

@@ -15,6 +15,9 @@ from trt_sampler.sampler.routing import Router
 from trt_sampler.state import SlotTable
 from trt_sampler.state.sizing import most_edits
 from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.checks import check_outputs
+
+Run = Callable[[StepInputs, StepOutputs], None]
 
 
 class Core:
@@ -65,9 +68,15 @@ class Core:
         if self.repair is not None:
             raise RuntimeError("an earlier call to this sampler was interrupted: call drain() to mend what it left")
 
-    def before_unseen_commit(self) -> None:
+    def commit_unseen(self, run: Run, inputs: StepInputs, out: StepOutputs) -> None:
+        """A tensor-level step, from checked inputs into the caller's outputs, which may have more entries."""
+        size = inputs.slots.shape[0]
+        first = check_outputs(out, size, inputs.num_nodes, self.device)
         self.require_sound()
         self.commits_unseen = True
+        run(inputs, first)
+        if first is not out and out.status is not None and first.status is not None:
+            out.status[:, :size] = first.status
 
     def sample(self, inputs: StepInputs, out: StepOutputs) -> None:
         """One step, on checked tensors."""

@@ -24,7 +24,7 @@ from trt_sampler.sampler.prompt_scores import score_prompt
 from trt_sampler.sampler.rows import attach_rows, taking_part
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_bitmask, check_inputs, check_logits, check_outputs
+from trt_sampler.step.checks import check_bitmask, check_inputs, check_logits
 from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
 
 
@@ -169,12 +169,12 @@ class TorchSampler:
         Graph-safe with backend="auto": current stream, no allocation, no sync. The values in the tensors and
         the requests in the slots may change between replays. The requests are not updated: read `out`, and
         `cancel` a request to free its slots. Raises ValueError before the launch on a wrong tensor.
+
+        `out` may have more entries than the batch. The status then goes through a small temporary tensor and a copy.
         """
         batch = check_inputs(batch, self.args, self.device)
-        check_outputs(out, batch.slots.shape[0], batch.num_nodes, self.device)
         require_processed_rows(batch, self.core.table)
-        self.core.before_unseen_commit()
-        self._sample(batch, out)
+        self.core.commit_unseen(self._sample, batch, out)
 
     def make_outputs(self, size: int, *, num_drafts: int = 0, scores: bool = True) -> StepOutputs:
         """Allocates outputs for `step`, for `size` entries and any settings that `Args` allows."""
@@ -200,9 +200,7 @@ class TorchSampler:
         """
         batch = check_inputs(batch, self.args, self.device, shard=True)
         self._check_candidates(batch, candidates, (None,))
-        check_outputs(out, batch.slots.shape[0], batch.num_nodes, self.device)
-        self.core.before_unseen_commit()
-        self.core.backend.elect(batch, candidates, out)
+        self.core.commit_unseen(lambda inputs, first: self.core.backend.elect(inputs, candidates, first), batch, out)
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """Fills `request.prompt_logprobs` from the logits of prompt positions `start` onwards, in any chunks.

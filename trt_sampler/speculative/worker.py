@@ -15,7 +15,7 @@ from trt_sampler.common.nvtx import ranged
 from trt_sampler.layout import Acceptance, Mode
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_inputs, check_logits, check_outputs
+from trt_sampler.step.checks import check_inputs, check_logits
 
 DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
 """A temperature that marks a row as greedy, and is still safe to divide by."""
@@ -163,12 +163,10 @@ class SpecWorkerBase:
         if out.accepted_tokens is None:
             checks.tensor("new_tokens", out.new_tokens, (None,), sampler.device)
             out = replace(out, accepted_tokens=slots.new_empty(len(out.new_tokens), batch.num_nodes))
-        check_outputs(out, len(slots), batch.num_nodes, sampler.device)
         # The logits would misstate the chances of drafts that were drawn in another way, and bias the output.
         if self._mode is not Mode.PROPOSE_TEMPERED:
             batch = replace(batch, draft_logits=None)
-        self._core.before_unseen_commit()
-        self._core.backend.sample(batch, out)
+        self._core.commit_unseen(self._core.backend.sample, batch, out)
         assert out.accepted_tokens is not None
         if len(out.new_tokens) > (size := len(slots)):
             return out.accepted_tokens[:size], out.counts[:size]

@@ -1,6 +1,6 @@
 """Checks a step's tensors before anything is launched. Shapes are checked here, values on the device."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
@@ -53,16 +53,19 @@ def check_inputs(
     return batch if logits is batch.logits else replace(batch, logits=logits)
 
 
-def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device) -> None:
+def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device) -> StepOutputs:
+    """Returns outputs of exactly `size` entries: `out`, or views of its first entries with a status of their own."""
     checks.instance("out", out, StepOutputs)
-    checks.tensor("new_tokens", out.new_tokens, (size,), device)
+    checks.tensor("new_tokens", out.new_tokens, (None,), device)
+    if (room := out.new_tokens.shape[0]) < size:
+        raise ValueError(f"new_tokens must have shape [{size}] or more entries, got [{room}]")
     for name, value, shape in (
-        ("status", out.status, (len(StatusRow), size)),
-        ("accepted_tokens", out.accepted_tokens, (size, nodes)),
-        ("accepted_nodes", out.accepted_nodes, (size, nodes)),
-        ("scores", out.scores, (size * nodes, None)),
-        ("kept_ids", out.kept_ids, (size * nodes, None)),
-        ("beams", out.beams, (size, len(BeamColumn))),
+        ("status", out.status, (len(StatusRow), room)),
+        ("accepted_tokens", out.accepted_tokens, (room, nodes)),
+        ("accepted_nodes", out.accepted_nodes, (room, nodes)),
+        ("scores", out.scores, (room * nodes, None)),
+        ("kept_ids", out.kept_ids, (room * nodes, None)),
+        ("beams", out.beams, (room, len(BeamColumn))),
     ):
         if value is not None:
             checks.tensor(name, value, shape, device)
@@ -72,6 +75,15 @@ def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device)
             raise ValueError(f"scores must have {out.named_at} columns or more, got {out.scores.shape[1]}")
     if out.kept_ids is not None and (out.scores is None or out.kept_ids.shape[1] > MAX_SORTED):
         raise ValueError(f"kept_ids needs scores, and at most {MAX_SORTED} columns; got {out.kept_ids.shape[1]}")
+    if room == size:
+        return out
+    # A view of the status would have gaps between its rows, which the kernel does not take.
+    views = {
+        field.name: part.new_empty(len(part), size) if field.name == "status" else part[: size * (len(part) // room)]
+        for field in fields(out)
+        if isinstance(part := getattr(out, field.name), Tensor)
+    }
+    return StepOutputs(num_top=out.num_top, **views)
 
 
 def check_bitmask(bitmask: Tensor, rows: int, vocab_size: int, device: torch.device) -> None:
