@@ -38,7 +38,7 @@ TRT_SAMPLER_STRUCT(Given, TRT_SAMPLER_GIVEN)
 
 #define TRT_SAMPLER_OUTPUTS(X)                                                                                         \
   X(int*, scores) X(int*, new_tokens) X(int*, status) X(int*, beams) X(int*, accepted_tokens) X(int*, accepted_nodes)  \
-  X(int, num_top) X(int, scores_width) X(int*, kept_ids) X(int, kept_width)
+  X(int, num_top) X(int, scores_width) X(int*, kept_ids) X(int, kept_width) X(int, status_stride)
 TRT_SAMPLER_STRUCT(Outputs, TRT_SAMPLER_OUTPUTS)
 
 // The drafter's distributions are in `rows`, or else `addresses` has the address and the count of each entry's.

@@ -7,7 +7,7 @@
 namespace trt_sampler {
 
 DEVICE void set_status(const Launch& launch, int which, int entry, int value) {
-  if (launch.out.status) launch.out.status[static_cast<i64>(which) * launch.batch.size + entry] = value;
+  if (launch.out.status) launch.out.status[static_cast<i64>(which) * launch.out.status_stride + entry] = value;
 }
 
 // An entry's outputs, but for its scores. It reads all that it needs at once, since no read can pass a store.
@@ -19,7 +19,7 @@ struct EntryOutputs {
   static DEVICE EntryOutputs of_row(const Launch& launch) {
     const i64 entry = row().entry, index = lane();
     int *const tokens = launch.out.new_tokens, *const status = launch.out.status, *const beams = launch.out.beams;
-    const i64 in_status = index * launch.batch.size + entry;
+    const i64 in_status = index * launch.out.status_stride + entry;
     return {row().entry,
             nodes_of(launch),
             index == 0 ? tokens + entry : nullptr,

@@ -34,11 +34,12 @@ DEVICE int count_kept() {
 DEVICE_CALL int write_kept_set(const Launch& launch, int sorted) {
   const int count = count_kept();
   if (threadIdx.x == 0) scores_at(launch, row().place)[ScoreColumn::KEPT_COUNT] = count;
-  const int written = launch.out.kept_ids ? min(count, launch.out.kept_width) : 0;
+  const int width = launch.out.kept_ids ? launch.out.kept_width : 0, written = min(count, width);
   if (sorted < written) sorted = sort_best(Strips::of(kAdjusted), written, kAnyFinite);
 #pragma unroll 1
-  for (int index = threadIdx.x; index < written; index += kThreads)
-    launch.out.kept_ids[static_cast<i64>(row().place) * launch.out.kept_width + index] = id_of(scratch().list[index]);
+  for (int index = threadIdx.x; index < width; index += kThreads)
+    launch.out.kept_ids[static_cast<i64>(row().place) * width + index] =
+        index < written ? id_of(scratch().list[index]) : -1;
   return sorted;
 }
 

@@ -130,7 +130,7 @@ def test_scores_come_as_tensors(device):
     floats = torch.cat([out.logprobs, out.top_logprobs[0, :2], out.named_logprobs[0, :1], out.entropies])
     assert floats.tolist() == pytest.approx([-1.4402, -0.4402, -1.4402, -3.4402, 0.9475], abs=1e-4)
     assert (out.ranks.tolist(), out.top_ids[0, :2].tolist()) == ([2], [0, 1])
-    assert (out.kept_counts.tolist(), out.kept_ids[0, :1].tolist()) == ([1], [1])
+    assert (out.kept_counts.tolist(), out.kept_ids[0, :3].tolist()) == ([1], [1, -1, -1])
 
 
 def test_new_tokens_is_the_only_output_needed(device):

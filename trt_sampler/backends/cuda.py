@@ -100,12 +100,16 @@ class CudaBackend:
 
     def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
         call = self._call_for_slots(Mode.SAMPLE, inputs)
-        _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        if inputs.bitmask is not None or inputs.processed_rows is not None:
+            _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
         _bind_outputs(call, out)
         if given is not None:
             call.given_tokens = given.data_ptr()
-        addresses = None if inputs.draft_ids is None else _bind_distributions(call, inputs)
-        self._launch(call, call.drafts_rows or addresses is not None)
+        if inputs.draft_ids is not None:
+            addresses = _bind_distributions(call, inputs)
+            if self._verifies_blocks and (call.drafts_rows or addresses is not None):
+                self._weigh(call)
+        self._invoke(self._extension.launch, call)
 
     def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
         call = self._call_for_slots(mode, inputs)
@@ -170,8 +174,8 @@ class CudaBackend:
                 setattr(call, field, tensor.data_ptr())
             call.columns, call.table_num_slots = with_count(columns), inputs.num_slots
             if weighs_first:
-                self._launch(call, has_distributions=True)
-            elif error := launch(address):
+                self._weigh(call)
+            if error := launch(address):
                 raise self._failure(error)
 
         return serve
@@ -216,14 +220,16 @@ class CudaBackend:
                 call.drafts_parents = inputs.draft_parents.data_ptr()
         return call
 
-    def _launch(self, call: Any, has_distributions: bool = False) -> None:
-        if has_distributions and self._verifies_blocks:
-            call.batch_weighs = True
-            try:
-                self._invoke(self._extension.launch, call)
-            finally:
-                call.batch_weighs = False
+    def _launch(self, call: Any) -> None:
         self._invoke(self._extension.launch, call)
+
+    def _weigh(self, call: Any) -> None:
+        """The first of block verification's two launches."""
+        call.batch_weighs = True
+        try:
+            self._launch(call)
+        finally:
+            call.batch_weighs = False
 
     def _invoke(self, function: Any, call: Any, *arguments: int) -> None:
         self._bind_stream(call)
@@ -263,7 +269,7 @@ def _bind_given(call: Any, bitmask: Tensor | None, processed: Tensor | None, pro
 def _bind_outputs(call: Any, out: StepOutputs) -> None:
     call.out_new_tokens = out.new_tokens.data_ptr()
     if out.status is not None:
-        call.out_status = out.status.data_ptr()
+        call.out_status, call.out_status_stride = out.status.data_ptr(), out.status.stride()[0]
     if out.accepted_tokens is not None:
         call.out_accepted_tokens = out.accepted_tokens.data_ptr()
     if out.accepted_nodes is not None:

@@ -70,13 +70,10 @@ class Core:
 
     def commit_unseen(self, run: Run, inputs: StepInputs, out: StepOutputs) -> None:
         """A tensor-level step, from checked inputs into the caller's outputs, which may have more entries."""
-        size = inputs.slots.shape[0]
-        first = check_outputs(out, size, inputs.num_nodes, self.device)
+        out = check_outputs(out, inputs.slots.shape[0], inputs.num_nodes, self.device)
         self.require_sound()
         self.commits_unseen = True
-        run(inputs, first)
-        if first is not out and out.status is not None and first.status is not None:
-            out.status[:, :size] = first.status
+        run(inputs, out)
 
     def sample(self, inputs: StepInputs, out: StepOutputs) -> None:
         """One step, on checked tensors."""

@@ -170,7 +170,7 @@ class TorchSampler:
         the requests in the slots may change between replays. The requests are not updated: read `out`, and
         `cancel` a request to free its slots. Raises ValueError before the launch on a wrong tensor.
 
-        `out` may have more entries than the batch. The status then goes through a small temporary tensor and a copy.
+        `out` may have more entries than the batch, of which it writes the first.
         """
         batch = check_inputs(batch, self.args, self.device)
         require_processed_rows(batch, self.core.table)

@@ -54,7 +54,7 @@ def check_inputs(
 
 
 def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device) -> StepOutputs:
-    """Returns outputs of exactly `size` entries: `out`, or views of its first entries with a status of their own."""
+    """Returns outputs of exactly `size` entries: `out`, or views of its first entries."""
     checks.instance("out", out, StepOutputs)
     checks.tensor("new_tokens", out.new_tokens, (None,), device)
     if (room := out.new_tokens.shape[0]) < size:
@@ -77,9 +77,8 @@ def check_outputs(out: StepOutputs, size: int, nodes: int, device: torch.device)
         raise ValueError(f"kept_ids needs scores, and at most {MAX_SORTED} columns; got {out.kept_ids.shape[1]}")
     if room == size:
         return out
-    # A view of the status would have gaps between its rows, which the kernel does not take.
     views = {
-        field.name: part.new_empty(len(part), size) if field.name == "status" else part[: size * (len(part) // room)]
+        field.name: part[:, :size] if field.name == "status" else part[: size * (len(part) // room)]
         for field in fields(out)
         if isinstance(part := getattr(out, field.name), Tensor)
     }

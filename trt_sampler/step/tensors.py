@@ -72,7 +72,7 @@ class StepOutputs:
     scores:          [B * G, 6 + 2 * num_top + named], by node. Only what the request asks for is
                      meaningful, and only at a node that emitted a token.
     num_top:         how many (id, logprob) pairs a row of `scores` has room for.
-    kept_ids:        [B * G, any], the kept set, best first, up to `kept_counts`.
+    kept_ids:        [B * G, any], the kept set, best first, then -1.
     beams:           [B, 8], columns as in `layout.BeamColumn`.
     """
 

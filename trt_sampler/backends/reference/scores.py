@@ -38,7 +38,7 @@ def write_scores(node: Node, token: int | None, out: StepOutputs) -> None:
         ints[ScoreColumn.KEPT_COUNT] = len(kept.ids)
         if out.kept_ids is not None:
             ids = best_first(adjusted, min(len(kept.ids), out.kept_ids.shape[1]))
-            out.kept_ids[place, : len(ids)] = ids
+            out.kept_ids[place, : len(ids)], out.kept_ids[place, len(ids) :] = ids, -1
 
     num_top = min(header.num_top, out.num_top)
     ids = best_first(order, num_top)
