@@ -53,7 +53,7 @@ class Drafts:
 class RequestState:
     """samples:  one for each slot, and none for beams. All but the first are made late, by `all_samples`, so that
               refusing a huge `n` is cheap.
-    live:     those of them that have not finished.
+    live:     those of them that have not finished, in order.
     accepted: the drafts that the last step with any accepted, and how many tokens there were after it.
     ended_by: the reason that was given to whatever still ran when the request ended.
     """

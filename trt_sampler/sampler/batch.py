@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.request.sequence import Sequence
 from trt_sampler.sampler.admission import Admission
+from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
 
 
 class Batch:
@@ -22,9 +24,12 @@ class Batch:
     first_entries, first_rows: of each request; only where `is_regular` is false.
     host_rows:     likewise, each entry's first row, or -1 for a spare beam.
     token_entries: the entries that have a next row, where that is not all of them.
+    layout:        of the outputs of a step without drafts.
     """
 
-    def __init__(self, requests: list[Request], admitted: Mapping[Request, Admission], device: torch.device) -> None:
+    def __init__(
+        self, requests: list[Request], admitted: Mapping[Request, Admission], max_kept_ids: int, device: torch.device
+    ) -> None:
         self.requests = requests
         self.admissions = admissions = _admissions_of(requests, admitted)
         self.is_regular = not [admission for admission in admissions if not admission.is_regular]
@@ -46,14 +51,20 @@ class Batch:
         kinds = {admission.score_needs for admission in admissions}
         needs = [kind for kind in kinds if kind is not None]
         self.wants_scores = bool(needs)
-        self.num_top, self.num_named, self.wants_kept = map(max, zip((0, 0, 0), *needs, strict=True))
+        self.wants_kept, self._widths = False, (0, 0, 0)
         if needs:
+            num_top, num_named, self.wants_kept = map(max, zip(*needs, strict=True))
+            self._widths = num_top, num_named, max_kept_ids if self.wants_kept else 0
             self.score_lists = [sequence.score_rows for sequence in sequences]
             scored = [sequence.is_scored for sequence in sequences] if None in kinds else b"\1" * len(sequences)
             self.scored = np.frombuffer(bytes(scored), bool)
         if self.wants_kept:
             self.kept_lists = [sequence.kept_rows for sequence in sequences]
             self.keeps = np.frombuffer(bytes([sequence.params.return_kept_ids for sequence in sequences]), bool)
+        self.layout = self.layout_for(1)
+
+    def layout_for(self, nodes: int) -> OutputBuffer:
+        return output_buffer(len(self.host_slots), nodes, self.wants_scores, *self._widths, bool(self.beams))
 
     @cached_property
     def entry_of_slot(self) -> dict[int, int]:
@@ -88,15 +99,14 @@ class Batch:
 
 def _admissions_of(requests: list[Request], admitted: Mapping[Request, Admission]) -> list[Admission]:
     try:
-        admissions = list(filter(None, map(admitted.get, requests)))
-    except TypeError:
-        admissions = []
-    if len(admissions) < len(requests):
-        if not all(isinstance(request, Request) for request in requests):
-            raise checks.wrong_type("requests", requests, "a list of Request")
+        admissions = list(map(admitted.__getitem__, requests))
+    except (KeyError, TypeError):
+        if not all(map(isinstance, requests, repeat(Request))):
+            raise checks.wrong_type("requests", requests, "a list of Request") from None
         for at, request in enumerate(requests):
             if not request.finished and request not in admitted:
-                raise ValueError(f"requests[{at}] has not been added to this sampler")
+                raise ValueError(f"requests[{at}] has not been added to this sampler") from None
+        admissions = list(filter(None, map(admitted.get, requests)))
     if len(set(requests)) < len(requests):
         firsts: dict[Request, int] = {}
         twice = next(at for at, request in enumerate(requests) if firsts.setdefault(request, at) != at)

@@ -19,6 +19,9 @@ Results = dict[str, np.ndarray]
 Appends = Iterator[None]  # lazy calls of list methods
 Ended = dict[Admission, FinishReason | None]  # with the reason to give whatever of the request still runs
 
+_COUNT, _FINISH = int(StatusRow.COUNT), int(StatusRow.FINISH)  # numpy takes three times as long over an enum
+_run_all = deque[None](maxlen=0).extend
+
 
 class Flight:
     """dropped:  the slots that have been given up or stopped since the launch. Their entries reach nobody.
@@ -27,13 +30,14 @@ class Flight:
     drained:  whether `drain` has delivered it.
     """
 
+    before: Tensor | None = None
+    drained = False
+    _outcome: tuple[bool, Ended] | None = None
+
     def __init__(self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str]) -> None:
         self.batch, self._buffer, self._mailbox, self.failures = batch, buffer, mailbox, failures
         self.dropped: set[int] = set()
-        self.before: Tensor | None = None
-        self.drained = False
         self._appended: list[bool] = []
-        self._outcome: tuple[bool, Ended] | None = None
 
     def results(self) -> Results:
         """Waits for this step alone."""
@@ -48,7 +52,7 @@ class Flight:
             return []
         entry, results = self.batch.entry_of_slot[slot], self.results()
         tokens = results["accepted_tokens"][entry] if "accepted_tokens" in results else results["new_tokens"][entry:]
-        return tokens[: results["status"][StatusRow.COUNT, entry]].tolist()
+        return tokens[: results["status"][_COUNT, entry]].tolist()
 
     def advances(self, slot: int) -> bool:
         return slot in self.batch.entry_of_slot and slot not in self.dropped
@@ -72,19 +76,19 @@ class Flight:
             if batch.beams:
                 appends.append(self._append_beam_steps(results))
             # No bytecode runs inside this call, so no interrupt can come between the appends and their mark.
-            deque(chain(*appends, map(self._appended.append, (True,))), maxlen=0)
+            _run_all(chain(*appends, map(self._appended.append, (True,))))
         if has_drafts:
             self._note_accepted(results, holders)
         ended = self._ended_beams(status) if batch.beams else {}
-        finished = status[StatusRow.FINISH].nonzero()[0].tolist()
-        if finished:
-            self._finish_samples(finished, status, holders, ended)
-        self._outcome = bool(finished), ended
+        (finished,) = status[_FINISH].nonzero()
+        if any_finished := len(finished) > 0:
+            self._finish_samples(finished.tolist(), status, holders, ended)
+        self._outcome = any_finished, ended
         return self._outcome
 
     def _append_one(self, results: Results) -> list[Appends]:
         """The hot path: no Python-level loop over the entries."""
-        batch, counts = self.batch, results["status"][StatusRow.COUNT]
+        batch, counts = self.batch, results["status"][_COUNT]
         appends = [_append_each(batch.token_lists, results["new_tokens"].tolist(), counts)]
         if batch.wants_scores:
             appends.append(_append_each(batch.score_lists, _score_bytes(results), counts * batch.scored))
@@ -93,7 +97,7 @@ class Flight:
         return appends
 
     def _append_several(self, results: Results) -> list[Appends]:
-        batch, counts = self.batch, results["status"][StatusRow.COUNT].tolist()
+        batch, counts = self.batch, results["status"][_COUNT].tolist()
         new = [tokens[:count] for tokens, count in zip(results["accepted_tokens"].tolist(), counts, strict=True)]
         appends: list[Appends] = [map(list.extend, batch.token_lists, new)]
 
@@ -112,13 +116,13 @@ class Flight:
         logs, steps = [], []
         for admission, first in self.batch.beams:
             assert admission.state.beams is not None
-            if results["status"][StatusRow.COUNT, first] and not self._raised(results["status"], admission, first):
+            if results["status"][_COUNT, first] and not self._raised(results["status"], admission, first):
                 logs.append(admission.state.beams.steps)
                 steps.append(_beam_step(results, first, len(admission.slots)))
         return map(list.append, logs, steps)
 
     def _note_accepted(self, results: Results, holders: Mapping[int, Admission]) -> None:
-        batch, counts = self.batch, results["status"][StatusRow.COUNT].tolist()
+        batch, counts = self.batch, results["status"][_COUNT].tolist()
         for slot, tokens, nodes, count in zip(
             batch.host_slots, batch.token_lists, results["accepted_nodes"].tolist(), counts, strict=True
         ):
@@ -130,7 +134,7 @@ class Flight:
     def _ended_beams(self, status: np.ndarray) -> Ended:
         ended = Ended()
         for admission, first in self.batch.beams:
-            finish, raised = status[StatusRow.FINISH, first], self._raised(status, admission, first)
+            finish, raised = status[_FINISH, first], self._raised(status, admission, first)
             if raised or finish == FinishReason.ERROR:
                 admission.request.error = self._message((raised or _failed(status, admission, first))[0], status)
                 ended[admission] = FinishReason.ERROR
@@ -147,7 +151,7 @@ class Flight:
             if admission.state.beams is not None:
                 continue
             touched[admission] = admission.state
-            reason = self.batch.sequences[entry].finish_reason = FinishReason(status[StatusRow.FINISH, entry])
+            reason = self.batch.sequences[entry].finish_reason = FinishReason(status[_FINISH, entry])
             if reason is FinishReason.ERROR:
                 admission.request.error = admission.request.error or self._message(entry, status)
                 if entry in self.failures:
@@ -199,4 +203,4 @@ def _beam_step(results: Results, first: int, width: int) -> BeamStep:
     if scores is not None:
         scores = scores[:: len(scores) // len(results["new_tokens"])][entries].copy()
     tokens, parents = results["new_tokens"][entries].copy(), status[StatusRow.PARENT, entries].copy()
-    return BeamStep(tokens, parents, results["beams"][entries].copy(), scores, bool(status[StatusRow.FINISH, first]))
+    return BeamStep(tokens, parents, results["beams"][entries].copy(), scores, bool(status[_FINISH, first]))

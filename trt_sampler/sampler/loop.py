@@ -4,9 +4,11 @@ Every change that takes several statements first stores, as `core.repair`, a cal
 may be repeated from any point. So after an interrupt the sampler refuses work until `drain` has made it.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -21,11 +23,10 @@ from trt_sampler.request.sequence import Sequence as Sample
 from trt_sampler.sampler import catch_up, changes
 from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
-from trt_sampler.sampler.core import Core
+from trt_sampler.sampler.core import Core, Run
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.state.table import Rewrite
-from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.output_buffer import output_buffer
+from trt_sampler.step import StepInputs
 
 
 class StepLoop:
@@ -103,23 +104,12 @@ class StepLoop:
         requests = requests if type(requests) is list else checks.items("requests", requests)
         if self._batch is not None and self._batch.requests == requests:
             return self._batch
-        batch = Batch(requests.copy(), self._admitted, self._core.device)
+        batch = Batch(requests.copy(), self._admitted, self._args.max_kept_ids, self._core.device)
         self._batch = batch if batch.is_regular else None
         return batch
 
-    def launch(
-        self, batch: Batch, inputs: StepInputs, failures: dict[int, str], run: Callable[[StepInputs, StepOutputs], None]
-    ) -> SampleState:
-        core, kept = self._core, self._args.max_kept_ids if batch.wants_kept else 0
-        layout = output_buffer(
-            len(batch.host_slots),
-            inputs.num_nodes,
-            batch.wants_scores,
-            batch.num_top,
-            batch.num_named,
-            kept,
-            bool(batch.beams),
-        )
+    def launch(self, batch: Batch, inputs: StepInputs, failures: dict[int, str], run: Run) -> SampleState:
+        core, layout = self._core, batch.layout if inputs.draft_ids is None else batch.layout_for(inputs.num_nodes)
         buffer, out = layout.allocate(core.device)
         mailbox = self._mailboxes[self._num_launched % len(self._mailboxes)]
         before = None
@@ -133,7 +123,8 @@ class StepLoop:
             for admission in batch.admissions:
                 admission.note_launch()
         state = SampleState(batch, out, layout, mailbox, failures)
-        state.internals.before = before
+        if before is not None:
+            state.internals.before = before
         self._num_launched += 1
         self._in_flight.append(state)
         core.repair = None
@@ -210,7 +201,9 @@ class StepLoop:
     def _stop(self, request: Request, sample: Sample) -> None:
         state, self._batch = request.internals, None
         sample.finish_reason = FinishReason.STOP_WORDS
-        state.live = [other for other in state.live if other is not sample]
+        at = bisect_left(state.live, sample.index, key=attrgetter("index"))
+        if sample in state.live[at : at + 1]:
+            del state.live[at]
         if not state.live:
             self._end(request, None)
         elif request.slots:

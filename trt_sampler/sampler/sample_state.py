@@ -30,7 +30,7 @@ class SampleState:
     ) -> None:
         self.outputs = outputs
         self.internals = Flight(plan, buffer, mailbox, failures)
-        self.new_tokens = self._by_next_row(outputs.new_tokens)
+        self.new_tokens = outputs.new_tokens if plan.token_entries is None else self._by_next_row(outputs.new_tokens)
 
     @property
     def slots(self) -> list[int]:

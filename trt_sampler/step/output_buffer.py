@@ -1,6 +1,5 @@
 """A step's outputs as parts of one buffer, so that one copy brings all of them to the host."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
@@ -17,30 +16,34 @@ class OutputBuffer:
     def __init__(
         self, size: int, nodes: int, scores: bool, num_top: int, num_named: int, num_kept: int, beams: bool
     ) -> None:
-        self._num_top = num_top
-        self._shapes: dict[str, tuple[int, ...]] = {"new_tokens": (size,), "status": (len(StatusRow), size)}
+        shapes: dict[str, tuple[int, int]] = {"status": (len(StatusRow), size)}
         if nodes > 1:
-            self._shapes["accepted_tokens"] = self._shapes["accepted_nodes"] = (size, nodes)
+            shapes["accepted_tokens"] = shapes["accepted_nodes"] = (size, nodes)
         if scores:
-            self._shapes["scores"] = (size * nodes, ScoreColumn.TOP + 2 * num_top + num_named)
+            shapes["scores"] = (size * nodes, ScoreColumn.TOP + 2 * num_top + num_named)
         if num_kept:
-            self._shapes["kept_ids"] = (size * nodes, num_kept)
+            shapes["kept_ids"] = (size * nodes, num_kept)
         if beams:
-            self._shapes["beams"] = (size, len(BeamColumn))
-        self._parts = []
-        self.size = 0
-        for name, shape in self._shapes.items():
-            strides = (max(shape[1], 1), 1) if len(shape) == 2 else (1,)
-            self._parts.append((name, shape, strides, self.size, self.size + math.prod(shape)))
-            self.size += math.prod(shape)
+            shapes["beams"] = (size, len(BeamColumn))
+        self._num_top, self._num_entries = num_top, size
+        self._tables = []  # they follow `new_tokens`
+        self.size = size
+        for name, (height, width) in shapes.items():
+            self._tables.append((name, (height, width), (max(width, 1), 1), self.size, self.size + height * width))
+            self.size += height * width
 
     def allocate(self, device: torch.device) -> tuple[Tensor, StepOutputs]:
         buffer = torch.empty(self.size, dtype=torch.int32, device=device)
-        views = {name: buffer.as_strided(shape, strides, start) for name, shape, strides, start, _ in self._parts}
-        return buffer, StepOutputs(num_top=self._num_top, **views)
+        out = StepOutputs(new_tokens=buffer.as_strided((self._num_entries,), (1,)), num_top=self._num_top)
+        for name, shape, strides, start, _ in self._tables:
+            setattr(out, name, buffer.as_strided(shape, strides, start))
+        return buffer, out
 
     def split(self, host: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: host[start:end].reshape(shape) for name, shape, _, start, end in self._parts}
+        parts = {"new_tokens": host[: self._num_entries]}
+        for name, shape, _, start, end in self._tables:
+            parts[name] = host[start:end].reshape(shape)
+        return parts
 
 
 output_buffer = lru_cache(maxsize=4096)(OutputBuffer)
