@@ -1,4 +1,4 @@
-"""Times this sampler beside torch, FlashInfer, Cake, vLLM's kernels and one read of the logits.
+"""Times this sampler beside torch, FlashInfer, Cake, vLLM's and tokenspeed's kernels, and one read of the logits.
 
 Our tokens are checked before they are timed. Writes results.json, results.md and results.png, and exits
 with 1 if a cell of ours failed. Where `tests.benchmarks.host` has written to the same folder, its targets
@@ -98,7 +98,7 @@ def _run(options, argv):
 
 
 def _versions():
-    wanted = {"flashinfer-python", "vllm", "triton"}
+    wanted = {"flashinfer-python", "vllm", "tokenspeed-kernel", "triton"}
     found = ((name, package.version) for name in sorted(wanted) for package in [*metadata.distributions(name=name)][:1])
     return {name: version for name, version in found if version}
 

@@ -24,7 +24,7 @@ HEAD_SIZE = 64
 CONTEXT = 128
 STEPS_IN_GRAPH = 4
 LOGIT_DEVIATION = 4.0  # leaves a few likely tokens a row, as a trained model does
-COLUMNS = ("no sampler", "trt_sampler", "torch", "flashinfer", "cake", "vllm")
+COLUMNS = ("no sampler", "trt_sampler", "torch", "flashinfer", "cake", "vllm", "tokenspeed")
 
 
 class Transformer:

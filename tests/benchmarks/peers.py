@@ -22,7 +22,9 @@ _LIBRARIES = {
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils",
         *(f"{_SAMPLE}.{name}" for name in ("greedy_argmax", "gumbel", "logprob", "min_p", "penalties")),
     ],
+    "tokenspeed": [f"tokenspeed_kernel.ops.sampling.triton.{name}" for name in ("min_p", "topp")],
 }
+_TOKENSPEED_BLOCK, _TOKENSPEED_TRIES = 1024, 3
 _IMPORT_ERRORS = {}
 
 
@@ -184,8 +186,10 @@ def _drawing_routes(b):
             found["cake, torch softmax"] = lambda: b.cake(b.scaled().softmax(-1))
     elif uses("top_p"):
         found["flashinfer"] = lambda: fi.top_p_sampling_from_probs(b.probs(), b.p, **b.rng)
+        found["tokenspeed"] = _tokenspeed_route(b)
     elif uses("min_p"):
         found["flashinfer"] = lambda: fi.min_p_sampling_from_probs(b.probs(), b.min_p, **b.rng)
+        found["tokenspeed"] = _tokenspeed_route(b)
     else:
         found["flashinfer"] = lambda: fi.sampling_from_probs(b.probs(), **b.rng)
         found["vllm"] = lambda: b.gumbel(b.x, apply_temperature=True)
@@ -200,6 +204,21 @@ def _drawing_routes(b):
             for name, draw in found.items()
         }
     return {"torch": b.in_torch, **found}
+
+
+def _tokenspeed_route(b):
+    """For top-p or min-p. Its kernels start from the logits, and take their scratch and output from the caller."""
+    size, vocab = b.x.shape
+    blocks, tries, real, whole = -(-vocab // _TOKENSPEED_BLOCK), _TOKENSPEED_TRIES, torch.float32, torch.int32
+    if b.workload.uses("top_p"):
+        name, cutoff = "gumbel_sample_top_p_parallel_from_pools", b.p
+        by_block = [(real, blocks)] * 2 + [(whole, blocks)] + [(real, blocks, tries)] * 2 + [(whole, blocks, tries)]
+        layout = [*by_block, (real,), (real,), (whole,), (real, tries), (whole, tries), (whole,), (whole,)]
+    else:
+        name, cutoff = "gumbel_sample_min_p_from_pools_parallel", b.min_p
+        layout = [(whole, blocks), (real, blocks), (real,), (whole,)]
+    buffers = [b.x.new_empty(size, *shape, dtype=dtype) for dtype, *shape in layout]
+    return lambda: getattr(library("tokenspeed"), name)(b.x, b.rows, b.t, cutoff, b.wide_rows, b.wide_rows, *buffers)
 
 
 def _strictly(draw, draft_ids):

@@ -12,6 +12,7 @@ COLUMNS = 4
 STYLES = {
     "trt_sampler": {"color": "#d62728", "linewidth": 2.5, "marker": "o"},
     "flashinfer": {"color": "#1f77b4", "marker": "s"},
+    "tokenspeed": {"color": "#8c564b", "marker": "P"},
     "cake": {"color": "#17becf", "marker": "D"},
     "vllm": {"color": "#2ca02c", "marker": "^"},
     "torch": {"color": "#9467bd", "marker": "v"},

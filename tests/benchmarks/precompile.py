@@ -1,4 +1,4 @@
-"""Fills Triton's cache from several processes. On one core vLLM's kernels take longer than the benchmark."""
+"""Fills Triton's cache from several processes. On one core the peers' kernels take longer than the benchmark."""
 
 import multiprocessing
 import time
@@ -34,6 +34,7 @@ def _launch_once(logits_path, name, vocab, shapes):
     rows, workload = Rows(logits_path, vocab, "cuda"), WORKLOADS[name]
     for batch, dtype in sorted(shapes):
         found = peers.routes(workload, rows.inputs(workload, "real", batch, dtype), rows.histories)
-        with suppress(Exception):  # the run itself reports a peer that fails
-            found["vllm"]()
+        for peer in found.keys() & {"vllm", "tokenspeed"}:
+            with suppress(Exception):  # the run itself reports a peer that fails
+                found[peer]()
     torch.cuda.empty_cache()
