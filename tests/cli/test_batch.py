@@ -135,6 +135,14 @@ def call_number(monkeypatch, owner, name, number, action):
     monkeypatch.setattr(owner, name, replacement)
 
 
+@pytest.fixture
+def in_foreground():
+    """A shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
@@ -153,6 +161,7 @@ def run_lengths(command, tmp_path, lengths):
 
 
 @pytest.mark.model
+@pytest.mark.usefixtures("in_foreground")
 @pytest.mark.parametrize(("mishap", "expected"), [(ctrl_c, 130), (out_of_memory, 1)])
 def test_answers_behind_a_slow_line_survive_a_mishap(command, tmp_path, monkeypatch, mishap, expected):
     call_number(monkeypatch, Executor, "step", 3, mishap)
@@ -162,6 +171,7 @@ def test_answers_behind_a_slow_line_survive_a_mishap(command, tmp_path, monkeypa
 
 
 @pytest.mark.model
+@pytest.mark.usefixtures("in_foreground")
 def test_ctrl_c_while_a_record_is_written_neither_loses_nor_repeats_it(command, tmp_path, monkeypatch):
     call_number(monkeypatch, records, "dumps", 1, ctrl_c)
     status, written, err = run_lengths(command, tmp_path, [1, 1, 1])

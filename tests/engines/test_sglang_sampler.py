@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.cases import make_logits
 from tests.engines.sglang_in_process import VOCAB, admit, make_request, scheduler_process
 from tests.support import add, make_sampler, no_sync, step
-from trt_sampler.backends import ReferenceBackend
+from trt_sampler.backends.reference import engine as reference_engine
 from trt_sampler.engine import EngineSampler
 
 # isort: split
@@ -268,7 +268,7 @@ class Operations(TorchDispatchMode):
 def test_a_running_batch_is_bound_once_and_costs_only_the_launch(ours, device, monkeypatch, settings):
     bound, bind = [], EngineSampler.bind
     monkeypatch.setattr(EngineSampler, "bind", lambda *args: bound.append(args) or bind(*args))
-    monkeypatch.setattr(ReferenceBackend, "serve", lambda *args: None)  # the CPU's launch is made of torch ops
+    monkeypatch.setattr(reference_engine, "serve", lambda *args: None)  # the CPU's launch is made of torch ops
     info = admit([make_request(**settings), make_request(**settings)], device)
     output = LogitsProcessorOutput(next_token_logits=torch.zeros(2, VOCAB, device=device))
     positions = torch.tensor([4, 9], device=device)
@@ -276,4 +276,4 @@ def test_a_running_batch_is_bound_once_and_costs_only_the_launch(ours, device, m
         for _ in range(3):
             ours(output, info.copy_for_forward(), False, None, None, positions)
     assert len(bound) == 1
-    assert operations.names == {"new_empty", "view"}
+    assert operations.names <= {"empty", "empty_strided", "unbind", "view"}

@@ -114,7 +114,7 @@ class ReferenceBackend:
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
     ) -> Serve:
-        return partial(engine.serve, self._config, nodes)
+        return lambda inputs, out: engine.serve(self._config, nodes, inputs, out)
 
     def current_stream(self) -> tuple[int, bool]:
         return 0, False
