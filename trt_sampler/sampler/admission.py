@@ -21,10 +21,11 @@ class Admission:
     """It owns the slots. What a changed batch reads of every request is worked out here, once.
 
     is_regular:  whether each of its samples takes one row, and needs no other work on the host.
+    is_plain:    whether it is regular and needs no scores.
     score_needs: the widths of scores that it needs: top logprobs, named ids, and whether kept sets; or None.
     """
 
-    __slots__ = ("_loop", "is_regular", "request", "score_needs", "slots", "state", "vocab_size")
+    __slots__ = ("_loop", "is_plain", "is_regular", "request", "score_needs", "slots", "state", "vocab_size")
 
     def __init__(self, loop: Loop, request: Request, slots: tuple[int, ...], vocab_size: int) -> None:
         self._loop, self.request, self.slots, self.vocab_size = loop, request, slots, vocab_size
@@ -53,7 +54,7 @@ class Admission:
         self._settle()
 
     def note_drafts(self) -> None:
-        self.is_regular = False
+        self.is_regular = self.is_plain = False
         self._loop.forget_batch()
 
     def pending_tokens(self, sequence: Sequence) -> list[int]:
@@ -65,3 +66,4 @@ class Admission:
     def _settle(self) -> None:
         state = self.state
         self.is_regular = state.beams is None and not state.processors and state.drafts.ids is None
+        self.is_plain = self.is_regular and self.score_needs is None

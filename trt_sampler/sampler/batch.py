@@ -32,7 +32,8 @@ class Batch:
     ) -> None:
         self.requests = requests
         self.admissions = admissions = _admissions_of(requests, admitted)
-        self.is_regular = not [admission for admission in admissions if not admission.is_regular]
+        others = [admission for admission in admissions if not admission.is_plain]
+        self.is_regular = not [admission for admission in others if not admission.is_regular]
         self.beams: list[tuple[Admission, int]] = []
         self.first_entries: list[int] = []
         self.first_rows: list[int] = []
@@ -48,7 +49,9 @@ class Batch:
         self.token_lists = [sequence.tokens for sequence in sequences]
         self.slots = upload(self.host_slots, device)
 
-        kinds = {admission.score_needs for admission in admissions}
+        kinds = {admission.score_needs for admission in others}
+        if len(others) < len(admissions):
+            kinds.add(None)
         needs = [kind for kind in kinds if kind is not None]
         self.wants_scores = bool(needs)
         self.wants_kept, self._widths = False, (0, 0, 0)
