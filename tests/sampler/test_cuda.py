@@ -1,6 +1,7 @@
 """What only a GPU can show: graphs, no syncs, no large allocations, and streams."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -213,3 +214,30 @@ def test_a_dropped_samplers_memory_outlives_its_steps_on_another_stream():
     torch.cuda.synchronize()
     assert out.new_tokens.tolist() == [7]
     assert not any(map(torch.any, reused))
+
+
+def test_collecting_a_sampler_with_a_step_in_flight_spoils_no_capture():
+    sampler, logits = make_sampler(VOCAB, "cuda"), torch.zeros(1, VOCAB, device="cuda")
+    sampler.sample_async([add(sampler)], logits)
+    graph, gone = torch.cuda.CUDAGraph(), weakref.ref(sampler.core)
+    with torch.cuda.graph(graph):
+        del sampler
+        gc.collect()
+        logits += 1
+    graph.replay()
+    assert gone() is None
+    assert (logits == 1).all()
+
+
+def test_a_dropped_steps_results_overwrite_no_later_pinned_tensor():
+    sampler = make_sampler(VOCAB, "cuda", max_num_sequences=1)
+    request, logits = add(sampler), torch.zeros(1, VOCAB, device="cuda")
+    torch.cuda._sleep(30 * BUSY_CYCLES)
+    sampler.sample_async([request], logits)
+    del sampler, request
+    gc.collect()
+    later = [
+        torch.full((1 << bits,), -7, dtype=torch.int32, pin_memory=True) for bits in range(4, 14) for _ in range(4)
+    ]
+    torch.cuda.synchronize()
+    assert all((tensor == -7).all() for tensor in later)

@@ -34,6 +34,19 @@ def test_separate_samplers_run_in_parallel_threads(device, backend, expected):
         assert list(pool.map(work, samplers)) == [expected] * 3
 
 
+@pytest.mark.gpu
+def test_threads_build_samplers_at_once_on_new_streams(expected):
+    barrier = threading.Barrier(8)
+
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            barrier.wait()
+            return generate(make_sampler(VOCAB, "cuda"))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [expected] * 8
+
+
 def test_one_sampler_passes_from_thread_to_thread(device, expected):
     with ThreadPoolExecutor(1) as admitter, ThreadPoolExecutor(1) as launcher:
         sampler = make_sampler(VOCAB, device)

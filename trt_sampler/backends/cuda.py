@@ -37,12 +37,17 @@ _ENGINE_DRAFTS = {
     "drafts_rows": "drafts.logits",
 }
 
+# The memory of mailboxes that were dropped with a copy on its way, by the event that follows the copy.
+_ABANDONED: dict[torch.cuda.Event, Tensor] = {}
+
 
 class CudaMailbox:
     """Pinned memory for one step's results, with the event that says they have arrived."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._is_due = False
+        for arrived in [arrived for arrived in list(_ABANDONED) if arrived.query()]:
+            _ABANDONED.pop(arrived, None)
         self._post, self._device = load_extension().post, device.index
         self._memory = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=True)
         self._array = self._memory.numpy()
@@ -64,9 +69,9 @@ class CudaMailbox:
 
     def __del__(self) -> None:
         # torch does not know of the copy, and would hand the memory out again while it is still on its way.
+        # Waiting for it would spoil any graph capture during which the garbage collector comes here.
         if self._is_due:
-            with suppress(RuntimeError):
-                self._arrived.synchronize()
+            _ABANDONED[self._arrived] = self._memory
 
 
 class CudaBackend:

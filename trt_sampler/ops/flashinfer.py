@@ -9,6 +9,7 @@ and at some sizes it turns to the `topk` module, which has another rule for ties
 import functools
 import importlib
 import inspect
+import threading
 from collections.abc import Callable
 from types import ModuleType
 
@@ -24,6 +25,7 @@ _MAX_ROWS = (1 << 16) - 1  # the radix top-p has its rows on the grid's y axis
 # Before this version all streams of a device share the top-k mask's scratch buffer, so each call brings its own.
 _SCRATCH_PER_STREAM_VERSION = "0.7.8"
 _SCRATCH_BYTES = 1 << 20
+_SCRATCH_LOCK = threading.Lock()  # from that version on, two threads that allocate a stream's scratch at once fail
 _FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
 
 NUMBERS_PER_DRAW = 256  # more than a rejection loop consumes, so that consecutive offsets share none
@@ -43,7 +45,8 @@ def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
         if logits.is_cuda and torch.cuda.get_device_properties(logits.device).multi_processor_count <= _FEW_SMS:
             return twins.mask_top_k(logits, top_k)
         if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
-            return _sampling().top_k_mask_logits(logits, top_k)
+            with _SCRATCH_LOCK:
+                return _sampling().top_k_mask_logits(logits, top_k)
         scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
         # These versions may also skip a row with k >= vocab by clearing a histogram that other blocks still read
         # for the row before. So such a row is masked like any other, and then put back.
