@@ -29,6 +29,13 @@ struct DraftDistribution {
     const float value = load_float(row().draft_row, dtype, column);
     return from_logits ? __expf(softmax.logprob(value)) : value;
   }
+
+  // Starts the loads that a residual over a short kept set will wait for.
+  DEVICE void prefetch_kept() const {
+    if (columns || threadIdx.x >= row().kept.count) return;
+    const u32 id = id_of(scratch().list[threadIdx.x]);
+    if (id < width) prefetch(row().draft_row + id * bytes_of(dtype));
+  }
 };
 
 // max(weight * p - q, 0), as a fraction of p. A q that is not a probability counts as 0.
@@ -96,6 +103,7 @@ struct Verified {
 // Rejection sampling and block verification, for a node with a draft and its kept set. Weighing stops at the ratio.
 DEVICE_CALL Verified verify_by_probability(const Launch& launch) {
   Residual residual{DraftDistribution::of_row(launch), row().softmax(), from_mass(row().kept.mass), 1};
+  residual.q.prefetch_kept();
   const float ratio = draft_ratio(residual);
   const bool by_block = row().rule == Acceptance::BLOCK;
   if (weighs(launch)) {
