@@ -1,5 +1,7 @@
 """One stay of a request in a sampler: `add_request` opens it, and finishing, `cancel` or `preempt` closes it."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 from trt_sampler.request import Request
@@ -17,22 +19,34 @@ class Loop(Protocol):
     def pending_beam_steps(self, slots: tuple[int, ...]) -> list[BeamStep]: ...
 
 
-class Admission:
-    """It owns the slots. What a changed batch reads of every request is worked out here, once.
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """All that a changed batch reads of every request. Like requests share one, so a set of them is quickly made.
 
     is_regular:  whether each of its samples takes one row, and needs no other work on the host.
-    is_plain:    whether it is regular and needs no scores.
     score_needs: the widths of scores that it needs: top logprobs, named ids, and whether kept sets; or None.
     """
 
-    __slots__ = ("_loop", "is_plain", "is_regular", "request", "score_needs", "slots", "state", "vocab_size")
+    is_regular: bool
+    score_needs: tuple[int, int, bool] | None
+
+
+@lru_cache(maxsize=1024)
+def _kinds(score_needs: tuple[int, int, bool] | None) -> tuple[Kind, Kind]:
+    return Kind(False, score_needs), Kind(True, score_needs)
+
+
+class Admission:
+    """It owns the slots."""
+
+    __slots__ = ("_irregular", "_loop", "_regular", "kind", "request", "slots", "state", "vocab_size")
 
     def __init__(self, loop: Loop, request: Request, slots: tuple[int, ...], vocab_size: int) -> None:
         self._loop, self.request, self.slots, self.vocab_size = loop, request, slots, vocab_size
         self.state = request.internals
         params = self.state.params
         needs = (params.logprobs or 0, len(params.logprob_token_ids or ()), params.return_kept_ids)
-        self.score_needs = needs if params.wants_scores else None
+        self._irregular, self._regular = _kinds(needs if params.wants_scores else None)
         self._settle()
 
     def open(self) -> None:
@@ -54,7 +68,7 @@ class Admission:
         self._settle()
 
     def note_drafts(self) -> None:
-        self.is_regular = self.is_plain = False
+        self.kind = self._irregular
         self._loop.forget_batch()
 
     def pending_tokens(self, sequence: Sequence) -> list[int]:
@@ -65,5 +79,5 @@ class Admission:
 
     def _settle(self) -> None:
         state = self.state
-        self.is_regular = state.beams is None and not state.processors and state.drafts.ids is None
-        self.is_plain = self.is_regular and self.score_needs is None
+        is_regular = state.beams is None and not state.processors and state.drafts.ids is None
+        self.kind = self._regular if is_regular else self._irregular

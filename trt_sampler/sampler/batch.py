@@ -32,8 +32,8 @@ class Batch:
     ) -> None:
         self.requests = requests
         self.admissions = admissions = _admissions_of(requests, admitted)
-        others = [admission for admission in admissions if not admission.is_plain]
-        self.is_regular = not [admission for admission in others if not admission.is_regular]
+        kinds = {admission.kind for admission in admissions}
+        self.is_regular = not [kind for kind in kinds if not kind.is_regular]
         self.beams: list[tuple[Admission, int]] = []
         self.first_entries: list[int] = []
         self.first_rows: list[int] = []
@@ -49,17 +49,15 @@ class Batch:
         self.token_lists = [sequence.tokens for sequence in sequences]
         self.slots = upload(self.host_slots, device)
 
-        kinds = {admission.score_needs for admission in others}
-        if len(others) < len(admissions):
-            kinds.add(None)
-        needs = [kind for kind in kinds if kind is not None]
+        needs = [kind.score_needs for kind in kinds if kind.score_needs is not None]
         self.wants_scores = bool(needs)
         self.wants_kept, self._widths = False, (0, 0, 0)
         if needs:
             num_top, num_named, self.wants_kept = map(max, zip(*needs, strict=True))
             self._widths = num_top, num_named, max_kept_ids if self.wants_kept else 0
             self.score_lists = [sequence.score_rows for sequence in sequences]
-            scored = [sequence.is_scored for sequence in sequences] if None in kinds else b"\1" * len(sequences)
+            all_scored = len(needs) == len(kinds)
+            scored = b"\1" * len(sequences) if all_scored else [sequence.is_scored for sequence in sequences]
             self.scored = np.frombuffer(bytes(scored), bool)
         if self.wants_kept:
             self.kept_lists = [sequence.kept_rows for sequence in sequences]
