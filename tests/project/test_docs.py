@@ -69,6 +69,8 @@ def resolves(page, link):
 @pytest.mark.parametrize(("page", "on"), list(examples()))
 def test_the_python_blocks_run_from_top_to_bottom(page, on, tmp_path):
     """In a new process, so that a page must import all that it uses and cannot disturb another test."""
+    for package in re.findall(r"trt_sampler\.integrations\.(xgrammar|trl)\b", script(page)):
+        pytest.importorskip(package)
     program = tmp_path / f"{Path(page).name}.py"
     program.write_text(script(page).replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), encoding="utf-8")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
