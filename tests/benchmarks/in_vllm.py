@@ -41,8 +41,9 @@ def main(argv=None):
                         return 1
                     sides = measure(llm, board, options, workload, batch)
                     in_engine.report(results, options, workload, batch, sides)
-                    stock, ours = (sides[side]["admission_us"] for side in ("stock", "ours"))
-                    print(f"{'':<26}admission, us: stock {stock:.0f}, ours {ours:.0f}")
+                    if not drafts:  # a step that admits verifies nothing, so there is none to compare it with
+                        stock, ours = (sides[side]["admission_us"] for side in ("stock", "ours"))
+                        print(f"{'':<26}admission, us: stock {stock:.0f}, ours {ours:.0f}")
     return 0
 
 
