@@ -6,17 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.sampler.helpers import (
-    INF,
-    NAN,
-    allow,
-    assert_probs,
-    emit,
-    final_probs,
-    random_logits,
-    resume,
-    tokens_of,
-)
+from tests.sampler.helpers import INF, NAN, allow, assert_probs, emit, final_probs, random_logits, resume, tokens_of
 from tests.support import add, make_sampler, step
 from trt_sampler import FinishReason
 

@@ -6,16 +6,7 @@ import weakref
 import pytest
 import torch
 
-from tests.sampler.helpers import (
-    MIXED_SETTINGS,
-    allow,
-    capture,
-    ints,
-    random_logits,
-    run_alone,
-    step_inputs,
-    tokens_of,
-)
+from tests.sampler.helpers import MIXED_SETTINGS, allow, capture, ints, random_logits, run_alone, step_inputs, tokens_of
 from tests.support import add, make_sampler, no_sync
 from trt_sampler import Request, StepInputs
 

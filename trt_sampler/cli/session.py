@@ -6,11 +6,7 @@ from functools import cached_property
 
 import torch
 
-from trt_sampler.args import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_DRAFT_LEN,
-    largest,
-)
+from trt_sampler.args import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, largest
 from trt_sampler.cli import model, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks

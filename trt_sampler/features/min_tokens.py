@@ -5,16 +5,7 @@ from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import (
-    INT,
-    LIST,
-    Feature,
-    Need,
-    Params,
-    Setting,
-    Stage,
-    as_ids,
-)
+from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, Setting, Stage, as_ids
 from trt_sampler.features.record import Record
 
 

@@ -3,14 +3,7 @@
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import (
-    FLOAT,
-    INT,
-    Feature,
-    Params,
-    Setting,
-    Stage,
-)
+from trt_sampler.features.feature import FLOAT, INT, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
 
 

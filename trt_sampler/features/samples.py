@@ -3,12 +3,7 @@
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import (
-    Feature,
-    Params,
-    Setting,
-    Stage,
-)
+from trt_sampler.features.feature import Feature, Params, Setting, Stage
 
 _positive = partial(checks.integer, low=1)
 

@@ -3,13 +3,7 @@
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import (
-    INT,
-    Setting,
-    Stage,
-    Use,
-    Warper,
-)
+from trt_sampler.features.feature import INT, Setting, Stage, Use, Warper
 from trt_sampler.layout import top_k_or_off
 
 

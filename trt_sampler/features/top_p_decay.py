@@ -4,18 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import (
-    FLOAT,
-    INT,
-    LIST,
-    Feature,
-    Need,
-    Params,
-    Setting,
-    Stage,
-    as_ids,
-    fraction,
-)
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, fraction
 from trt_sampler.features.record import Record
 from trt_sampler.features.top_p import decays, round_down
 
