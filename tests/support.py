@@ -1,5 +1,6 @@
 """What most tests need: a sampler, logits that depend on the prefix alone, and a decode loop."""
 
+import gc
 import inspect
 import itertools
 import os
@@ -83,6 +84,7 @@ def interrupted(call, number, package=trt_sampler):
         return trace(frame, event, argument) if ours and not swallows_errors else None
 
     before, modes = sys.gettrace(), torch.is_grad_enabled()
+    gc.disable()  # it may finalise another test's sampler here, and a finaliser would swallow the interrupt
     sys.settrace(trace_ours)
     try:
         call()
@@ -90,6 +92,7 @@ def interrupted(call, number, package=trt_sampler):
         return True
     finally:
         sys.settrace(before)
+        gc.enable()
         torch.set_grad_enabled(modes)
     return False
 
