@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features import SETTINGS
 from trt_sampler.integrations.params.source import Source, Unsupported, always, unless, unless_empty
 from trt_sampler.params import SamplingParams
 
@@ -46,8 +45,7 @@ _UNSUPPORTED_WITHOUT_BEAMS: Unsupported = {
     "use_mtp": unless(False),
     **dict.fromkeys(("dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit"), always),
 }
-# Each has its name in `SamplingParams` too, or is refused.
-_OTHER_FILTERS: Unsupported = {
+_UNSUPPORTED_FILTERS: Unsupported = {
     "top_h": always,
     "typical_p": lambda value: checks.real("typical_p", value) < 1,
     "epsilon_cutoff": lambda value: 0 < checks.real("epsilon_cutoff", value) < 1,
@@ -97,9 +95,8 @@ def _search(source: Source) -> dict[str, Any]:
         if source.get("penalty_alpha") and checks.real("top_k", top_k) > 1:
             source.refuse(_CONTRASTIVE_SEARCH)
         return {}
-    source.refuse({name: is_on for name, is_on in _OTHER_FILTERS.items() if name not in SETTINGS})
+    source.refuse(_UNSUPPORTED_FILTERS)
     fields = {"temperature": source.get("temperature", 1.0), "top_k": top_k, **source.read("top_p", "min_p")}
-    fields |= {name: value for name, value in source.read(*_OTHER_FILTERS).items() if _OTHER_FILTERS[name](value)}
     if "top_p" in fields:
         fields["top_p"] = min(checks.real("top_p", fields["top_p"]), 1)
         if fields["top_p"] < 1 and fields.get("min_p"):  # with either one off, the order makes no difference

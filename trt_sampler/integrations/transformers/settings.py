@@ -32,7 +32,6 @@ _WARPERS = {  # each holds its value under the config's name for it
     hf.TopPLogitsWarper: "top_p",
     hf.MinPLogitsWarper: "min_p",
 }
-_LATE_WARPERS = (hf.TypicalLogitsWarper, hf.EpsilonLogitsWarper, hf.EtaLogitsWarper)  # the config has their values
 _NO_WARPERS = {"temperature": 1.0, "top_k": 0, "top_p": None, "min_p": None}
 _KERNEL_CRITERIA = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 _DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing", "prompt_lookup_num_tokens")
@@ -54,9 +53,8 @@ class Settings:
         self, config: Any, processors: Any, users: Any, criteria: Any, prompt_length: int, keywords: Keywords
     ) -> None:
         built = [not any(processor is own for own in users) for processor in processors]
-        warpers = (*_WARPERS, *_LATE_WARPERS)
         split = next(
-            (at for at, processor in enumerate(processors) if built[at] and type(processor) in warpers),
+            (at for at, processor in enumerate(processors) if built[at] and type(processor) in _WARPERS),
             len(processors),
         )
         self.wants_scores = bool(config.return_dict_in_generate and config.output_scores)
@@ -88,7 +86,7 @@ class Settings:
             self.processors = _with_penalties(processors[:split], fields, prompt_length)
         self._keywords, self.params = keywords, keywords.added_to(self._converted)
 
-        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*warpers, hf.LogitNormalization)]
+        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*_WARPERS, hf.LogitNormalization)]
         if self.wants_scores:  # transformers' processors make them, and know nothing of these
             unknown = keywords.acting(Stage.BIAS, Stage.FILTER)
             refused += [f"output_scores with {name} (ask for logprobs)" for name in unknown]
