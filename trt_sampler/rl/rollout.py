@@ -102,7 +102,6 @@ def with_scores(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_i
     if params.return_entropy:
         fields.update(entropies=padded(out.entropies))
     if kept_ids is not None:
-        kept_ids = kept_ids.where(torch.arange(kept_ids.shape[1], device=real.device) < out.kept_counts[:, None], -1)
         fields.update(kept_ids=padded(kept_ids, -1), kept_counts=padded(out.kept_counts))
     return replace(rollout, **fields)
 
