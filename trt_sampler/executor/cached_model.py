@@ -16,7 +16,7 @@ from trt_sampler.executor.prefixes import nearest
 
 _WIDTH = 4  # a row is kept as the bytes of its int32 ids, which copy and compare at the speed of memory
 _CACHE_ARGUMENTS = {"cache", "past_key_values"}  # transformers renamed it within version 5
-_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}  # keys and values by position, and nothing else
+PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}  # keys and values by position, and nothing else
 
 
 class CachedModel:
@@ -33,7 +33,7 @@ class CachedModel:
         self._new_cache = import_extra("transformers").DynamicCache
         arguments = set(inspect.signature(model.forward).parameters) & _CACHE_ARGUMENTS
         layers = {type(layer).__name__ for layer in self._new_cache(config=model.config).layers}
-        if model.config.is_encoder_decoder or not arguments or not layers <= _PLAIN_LAYERS:
+        if model.config.is_encoder_decoder or not arguments or not layers <= PLAIN_LAYERS:
             raise ValueError(f"{type(model).__name__} is not a decoder whose only state is a KV cache")
         self._cache_argument = min(arguments)
         config = model.config.get_text_config(decoder=True)

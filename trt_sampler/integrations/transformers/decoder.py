@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import utils
 
 from trt_sampler.common import checks
+from trt_sampler.executor.cached_model import PLAIN_LAYERS
 from trt_sampler.rl import Rollout
 
 _OUTPUTS = {  # by (beams, encoder-decoder)
@@ -18,7 +19,6 @@ _OUTPUTS = {  # by (beams, encoder-decoder)
     (True, False): utils.GenerateBeamDecoderOnlyOutput,
     (True, True): utils.GenerateBeamEncoderDecoderOutput,
 }
-_CROPPABLE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 @dataclass
@@ -175,7 +175,7 @@ class Decoder:
         if name is None or not self._kwargs["use_cache"]:
             raise ValueError(f"{drafted_by} needs a KV cache, and use_cache=True")
         cache = getattr(self._kwargs[name], "self_attention_cache", self._kwargs[name])
-        if others := {type(layer).__name__ for layer in cache.layers} - _CROPPABLE_LAYERS:
+        if others := {type(layer).__name__ for layer in cache.layers} - PLAIN_LAYERS:
             raise ValueError(f"trt_sampler does not support {drafted_by} with a cache of {', '.join(sorted(others))}")
         return cache
 
