@@ -276,4 +276,4 @@ def test_a_running_batch_is_bound_once_and_costs_only_the_launch(ours, device, m
         for _ in range(3):
             ours(output, info.copy_for_forward(), False, None, None, positions)
     assert len(bound) == 1
-    assert operations.names <= {"empty", "empty_strided", "unbind", "view"}
+    assert operations.names == {"empty", "view"}
