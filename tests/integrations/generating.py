@@ -2,6 +2,7 @@
 
 import string
 
+import pytest
 import tokenizers
 import torch
 import transformers as hf
@@ -55,3 +56,10 @@ def run(model, prompts=PROMPTS, *, ours=True, **settings):
     ids = torch.tensor(prompts, device=model.device)
     settings = {"max_new_tokens": 12, "custom_generate": generate if ours else None, **settings}
     return model.generate(ids, attention_mask=(ids != PAD).long(), **settings)
+
+
+def assert_refused_before_the_model_runs(model, mocker, message, settings):
+    spy = mocker.spy(model.transformer, "forward")
+    with pytest.raises(ValueError, match=message):
+        run(model, **settings)
+    assert spy.call_count == 0

@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -111,6 +112,21 @@ def on_threads(size, work):
         futures = [threads.submit(run, rank) for rank in range(size)]
     futures.sort(key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))
     return [future.result() for future in futures]
+
+
+def whole(run, args):
+    return run(TorchSampler(args), lambda logits: logits)
+
+
+def sharded(run, args, widths=WIDTHS[4], **options):
+    """For each rank, what `run(sampler, view)` returns and the sizes of what it sent."""
+
+    def work(collective):
+        sampler = ShardedSampler(args, widths[collective.rank], group=collective, **options)
+        collective.sent.clear()
+        return run(sampler, partial(columns, widths=widths, rank=collective.rank)), collective.sent
+
+    return on_threads(len(widths), work)
 
 
 def run_gloo_rank(rank, folder):

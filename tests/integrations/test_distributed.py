@@ -22,27 +22,14 @@ from tests.integrations.sharding import (
     make_args,
     on_threads,
     report,
+    sharded,
     tied_model,
+    whole,
 )
 from tests.support import add, no_sync, step
 from trt_sampler import StepInputs, StepOutputs, TorchSampler
 from trt_sampler.integrations.distributed import ShardedSampler, broadcast_seed
 from trt_sampler.layout import RowError
-
-
-def whole(run, args):
-    return run(TorchSampler(args), lambda logits: logits)
-
-
-def sharded(run, args, widths=WIDTHS[4], **options):
-    """For each rank, what `run(sampler, view)` returns and the sizes of what it sent."""
-
-    def work(collective):
-        sampler = ShardedSampler(args, widths[collective.rank], group=collective, **options)
-        collective.sent.clear()
-        return run(sampler, partial(columns, widths=widths, rank=collective.rank)), collective.sent
-
-    return on_threads(len(widths), work)
 
 
 def assert_sharding_changes_nothing(run, args, widths=WIDTHS[4]):

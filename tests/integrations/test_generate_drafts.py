@@ -12,6 +12,7 @@ from tests.integrations.generating import (  # noqa: E402
     TOKENS,
     VOCAB,
     Recorder,
+    assert_refused_before_the_model_runs,
     run,
     small_model,
     small_tokenizer,
@@ -147,7 +148,5 @@ def test_prompt_lookup_serves_an_encoder_decoder(device):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_go_with_drafts_is_named_before_the_model_runs(model, mocker, settings, message):
-    spy = mocker.spy(model.transformer, "forward")
-    with pytest.raises(ValueError, match=message):
-        run(model, **{"prompts": PROMPTS[:1], "prompt_lookup_num_tokens": 3, **settings()})
-    assert spy.call_count == 0
+    arguments = {"prompts": PROMPTS[:1], "prompt_lookup_num_tokens": 3, **settings()}
+    assert_refused_before_the_model_runs(model, mocker, message, arguments)

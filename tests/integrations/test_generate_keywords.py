@@ -12,7 +12,16 @@ from trt_sampler.rl import Rollout, replay_logprobs
 
 hf = pytest.importorskip("transformers")
 
-from tests.integrations.generating import END, PAD, PROMPTS, VOCAB, run, small_model, small_translator  # noqa: E402
+from tests.integrations.generating import (  # noqa: E402
+    END,
+    PAD,
+    PROMPTS,
+    VOCAB,
+    assert_refused_before_the_model_runs,
+    run,
+    small_model,
+    small_translator,
+)
 from trt_sampler.integrations.transformers import generate  # noqa: E402
 
 SAMPLED = {"temperature": 1.3, "top_k": 0, "top_p": 0.9}
@@ -149,10 +158,7 @@ def test_a_list_of_seeds_tells_copies_of_a_prompt_apart(model):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_wrong_keyword_is_named_before_the_model_runs(model, mocker, settings, message):
-    spy = mocker.spy(model.transformer, "forward")
-    with pytest.raises(ValueError, match=message):
-        run(model, **settings)
-    assert spy.call_count == 0
+    assert_refused_before_the_model_runs(model, mocker, message, settings)
 
 
 def test_an_own_id_outside_the_vocabulary_is_named(model):

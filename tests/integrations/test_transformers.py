@@ -16,6 +16,7 @@ from tests.integrations.generating import (  # noqa: E402
     TOKENS,
     VOCAB,
     Recorder,
+    assert_refused_before_the_model_runs,
     run,
     small_model,
     small_tokenizer,
@@ -261,10 +262,7 @@ def test_a_time_limit_returns_the_best_running_beams(model):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_supported_is_named_before_the_model_runs(model, mocker, settings, name):
-    spy = mocker.spy(model.transformer, "forward")
-    with pytest.raises(ValueError, match=name):
-        run(model, **settings)
-    assert spy.call_count == 0
+    assert_refused_before_the_model_runs(model, mocker, name, settings)
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +13,6 @@ from tests.cases import make_bitmask
 from tests.integrations import sharding
 from tests.sampler.helpers import resume, step_inputs, tokens_of
 from tests.support import add, make_sampler, step, toy_model
-from trt_sampler import TorchSampler
-from trt_sampler.integrations.distributed import ShardedSampler
 
 VOCAB = 40
 MODEL = toy_model(VOCAB)
@@ -113,10 +112,6 @@ def test_a_sharded_step_writes_the_first_entries_of_larger_outputs(device):
         sampler.step(step_inputs(sampler, requests, view(sharding.tied_model([[1], [2]]).to(device))), out)
         return out.new_tokens[:2], out.status[:, :2], out.logprobs[:2]
 
-    def on_rank(collective):
-        sampler = ShardedSampler(args, widths[collective.rank], group=collective)
-        return run_step(sampler, lambda logits: sharding.columns(logits, widths, collective.rank), 5)
-
-    args, widths = sharding.make_args(device), sharding.WIDTHS[2]
-    for found in sharding.on_threads(2, on_rank):
-        torch.testing.assert_close(found, run_step(TorchSampler(args), lambda logits: logits, 2), atol=1e-4, rtol=0)
+    args = sharding.make_args(device)
+    for found, _ in sharding.sharded(partial(run_step, size=5), args, sharding.WIDTHS[2]):
+        torch.testing.assert_close(found, sharding.whole(partial(run_step, size=2), args), atol=1e-4, rtol=0)

@@ -13,9 +13,8 @@ from tests.cases import random_params
 from tests.integrations import sharding
 from tests.sampler.helpers import step_inputs, tokens_of
 from tests.support import add, decode, make_sampler, no_sync, step, toy_model
-from trt_sampler import FinishReason, Request, SamplingParams, TorchSampler
+from trt_sampler import FinishReason, Request, SamplingParams
 from trt_sampler.features import NAMED
-from trt_sampler.integrations.distributed import ShardedSampler
 
 VOCAB = 24
 MODEL = toy_model(VOCAB)
@@ -261,10 +260,6 @@ def test_shards_follow_both_calls_and_shared_rows(device):
         sampler.update_requests(state)
         return list(map(sharding.report, decode(sampler, [first, second], model)))
 
-    def on_rank(collective):
-        sampler = ShardedSampler(args, widths[collective.rank], group=collective)
-        return run(sampler, lambda logits: sharding.columns(logits, widths, collective.rank))
-
-    args, widths = sharding.make_args(device), sharding.WIDTHS[2]
-    for reports in sharding.on_threads(2, on_rank):
-        sharding.assert_same_reports(reports, run(TorchSampler(args), lambda logits: logits))
+    args = sharding.make_args(device)
+    for reports, _ in sharding.sharded(run, args, sharding.WIDTHS[2]):
+        sharding.assert_same_reports(reports, sharding.whole(run, args))
