@@ -6,11 +6,27 @@ continues the committed tokens, and node j continues draft j - 1. Each node take
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trt_sampler.layout import ScoreColumn, StatusRow
+
+
+class VocabularyMap(NamedTuple):
+    """Where a drafter's own columns lie among the target's ids. The tensors are int32, on the sampler's device.
+
+    columns:      [vocab_size], each target id's column, or -1.
+    order:        [width], the columns sorted by their target ids.
+    starts:       [32 * ceil(vocab_size / 1024) + 1], where each strip of 32 target ids starts in `order`.
+    is_ascending: whether `order` is the identity.
+    """
+
+    columns: Tensor
+    order: Tensor
+    starts: Tensor
+    is_ascending: bool
 
 
 @dataclass(kw_only=True, slots=True)
@@ -31,6 +47,8 @@ class StepInputs:
                       a list with a contiguous fp32 [drafts, width] tensor or None for each entry.
     draft_logits:     [B, D, width], instead of `draft_probs`: stands for softmax(draft_logits / T).
     draft_columns:    [vocab_size], for a drafter with its own vocabulary: each id's column, or -1.
+    logits_map:       for `propose`: `logits` is [rows, width] in a drafter's own vocabulary, and is read as if
+                      it were widened to the target's with -inf.
     vocab_offset:     for `nominate`: the id of the first column of a vocabulary shard.
     host_slots:       `slots` on the host. backend="flashinfer" routes by it.
     """
@@ -46,6 +64,7 @@ class StepInputs:
     draft_probs: Tensor | Sequence[Tensor | None] | None = None
     draft_logits: Tensor | None = None
     draft_columns: Tensor | None = None
+    logits_map: VocabularyMap | None = None
     vocab_offset: int = 0
     host_slots: Sequence[int] | None = None
 
