@@ -98,7 +98,12 @@ def _history_fields(rng, vocab, ids):
         logprobs=[0, 1, 5, 20],
         logprob_token_ids=[rng.choices(ids, k=3)],
         prompt_logprobs=[0, 2],
+        penalty_last_n=[0, 1, 4],
+        no_repeat_ngram_window=[2, 5],
     )
+    if rng.random() < 0.2:
+        fields |= {"dry_multiplier": rng.choice([0.8, 5.0]), "dry_allowed_length": rng.choice([1, 1, 2])}
+        fields |= _some(rng, 0.4, dry_base=[1.0, 3.0], dry_penalty_last_n=[3, 8], dry_breaker_ids=[_words(rng, ids)])
     fields |= _some(rng, 0.1, ignore_eos=[True], allowed_token_ids=[rng.choices(ids, k=30)])
     if rng.random() < 0.1:
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
@@ -119,10 +124,37 @@ def _draw_fields(rng, ids, max_samples):
     fields |= _some(rng, 0.2, min_p=[0.001, 0.05, 0.4], return_entropy=[True], return_kept_ids=[True])
     if rng.random() < 0.15:
         fields |= {"top_p_decay": 0.83, "top_p_min": 0.31, "top_p_reset_ids": rng.choices(ids, k=2)}
+    fields |= _some(
+        rng,
+        0.1,
+        top_n_sigma=[0.5, 1.7, 6.0],
+        typical_p=[0.21, 0.87],
+        epsilon_cutoff=[3e-4, 0.07],
+        eta_cutoff=[2e-3, 0.3],
+        xtc_probability=[0.5, 1.0],
+        xtc_threshold=[0.003],
+        temperature_last=[True],
+        watermark_key=[rng.getrandbits(64)],
+        forced_token_ids=[rng.choices(ids, k=2)],
+        repetition_detection=[{"max_pattern_size": 3, "min_count": 2}],
+    )
+    fields["watermark_context"] = rng.randint(1, 4)
+    if rng.random() < 0.15:
+        fields |= _thinking_fields(rng, ids)
     if max_samples > 1 and rng.random() < 0.25:
         best_of = rng.randint(2, max_samples)
         fields |= {"temperature": 0.9, "n": rng.randint(1, best_of), "best_of": best_of}
     return fields | {"seed": rng.getrandbits(64)}
+
+
+def _thinking_fields(rng, ids):
+    start = [rng.choice(ids)]
+    end = rng.choices(ids, k=rng.randint(1, 2))
+    end += end if end == start else []
+    fields = {"thinking_token_budget": rng.randint(0, 4), "thinking_start_ids": start, "thinking_end_ids": end}
+    if rng.random() < 0.6:  # opens a block, which few rows would by chance
+        fields["forced_token_ids"] = start
+    return fields | _some(rng, 0.5, thinking_forced_ids=[[rng.choice(ids), *end]])
 
 
 def _beam_fields(rng, max_beams):

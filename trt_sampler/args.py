@@ -31,6 +31,7 @@ _RANGES = {
     "max_logprobs": (0, MAX_SORTED),
     "max_logprob_token_ids": (0, MAX_SORTED),
     "max_kept_ids": (0, MAX_SORTED),
+    "max_forced_tokens": (0, 1 << 24),
     "relaxed_topk": (1, MAX_VOCAB_SIZE),
 }
 
@@ -64,6 +65,7 @@ class Args:
     max_logprobs: int = 32
     max_logprob_token_ids: int = 128
     max_kept_ids: int = 256
+    max_forced_tokens: int = 4096
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():

@@ -33,7 +33,7 @@ def _steps(first: Pipeline, last: Pipeline) -> list[list[str]]:
 
 
 _BEFORE_BITMASK = _steps(Pipeline.BIAS, Pipeline.BAN)
-_AFTER_BITMASK = _steps(Pipeline.TEMPERATURE, Pipeline.FILTER)
+_AFTER_BITMASK = _steps(Pipeline.FORCE, Pipeline.DRAW)
 
 
 @dataclass(frozen=True)

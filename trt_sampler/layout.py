@@ -17,6 +17,7 @@ class FinishReason(IntEnum):
     LENGTH = 3
     CANCELLED = 4
     ERROR = 5
+    REPETITION = 6
 
 
 class RowError(IntEnum):
@@ -74,6 +75,8 @@ class Purpose(IntEnum):
     DRAFT = 1
     ACCEPTANCE = 2
     RESIDUAL = 3
+    XTC = 4
+    WATERMARK = 5
 
 
 class Acceptance(IntEnum):
@@ -99,11 +102,21 @@ class Mode(IntEnum):
     SAMPLE = 0  # choose tokens and commit them
     PROPOSE_SHARED = 1  # draft with all of the request's settings and the target's noise
     PROPOSE_TEMPERED = 2  # draft from softmax(logits / T) with the drafter's noise
-    PROPOSE_UNTEMPERED = 3  # draft from softmax(logits) with the drafter's noise
+    PROPOSE_FILTERED = 3  # draft under the temperature, top-k and top-p with the drafter's noise, and write that row
+    PROPOSE_UNTEMPERED = 3  # its name in the first release
     NOMINATE = 4  # list a vocabulary shard's candidates
     ELECT = 5  # choose among all shards' candidates and commit
     STATELESS = 6  # settings come with the call, and nothing is committed
     ENGINE = 7  # the same with an engine's state, drafts and layout
+    FILTER = 8  # settings come with the call, and the kept set is written as a row, with no draw
+
+
+class Ties(IntEnum):
+    """What top-k and top-p do with the tokens that equal the last one that they keep."""
+
+    SPLIT = 0  # the lower ids come first
+    KEPT = 1  # all stay, but a greedy row keeps one token
+    ALL_KEPT = 2  # only a row that is greedy by its temperature keeps one token
 
 
 class ColumnKind(IntEnum):

@@ -1,7 +1,8 @@
 """One request's settings, checked as far as they can be without knowing the model."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -24,7 +25,7 @@ class SamplingParams:
     """How one request is sampled. docs/settings.md describes each field and the order they act in.
 
     With no temperature and no filter set, the request is greedy. Lists are copied into
-    tuples, and `logit_bias` into a read-only dict. A value of the wrong type or out of range raises a
+    tuples, and dicts into read-only ones. A value of the wrong type or out of range raises a
     ValueError that names it.
     """
 
@@ -37,17 +38,39 @@ class SamplingParams:
     top_p_min: float | None = None
     top_p_reset_ids: int | Sequence[int] | None = None
     top_p_base: Literal["filtered", "top_k", "row"] = "filtered"
+    top_n_sigma: float | None = None
+    typical_p: float | None = None
+    epsilon_cutoff: float | None = None
+    eta_cutoff: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float = 0.1
+    temperature_last: bool = False
+    watermark_key: int | None = field(default=None, repr=False)  # a secret, which must stay out of logs
+    watermark_context: int = 4
 
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
+    penalty_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int | None = None
+    dry_breaker_ids: Words | None = None
     logit_bias: Mapping[int, float] | None = None
     embedding_bias: torch.Tensor | None = None
 
     allowed_token_ids: Sequence[int] | None = None
     bad_token_ids: Words | None = None
     no_repeat_ngram_size: int | None = None
+    no_repeat_ngram_window: int | None = None
+
+    forced_token_ids: Sequence[int] | None = None
+    thinking_token_budget: int | None = None
+    thinking_start_ids: Sequence[int] | None = None
+    thinking_end_ids: Sequence[int] | None = None
+    thinking_forced_ids: Sequence[int] | None = None
 
     stop_token_ids: Words | None = None
     min_tokens: int | None = None
@@ -55,6 +78,7 @@ class SamplingParams:
     max_tokens: int | None = None
     end_id: int | Sequence[int] | None = None
     ignore_eos: bool = False
+    repetition_detection: Mapping[str, int] | None = None
 
     logprobs: int | None = None
     logprobs_mode: Literal["raw", "tempered", "processed"] = "raw"
@@ -73,10 +97,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
-            value = getattr(self, name)
-            object.__setattr__(
-                self, name, getattr(SamplingParams, name) if value is None else setting.check(name, value)
-            )
+            value, default = getattr(self, name), getattr(SamplingParams, name)
+            object.__setattr__(self, name, default if value is None or value is default else setting.check(name, value))
         for feature in FEATURES:
             feature.check(self)
         if self.use_beam_search:
@@ -144,7 +166,8 @@ class SamplingParams:
         for name, setting in SETTINGS.items():
             value = getattr(self, name)
             if setting.with_beams is not None and value not in (getattr(SamplingParams, name), *setting.with_beams):
-                raise ValueError(f"beam search draws nothing, so it cannot take {name}={value!r}")
+                shown = name if name == "watermark_key" else f"{name}={reprlib.repr(value)}"
+                raise ValueError(f"beam search ranks sequences and draws nothing, so it cannot take {shown}")
 
 
 def logit_bias_from_json(value: Any) -> Any:

@@ -9,14 +9,14 @@ from trt_sampler import sampling_utils
 from trt_sampler.backends import Backend, BackendConfig, make_backend, resolve_device
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
-from trt_sampler.features import FIELD_TYPES, SETTINGS, WARPERS, Flag, flags_of
+from trt_sampler.features import FIELD_TYPES, NAMED, SETTINGS, WARPERS, Flag
 from trt_sampler.features.feature import FLOAT
 from trt_sampler.features.scores import MODES
+from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Score, ScoreColumn, StatusRow
 from trt_sampler.step import StepOutputs, columns
 
 _LOGPROBS, _ENTROPY, _KEPT_IDS = int(Score.LOGPROBS), int(Score.ENTROPY), int(Score.KEPT_IDS)
-_ALL_WARPERS = columns.constant("flags", flags_of(lambda feature: feature.name in WARPERS) | Flag.SCORES)
 _backends: dict[tuple[torch.device, int], Backend] = {}
 
 
@@ -60,6 +60,14 @@ def sample_logits(
     top_k: int | Tensor | None = None,
     top_p: float | Tensor | None = None,
     min_p: float | Tensor | None = None,
+    top_n_sigma: float | Tensor | None = None,
+    typical_p: float | Tensor | None = None,
+    epsilon_cutoff: float | Tensor | None = None,
+    eta_cutoff: float | Tensor | None = None,
+    xtc_probability: float | Tensor | None = None,
+    xtc_threshold: float | Tensor = 0.1,
+    top_p_base: Literal["filtered", "top_k", "row"] = "filtered",
+    temperature_last: bool = False,
     logprobs: int | None = None,
     logprobs_mode: Literal["raw", "tempered", "processed"] = "raw",
     return_entropy: bool = False,
@@ -72,9 +80,12 @@ def sample_logits(
 
     logits:       [B, vocab] in bf16, fp16 or fp32, any strides, read only. -inf bans a token. A row with a
                   NaN, +inf or no finite logit fails alone: see `Sampled.errors`.
-    temperature, top_k, top_p, min_p: each None (off), a number, or a [B] tensor on the logits' device. With
-                  none of them, the draw is from softmax(logits); temperature 0 is greedy. Values in tensors
-                  are not checked: a NaN is greedy, and one out of range acts as the nearest in range.
+    temperature and the filters, as in `SamplingParams`: each None (off), a number, or a [B] tensor on the
+                  logits' device. With none of them, the draw is from softmax(logits); temperature 0 is greedy.
+                  Values in tensors are not checked: one out of range acts as the nearest in range, and a NaN is
+                  greedy for the temperature, top-p and min-p, and switches any other filter off, as does a
+                  negative `top_n_sigma`.
+    top_p_base, temperature_last: as in `SamplingParams`, for all rows.
     logprobs:     how many of the best tokens to report. 0 gives the drawn token's logprob and rank alone.
     logprobs_mode: the distribution that the logprobs, ranks and entropies are about.
     max_kept_ids: how many ids of each kept set to report. 0 gives the sets' sizes alone.
@@ -93,14 +104,29 @@ def sample_logits(
     num_kept = 0 if max_kept_ids is None else checks.integer("max_kept_ids", max_kept_ids, 0, MAX_SORTED)
     flags = _ENTROPY if checks.boolean("return_entropy", return_entropy) else 0
     flags |= (0 if logprobs is None else _LOGPROBS) | (0 if max_kept_ids is None else _KEPT_IDS)
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    per_row = [_per_row(name, given.get(name), logits) for name in WARPERS]
-    numbers = [_number(name, given.get(name)) for name in WARPERS]
+    settings = {
+        "temperature": 1.0 if temperature is None else temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "top_n_sigma": top_n_sigma,
+        "typical_p": typical_p,
+        "epsilon_cutoff": epsilon_cutoff,
+        "eta_cutoff": eta_cutoff,
+        "xtc_probability": xtc_probability,
+        "xtc_threshold": None if xtc_probability is None else xtc_threshold,
+        "top_p_base": None if top_p_base == "filtered" else top_p_base,
+        "temperature_last": None if temperature_last is False else temperature_last,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    per_row = [_per_row(name, value, logits) for name, value in given.items()]
+    numbers = [_number(name, value) for name, value in given.items()]
     seed, offset = _randomness(logits, generator, seed, offset)
     # The dispatcher takes longer than the kernel, so only a compiled call goes through it.
     run = _operator if torch.compiler.is_compiling() else _sample
     out = _outputs(
-        run(logits, per_row, numbers, seed, offset, flags | mode if flags else 0, num_top, num_kept), num_top
+        run(logits, " ".join(given), per_row, numbers, seed, offset, flags | mode if flags else 0, num_top, num_kept),
+        num_top,
     )
     if logprobs is None:
         result = Sampled(out.new_tokens, out.errors)
@@ -162,6 +188,7 @@ def _run(
 
 def _sample(
     logits: Tensor,
+    names: str,
     per_row: list[Tensor | None],
     numbers: list[float],
     seed: Tensor,
@@ -170,10 +197,15 @@ def _sample(
     num_top: int,
     num_kept: int = 0,
 ) -> list[Tensor]:
-    """A schema has no unions, so each setting comes as a tensor or None, and as a number."""
-    settings = _ALL_WARPERS + _score_columns(score_flags, num_top)
-    for (name, warper), values, number in zip(WARPERS.items(), per_row, numbers, strict=True):
-        settings += columns.constant(name, warper.rounded(number)) if values is None else columns.values(name, values)
+    """A schema has no unions, so each named setting comes as a tensor or None, and as a number."""
+    settings, flags = _score_columns(score_flags, num_top), Flag.SCORES
+    for name, values, number in zip(names.split(), per_row, numbers, strict=True):
+        flags |= NAMED[name].flag if name in NAMED else 0
+        if values is not None:
+            settings += columns.values(name, values)
+        else:
+            settings += columns.constant(name, WARPERS[name].rounded(number) if name in WARPERS else number)
+    settings += columns.constant("flags", flags)
     settings += (
         columns.values("seed", seed) + columns.values("length", offset) + columns.values("epoch", offset, skip=4)
     )
@@ -183,7 +215,7 @@ def _sample(
 
 
 _operator = torch.library.custom_op("trt_sampler::sample_logits", _sample, mutates_args=())
-_operator.register_fake(lambda logits, per_row, numbers, seed, offset, *scores: _allocate(logits, *scores))
+_operator.register_fake(lambda logits, names, per_row, numbers, seed, offset, *scores: _allocate(logits, *scores))
 
 
 def _allocate(logits: Tensor, flags: int, num_top: int, num_kept: int = 0) -> list[Tensor]:
@@ -211,7 +243,10 @@ def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:
 
 
 def _number(name: str, value: Any) -> float:
-    return float(WARPERS[name].off if value is None or isinstance(value, Tensor) else SETTINGS[name].check(name, value))
+    if isinstance(value, Tensor):
+        return 0.0
+    value = SETTINGS[name].check(name, value)
+    return float(BASES[value] if name == "top_p_base" else value)
 
 
 def _randomness(

@@ -73,6 +73,12 @@ class Extension:
         self.post.argtypes = [number, address, address, address, address, ctypes.c_size_t]
         library.trt_sampler_error_text.restype = ctypes.c_char_p
 
+    def function(self, name: str, *argtypes: Any) -> Any:
+        """One of the library's other calls."""
+        function = getattr(self._library, name)
+        function.argtypes = argtypes
+        return function
+
     def explain(self, error: int) -> str:
         """CUDA's words for an error, and the fix where there is one."""
         text = f"{self._library.trt_sampler_error_text(error).decode()}."

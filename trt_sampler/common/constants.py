@@ -14,3 +14,6 @@ MAX_VOCAB_SIZE = 1 << 20
 
 MAX_SORTED = 2048
 """A row's sorted list in the kernel holds this many tokens, which bounds every "best n"."""
+
+MAX_WATERMARK_CONTEXT = 64
+WATERMARK_MEMORY = 8192  # a context that occurs again within so many tokens carries no mark

@@ -20,18 +20,29 @@ _NAMES = (
     "logit_bias",
     "penalties",
     "count_penalties",
+    "dry",
     "bad_words",
     "ngram",
     "allowed_ids",
     "allowed_list",
     "min_tokens",
+    "forced",
+    "thinking",
     "temperature",
+    "top_n_sigma",
     "min_p",
     "top_k",
     "top_p",
     "top_p_base",
     "top_p_decay",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "xtc_probability",
+    "temperature_last",
+    "watermark",
     "stops",
+    "repetition",
     "scores",
     "samples",
     "beams",
@@ -67,11 +78,13 @@ class Flag:
     PROCESSORS = NAMED["processors"].flag
     TEMPERATURE = NAMED["temperature"].flag  # a row without it is greedy
     TOP_K = NAMED["top_k"].flag
+    WATERMARK = NAMED["watermark"].flag
     SCORES = NAMED["scores"].flag
     BEAMS = NAMED["beams"].flag
 
     ADJUSTING = flags_of(lambda feature: Stage.BIAS <= feature.stage <= Stage.BAN)
     FILTERS = flags_of(lambda feature: feature.stage is Stage.FILTER)
+    WARPING = flags_of(lambda feature: Stage.TEMPERATURE <= feature.stage <= Stage.DRAW)  # off in a greedy row
     ROUTABLE = flags_of(lambda feature: feature.routable)
     SUIT_SHARDS = flags_of(lambda feature: feature.suits_shards)
 

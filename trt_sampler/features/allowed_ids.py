@@ -1,12 +1,10 @@
 """Bans all but some tokens, which the record holds as a bitmask."""
 
-import numpy as np
-
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.features.feature import LIST, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
-from trt_sampler.layout import bitmask_width, pack_bitmask
+from trt_sampler.layout import bitmask_width
 
 
 class AllowedIds(Feature):
@@ -20,11 +18,7 @@ class AllowedIds(Feature):
     def encode(self, params: Params, record: Record) -> bool:
         if params.allowed_token_ids is None:
             return False
-        ids = np.fromiter(params.allowed_token_ids, np.intp)
-        checks.in_vocabulary("allowed_token_ids", ids.max(), record.args.vocab_size)
-        allowed = np.zeros(record.args.vocab_size, bool)
-        allowed[ids] = True
-        record.header.allowed_bitmask = record.append(pack_bitmask(allowed))
+        record.header.allowed_bitmask = record.append_bitmask("allowed_token_ids", params.allowed_token_ids)
         return True
 
     def lookback(self, params: Params, record: Record) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
@@ -19,6 +19,8 @@ else:
 
 # The types of a feature's parameters. A list is where some int32 or fp32 items lie: see `Record.append`.
 INT, FLOAT, LIST = ctypes.c_int32, ctypes.c_float, ctypes.c_int64
+# A parameter in which the kernel notes how far it has searched the tokens, and what it found. The host leaves it 0.
+MEMO = ctypes.c_uint64
 
 fraction = partial(checks.real, low=0, high=1)
 
@@ -30,10 +32,12 @@ class Stage(IntEnum):
     BIAS = 1
     PENALTY = 2
     BAN = 3
-    TEMPERATURE = 4
-    FILTER = 5
-    STOP = 6
-    RESULTS = 7
+    FORCE = 4
+    TEMPERATURE = 5
+    FILTER = 6
+    DRAW = 7
+    STOP = 8
+    RESULTS = 9
 
 
 class Use:
@@ -71,6 +75,7 @@ class Feature:
 
     parameters:   its part of a record, as in cpp/features/<name>.cuh. None if it has no part and no flag.
     from_columns: whether a row without a record can have it, in which case `settle` is its check.
+    in_engines:   whether such a row can have it from a record of extra settings.
     routable:     whether backend="flashinfer" can draw a row that has it.
     suits_shards: for a filter, whether it gives the same result on the shards' best k tokens as on the row.
     """
@@ -79,6 +84,7 @@ class Feature:
     settings: ClassVar[tuple[Setting, ...]] = ()
     parameters: ClassVar[Sequence[tuple[str, Any]] | None] = None
     from_columns = False
+    in_engines = False
     routable = False
     suits_shards = False
 
@@ -132,11 +138,34 @@ class Warper(Feature):
     def encode(self, params: Params, record: Record) -> bool:
         value = getattr(params, self.name)
         is_on = value is not None and record.draws and self.use(value, record.args.vocab_size) == Use.ON
-        setattr(record.header, self.name, self.rounded(value) if is_on else self.off)
+        if is_on or self.off:
+            setattr(record.header, self.name, self.rounded(value) if is_on else self.off)
         return is_on
 
     def settle(self, header: Any, vocab_size: int) -> int:
         return self.use(getattr(header, self.name), vocab_size)
+
+
+class Fraction(Warper):
+    """A filter whose number lies between 0 and 1."""
+
+    def rounded(self, value: float) -> float:
+        return within_fraction(value, fp32(value))
+
+
+class ReadOnly(dict[Any, Any]):
+    """A dict that has been checked, so that nothing unchecked can reach the device."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("this setting is read-only: make other settings with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 def within_fraction(value: float, rounded: float) -> float:
@@ -150,5 +179,5 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
 
 
 def word_tokens(name: str, words: Iterable[int | Sequence[int]]) -> Need:
-    """Stop words and bad words share a limit on the tokens of those that have several."""
+    """All kinds of word share a limit on the tokens of those that have several."""
     return "max_word_tokens", name, sum([len(word) for word in words if not isinstance(word, int) and len(word) > 1])

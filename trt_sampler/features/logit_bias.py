@@ -1,33 +1,18 @@
 """A bias for a few tokens."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, ReadOnly, Setting, Stage
 from trt_sampler.features.record import Record
 
 
-class Biases(dict[int, float]):
-    """Read-only, so that no unchecked id can reach the device."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("logit_bias is read-only: make other settings with dataclasses.replace")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def _check(name: str, value: Any) -> Biases:
+def _check(name: str, value: Any) -> ReadOnly:
     if not isinstance(value, Mapping):
         raise checks.wrong_type(name, value, "a dict from token id to bias")
-    return Biases((checks.integer(f"{name} id", id_), checks.bias(f"{name}[{id_}]", x)) for id_, x in value.items())
+    return ReadOnly((checks.integer(f"{name} id", id_), checks.bias(f"{name}[{id_}]", x)) for id_, x in value.items())
 
 
 class LogitBias(Feature):

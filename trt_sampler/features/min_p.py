@@ -1,10 +1,9 @@
 """Keeps the tokens that are at least `min_p` times as likely as the best."""
 
-from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper, fraction, within_fraction
-from trt_sampler.layout import fp32
+from trt_sampler.features.feature import FLOAT, Fraction, Setting, Stage, Use, fraction
 
 
-class MinP(Warper):
+class MinP(Fraction):
     stage = Stage.FILTER
     settings = (
         Setting("min_p", fraction, "float", "keep tokens at least X times as likely as the best", with_beams=(0,)),
@@ -15,6 +14,3 @@ class MinP(Warper):
 
     def use(self, value: float, vocab_size: int) -> int:
         return value > 0 if value < 1 else Use.GREEDY
-
-    def rounded(self, value: float) -> float:
-        return within_fraction(value, fp32(value))

@@ -7,11 +7,22 @@ from trt_sampler.features.record import Record
 
 class Ngram(Feature):
     stage = Stage.BAN
-    settings = (Setting("no_repeat_ngram_size", checks.integer, "int", "never repeat N tokens in a row"),)
-    parameters = (("ngram", INT),)
+    settings = (
+        Setting("no_repeat_ngram_size", checks.integer, "int", "never repeat N tokens in a row"),
+        Setting(
+            "no_repeat_ngram_window",
+            checks.integer,
+            "int",
+            "look for those in the last N tokens only",
+            qualifies=("no_repeat_ngram_size",),
+        ),
+    )
+    parameters = (("ngram", INT), ("ngram_window", INT))
+    in_engines = True
 
     def encode(self, params: Params, record: Record) -> bool:
         if not params.no_repeat_ngram_size:
             return False
         record.header.ngram = min(params.no_repeat_ngram_size, record.header.max_length + 1)
+        record.header.ngram_window = record.window(params.no_repeat_ngram_window)
         return True

@@ -1,10 +1,12 @@
-"""Repetition, frequency and presence penalties. Steps count the slot's tokens, so no table can go stale."""
+"""Repetition, frequency and presence penalties. They follow from the slot's tokens alone."""
 
 from functools import partial
 
 from trt_sampler.common import checks
 from trt_sampler.features.feature import FLOAT, INT, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
+
+_ALL_THREE = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 class Penalties(Feature):
@@ -23,7 +25,10 @@ class Penalties(Feature):
             checks.integer,
             "int",
             "make all three penalties cover all but the first N prompt tokens",
-            qualifies=("repetition_penalty", "frequency_penalty", "presence_penalty"),
+            qualifies=_ALL_THREE,
+        ),
+        Setting(
+            "penalty_last_n", checks.integer, "int", "make them count the last N tokens only", qualifies=_ALL_THREE
         ),
     )
     parameters = (
@@ -32,17 +37,20 @@ class Penalties(Feature):
         ("presence_penalty", FLOAT),
         ("repetition_from", INT),
         ("count_from", INT),
+        ("penalty_window", INT),
+        ("counted", INT),  # the kernel's own: 1 more than the length that its table of counts stands at, or 0
     )
+    in_engines = True
 
     def encode(self, params: Params, record: Record) -> bool:
         repeats = params.repetition_penalty not in (None, 1)
-        if not (repeats or params.frequency_penalty or params.presence_penalty):
+        if not (repeats or params.frequency_penalty or params.presence_penalty) or params.penalty_last_n == 0:
             return False
         header = record.header
         header.repetition_penalty = params.repetition_penalty or 1.0
         header.frequency_penalty = params.frequency_penalty or 0.0
         header.presence_penalty = params.presence_penalty or 0.0
-        header.count_from = header.prompt_length
+        header.count_from, header.penalty_window = header.prompt_length, record.window(params.penalty_last_n)
         if params.prompt_ignore_length is not None:
             header.count_from = header.repetition_from = min(params.prompt_ignore_length, header.prompt_length)
         if not repeats:

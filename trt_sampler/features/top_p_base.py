@@ -33,4 +33,4 @@ class TopPBase(Feature):
         return record.header.top_p < 1 or decays(params, record)
 
     def settle(self, header: Any, vocab_size: int) -> int:
-        return header.top_p_base != MassBase.FILTERED and header.top_p < 1
+        return header.top_p_base != MassBase.FILTERED and 0 < header.top_p < 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, fraction
+from trt_sampler.features.feature import FLOAT, INT, LIST, MEMO, Feature, Need, Params, Setting, Stage, as_ids, fraction
 from trt_sampler.features.record import Record
 from trt_sampler.features.top_p import decays, round_down
 
@@ -26,7 +26,13 @@ class TopPDecay(Feature):
             "top_p_reset_ids", checks.id_or_ids, "json", "ids that restart that decay, as in [13]", qualifies=("top_p",)
         ),
     )
-    parameters = (("reset_ids", LIST), ("num_reset_ids", INT), ("top_p_decay", FLOAT), ("top_p_min", FLOAT))
+    parameters = (
+        ("latest_reset", MEMO),
+        ("reset_ids", LIST),
+        ("num_reset_ids", INT),
+        ("top_p_decay", FLOAT),
+        ("top_p_min", FLOAT),
+    )
     suits_shards = True
 
     def needs(self, params: Params) -> Iterable[Need]:

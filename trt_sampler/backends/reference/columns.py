@@ -22,5 +22,5 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int) -> Slot:
     uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & header.flags}
     header.flags = sum(flag for flag, use in uses.items() if use == Use.ON)
     if Use.GREEDY in uses.values():
-        header.flags &= ~(Flag.TEMPERATURE | Flag.FILTERS)
+        header.flags &= ~Flag.WARPING
     return Slot(header)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_sampler.backends.reference.noise import Noise
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.layout import RowError, bitmask_width
+from trt_sampler.layout import Purpose, RowError, bitmask_width
 
 
 class BadRow(Exception):
@@ -33,6 +34,15 @@ class Context:
     def header(self) -> Any:
         return self.slot.header
 
+    def latest(self, count: int) -> list[int]:
+        return self.history[max(len(self.history) - count, 0) :]
+
+    def noise(self, purpose: Purpose) -> Noise:
+        """What plain decoding draws too is the same at any depth of a draft."""
+        header = self.header
+        depth = header.epoch if purpose in (Purpose.TARGET, Purpose.XTC) else len(self.drafts)
+        return Noise(header.seed, self.position % 2**32, header.sample, purpose, depth)
+
     def ids(self, at: int, count: int, vocab_size: int) -> Tensor:
         """A list of ids, less those outside the vocabulary, which only an engine can give."""
         ids = torch.from_numpy(self.slot.items(at, count)).long()
@@ -56,6 +66,18 @@ class Candidates:
 
     def only(self, ids: Tensor) -> "Candidates":
         return Candidates(self.row, self.scaled, ids)
+
+    def logprobs(self) -> Tensor:
+        """Of `ids`, among themselves."""
+        return self.scaled[self.ids].log_softmax(0)
+
+    def entropy(self) -> float:
+        return float(torch.special.entr(self.logprobs().exp()).sum())
+
+    def at_least(self, probability: float) -> "Candidates":
+        """Those that are so likely, and the best one's ties."""
+        logprobs = self.logprobs()
+        return self.only(self.ids[(logprobs.exp() >= probability) | (self.row[self.ids] == self.row[self.ids].max())])
 
     def best_first(self, count: int | None = None) -> Tensor:
         return self.ids[best_first(self.row[self.ids], len(self.ids) if count is None else count)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from trt_sampler.backends.reference.context import BadRow, Candidates, Context
 from trt_sampler.backends.reference.features import switched_on
 from trt_sampler.backends.reference.noise import Noise
-from trt_sampler.features import Flag, Stage
+from trt_sampler.features import NAMED, Flag, Stage
 from trt_sampler.layout import RowError
 
 
@@ -27,17 +27,18 @@ class Kept:
 def keep(row: Tensor, context: Context) -> Kept:
     """The temperature, and then the filters."""
     if context.flags & Flag.TEMPERATURE:
-        candidates = _tempered(row, context.header.temperature)
+        is_last = context.flags & NAMED["temperature_last"].flag
+        candidates = _tempered(row, 1.0 if is_last else context.header.temperature)
         for feature in switched_on(context.flags, Stage.FILTER):
             candidates = feature.keep(candidates, context)
-        return Kept(candidates.ids, candidates.scaled[candidates.ids].log_softmax(0))
+        return Kept(candidates.ids, candidates.logprobs())
     _top(row)
     return Kept(row.argmax()[None], row.new_zeros(1, dtype=torch.float64))
 
 
 def keep_all(row: Tensor, temperature: float) -> Kept:
     candidates = _tempered(row, temperature)
-    return Kept(candidates.ids, candidates.scaled[candidates.ids].log_softmax(0))
+    return Kept(candidates.ids, candidates.logprobs())
 
 
 def _tempered(row: Tensor, temperature: float) -> Candidates:

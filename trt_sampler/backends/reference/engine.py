@@ -104,7 +104,7 @@ def _write_scores(node: Node, token: int, out: EngineOutputs) -> None:
     if out.logprob_ids is None or out.logprobs is None or out.ranks is None:
         return
     if flags & Score.PROCESSED:
-        order, scores = node.adjusted, kept.dense_logprobs(vocab_size)
+        order, scores = node.adjusted if is_cold else node.processed, kept.dense_logprobs(vocab_size)
         logits = torch.full_like(order, -math.inf).index_put_((kept.ids,), order[kept.ids])
         tempered = logits / (1.0 if is_cold else header.temperature)
     else:

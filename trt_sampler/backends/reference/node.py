@@ -9,9 +9,10 @@ from torch import Tensor
 from trt_sampler.backends.reference.adjust import adjust, require_finite
 from trt_sampler.backends.reference.context import BadRow, Context
 from trt_sampler.backends.reference.draw import Kept, keep, race
+from trt_sampler.backends.reference.features import switched_on, watermark
 from trt_sampler.backends.reference.noise import Noise
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.features import NAMED, Flag
+from trt_sampler.features import NAMED, Flag, Stage
 from trt_sampler.layout import Purpose, RowError
 
 
@@ -74,6 +75,12 @@ class Node:
 
     @cached_property
     def adjusted(self) -> Tensor:
+        for feature in switched_on(self.context.flags, Stage.FORCE):
+            if (forced := feature.force(self.context)) is not None:
+                row = self.raw.new_full(self.raw.shape, -math.inf)
+                if 0 <= forced - self._rows.vocab_offset < self._rows.logits.shape[1]:  # another shard may have it
+                    row[forced] = 0
+                return row
         row, context, min_tokens = self.adjust(self.raw), self.context, NAMED["min_tokens"].flag
         if context.flags & min_tokens and context.header.yields and row.max() == -math.inf:
             self.context, self.has_yielded = replace(context, flags=context.flags & ~min_tokens), True
@@ -84,6 +91,16 @@ class Node:
     def kept(self) -> Kept:
         return keep(self.adjusted, self.context)
 
+    @cached_property
+    def processed(self) -> Tensor:
+        """The adjusted row without the tokens ahead of the kept set, which typical and XTC can leave out."""
+        row, ids = self.adjusted, self.kept.ids
+        top = row[ids].max()
+        is_ahead = row > top
+        first = int(ids[row[ids] == top].min())
+        is_ahead[:first] |= row[:first] == top
+        return row.masked_fill(is_ahead, -math.inf)
+
     def adjust(self, row: Tensor) -> Tensor:
         processed, bitmask = self._rows.processed(self.row), self._rows.bitmask
         return adjust(
@@ -91,9 +108,8 @@ class Node:
         )
 
     def noise(self, purpose: Purpose = Purpose.TARGET) -> Noise:
-        header = self.slot.header
-        depth = header.epoch if purpose is Purpose.TARGET else self.depth
-        return Noise(header.seed, self.context.position % 2**32, header.sample, purpose, depth)
+        is_marked = purpose is Purpose.TARGET and self.context.flags & Flag.WATERMARK
+        return (watermark.noise(self.context) if is_marked else None) or self.context.noise(purpose)
 
     def draw(self, purpose: Purpose = Purpose.TARGET) -> int:
         return race(self.kept.ids, self.kept.logprobs, self.noise(purpose))

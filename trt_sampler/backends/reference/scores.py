@@ -20,7 +20,7 @@ def write_scores(node: Node, token: int | None, out: StepOutputs) -> None:
     ints, raw = out.scores[place], node.raw
     floats = ints.view(torch.float32)
     if flags & Score.PROCESSED:
-        order, logprobs = node.adjusted, node.kept.dense_logprobs(len(raw))
+        order, logprobs = node.processed, node.kept.dense_logprobs(len(raw))
     else:
         order, logprobs = raw, unprocessed_logprobs(node)
 
@@ -34,10 +34,10 @@ def write_scores(node: Node, token: int | None, out: StepOutputs) -> None:
     if flags & Score.ENTROPY:
         floats[ScoreColumn.ENTROPY] = torch.special.entr(logprobs.exp()).sum()
     if flags & Score.KEPT_IDS:
-        adjusted, kept = node.adjusted, node.kept
+        kept = node.kept
         ints[ScoreColumn.KEPT_COUNT] = len(kept.ids)
         if out.kept_ids is not None:
-            ids = best_first(adjusted, min(len(kept.ids), out.kept_ids.shape[1]))
+            ids = best_first(node.processed, min(len(kept.ids), out.kept_ids.shape[1]))
             out.kept_ids[place, : len(ids)], out.kept_ids[place, len(ids) :] = ids, -1
 
     num_top = min(header.num_top, out.num_top)

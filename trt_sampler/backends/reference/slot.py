@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_sampler.features import Header
+from trt_sampler.features import NAMED, Header
 from trt_sampler.features.header import STOP_INTS, STOPS_IN_HEADER
 from trt_sampler.layout import FinishReason
 
@@ -53,7 +53,38 @@ class Slot:
         for last, reason in self.stops_due(history):
             reasons[last] = min(reasons.get(last, reason), reason)
         is_full = self._start and len(history) + 1 >= self.header.max_length
-        return [reasons.get(token, int(FinishReason.LENGTH) if is_full else 0) for token in tokens]
+        found = [reasons.get(token, int(FinishReason.LENGTH) if is_full else 0) for token in tokens]
+        if not self.header.flags & NAMED["repetition"].flag:
+            return found
+        return [reason or self._loop_reason([*history, token]) for reason, token in zip(found, tokens, strict=True)]
+
+    def loops(self, history: list[int]) -> bool:
+        """Whether repetition detection is on, and finds that the output ends with copies of one block."""
+        header = self.header
+        if not header.flags & NAMED["repetition"].flag or len(history) < header.loops_from:
+            return False
+        output, count = history[header.prompt_length :], header.pattern_count
+        sizes = range(header.min_pattern, min(header.max_pattern, len(output) // count) + 1)
+        return any(
+            output[-1 - size] == output[-1] and output[-size * count :] == output[-size:] * count for size in sizes
+        )
+
+    def thinking_since(self, history: list[int]) -> int | None:
+        """The position after the start sequence of the thinking block that is open, if there is a budget."""
+        header = self.header
+        if not header.flags & NAMED["thinking"].flag:
+            return None
+        start = self.items(header.start_ids, header.num_start_ids).tolist()
+        end = self.items(header.closing_ids, header.num_closing_ids)[-header.num_end_ids :].tolist()
+        for at in reversed(range(len(history))):
+            if history[at : at + len(end)] == end:
+                return None
+            if history[at : at + len(start)] == start:
+                return at + len(start)
+        return None
+
+    def _loop_reason(self, history: list[int]) -> int:
+        return int(FinishReason.REPETITION) if self.loops(history) and self.thinking_since(history) is None else 0
 
 
 def ends_with(history: list[int], tokens: list[int], earliest: int) -> bool:

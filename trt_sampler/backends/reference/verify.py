@@ -12,6 +12,7 @@ from trt_sampler.backends.protocol import BackendConfig
 from trt_sampler.backends.reference.context import BadRow, best_first
 from trt_sampler.backends.reference.draw import race
 from trt_sampler.backends.reference.node import Node
+from trt_sampler.features import Flag
 from trt_sampler.layout import Acceptance, Purpose
 
 
@@ -52,10 +53,11 @@ DraftDistribution = Callable[[int], Tensor]  # of the draft that follows a node:
 def verify_chain(
     tree: Tree, config: BackendConfig, distribution: DraftDistribution | None, draw: Callable[[int], int]
 ) -> Emissions:
-    """By the configured rule. One that goes by probability is strict for a greedy row, or without a distribution."""
+    """By the set rule. One that goes by probability is strict for a greedy or marked row, or without `distribution`."""
     if config.acceptance is Acceptance.RELAXED and len(tree.nodes) > 1:
         return follow(tree, partial(relaxed_token, tree, top_n=config.relaxed_top_n, margin=config.relaxed_margin))
-    if not config.acceptance.by_probability or distribution is None or tree.nodes[0].greedy or len(tree.nodes) == 1:
+    is_strict = tree.nodes[0].greedy or tree.nodes[0].context.flags & Flag.WATERMARK
+    if not config.acceptance.by_probability or distribution is None or is_strict or len(tree.nodes) == 1:
         return follow(tree, draw)
     if config.acceptance is Acceptance.BLOCK:
         return verify_block(tree, cache(distribution))
@@ -95,7 +97,7 @@ def relaxed_token(tree: Tree, index: int, top_n: int, margin: float) -> int:
     token = node.draw()
     if draft is None:
         return token
-    row = node.adjusted
+    row = node.processed
     close = draft in best_first(row, top_n) and row.max() - row[draft] <= margin
     return draft if close and (node.greedy or draft in node.kept.ids) else token
 

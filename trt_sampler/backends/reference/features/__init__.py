@@ -1,7 +1,8 @@
 """What each feature does to a row, in a file with the feature's name.
 
 A bias, penalty or ban has `apply(row, context)`, which changes the fp32 row in place. A filter has
-`keep(candidates, context)`, which returns those that it keeps.
+`keep(candidates, context)`, which returns those that it keeps. What forces a token has `force(context)`, which
+returns it or None.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from trt_sampler.features import FEATURES, Stage
 _MODULES = {
     feature: import_module(f"{__name__}.{feature.name}")
     for feature in FEATURES
-    if feature.stage in (Stage.BIAS, Stage.PENALTY, Stage.BAN, Stage.FILTER)
+    if feature.stage in (Stage.BIAS, Stage.PENALTY, Stage.BAN, Stage.FORCE, Stage.FILTER)
 }
 
 

@@ -5,9 +5,9 @@ import math
 from torch import Tensor
 
 from trt_sampler.backends.reference.context import Context
+from trt_sampler.backends.reference.repeats import repeat_lengths
 
 
 def apply(row: Tensor, context: Context) -> None:
-    history, size = context.history, context.header.ngram - 1
-    tail = history[len(history) - size :]
-    row[[history[at] for at in range(size, len(history)) if history[at - size : at] == tail]] = -math.inf
+    tokens, size = context.latest(context.header.ngram_window), context.header.ngram
+    row[[token for token, length in zip(tokens, repeat_lengths(tokens), strict=True) if length >= size - 1]] = -math.inf

@@ -9,7 +9,8 @@ from trt_sampler.backends.reference.context import Context
 def apply(row: Tensor, context: Context) -> None:
     header, tokens = context.header, row.new_tensor(context.history, dtype=torch.int64)
     seen, counts = (
-        tokens[start:].bincount(minlength=len(row)) for start in (header.repetition_from, header.count_from)
+        tokens[max(start, len(tokens) - header.penalty_window) :].bincount(minlength=len(row))
+        for start in (header.repetition_from, header.count_from)
     )
     penalize(row, seen > 0, counts, header.repetition_penalty, header.frequency_penalty, header.presence_penalty)
 

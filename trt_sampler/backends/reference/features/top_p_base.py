@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from trt_sampler.backends.reference.context import Candidates, Context, best_first
-from trt_sampler.features import Flag
+from trt_sampler.backends.reference.context import Candidates, Context
+from trt_sampler.backends.reference.features import top_n_sigma
+from trt_sampler.features import NAMED, Flag
 from trt_sampler.layout import MassBase
 
 
@@ -12,7 +13,11 @@ def keep(candidates: Candidates, context: Context) -> Candidates:
 
 
 def mass(candidates: Candidates, context: Context) -> Tensor:
-    scaled = candidates.scaled
-    if context.header.top_p_base == MassBase.TOP_K and context.flags & Flag.TOP_K:
-        scaled = scaled[best_first(candidates.row, context.header.top_k)]
-    return scaled.exp().sum()
+    """What top-k left is taken without min-p, which the libraries that go by it apply later."""
+    base = candidates.only(candidates.row.isfinite().nonzero()[:, 0])
+    if context.header.top_p_base == MassBase.TOP_K:
+        if context.flags & NAMED["top_n_sigma"].flag:
+            base = top_n_sigma.keep(base, context)
+        if context.flags & Flag.TOP_K:
+            base = base.only(base.best_first(context.header.top_k))
+    return base.scaled[base.ids].exp().sum()

@@ -1,0 +1,75 @@
+"""DRY: penalises the token that would extend a repeat, the more the longer that repeat is."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate
+
+from trt_sampler.args import Args
+from trt_sampler.common import checks
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, word_tokens
+from trt_sampler.features.record import Record
+from trt_sampler.layout import bitmask_width, fp32
+
+_LOG_FLOAT32_MAX = 88.72
+_PART = partial(Setting, qualifies=("dry_multiplier",))
+
+
+class Dry(Feature):
+    stage = Stage.PENALTY
+    settings = (
+        Setting(
+            "dry_multiplier",
+            partial(checks.real, low=0),
+            "float",
+            "subtract X from a token that would extend a repeat of the allowed length",
+        ),
+        _PART("dry_base", partial(checks.real, low=1), "float", "times X for each token more (default: 1.75)"),
+        _PART("dry_allowed_length", partial(checks.integer, low=1), "int", "that length (default: 2)"),
+        _PART("dry_penalty_last_n", checks.integer, "int", "look for repeats in the last N tokens only"),
+        _PART("dry_breaker_ids", checks.words, "json", "ids or id sequences that no repeat reaches across"),
+    )
+    parameters = (
+        ("breaker_bitmask", LIST),  # the breakers of one token, or 0
+        ("breaker_lasts", LIST),  # the others' last tokens, ascending
+        ("breaker_tokens", LIST),  # breaker i's other tokens lie from offset i up to offset i + 1
+        ("breaker_offsets", LIST),
+        ("num_breakers", INT),
+        ("dry_multiplier", FLOAT),
+        ("dry_base", FLOAT),
+        ("dry_allowed", INT),
+        ("dry_longest", INT),  # a longer repeat costs no more
+        ("dry_window", INT),
+    )
+    in_engines = True
+
+    def needs(self, params: Params) -> Iterable[Need]:
+        if not (params.dry_multiplier and params.dry_breaker_ids):
+            return ()
+        words = _long_breakers(params)
+        return ("max_bad_words", "dry_breaker_ids", len(words)), word_tokens("dry_breaker_ids", words)
+
+    def room(self, args: Args) -> int:
+        return bitmask_width(args.vocab_size) + 1  # the bad words and the stops make room for the long breakers
+
+    def encode(self, params: Params, record: Record) -> bool:
+        if not params.dry_multiplier or params.dry_penalty_last_n == 0:
+            return False
+        header = record.header
+        header.dry_multiplier, header.dry_base = params.dry_multiplier, params.dry_base
+        steps = math.floor(_LOG_FLOAT32_MAX / math.log(header.dry_base)) if fp32(params.dry_base) > 1 else 0
+        header.dry_allowed = min(params.dry_allowed_length, header.max_length)
+        header.dry_longest = min(header.dry_allowed + steps, header.max_length)
+        header.dry_window = record.window(params.dry_penalty_last_n)
+        if single := [word[0] for word in map(as_ids, params.dry_breaker_ids or ()) if len(word) == 1]:
+            header.breaker_bitmask = record.append_bitmask("dry_breaker_ids", single)
+        if words := sorted(_long_breakers(params), key=lambda word: word[-1]):
+            header.num_breakers = len(words)
+            header.breaker_lasts = record.append_ids("dry_breaker_ids", [word[-1] for word in words])
+            header.breaker_tokens = record.append_ids("dry_breaker_ids", [id_ for word in words for id_ in word[:-1]])
+            header.breaker_offsets = record.append(list(accumulate((len(word) - 1 for word in words), initial=0)))
+        return True
+
+
+def _long_breakers(params: Params) -> list[tuple[int, ...]]:
+    return [word for word in map(as_ids, params.dry_breaker_ids or ()) if len(word) > 1]

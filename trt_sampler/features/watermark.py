@@ -1,0 +1,32 @@
+"""Keys the race's noise by a secret and the latest tokens, so that `trt_sampler.watermark.detect` can find it."""
+
+import ctypes
+from functools import partial
+
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_WATERMARK_CONTEXT
+from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
+from trt_sampler.features.record import Record
+
+
+class Watermark(Feature):
+    stage = Stage.DRAW
+    settings = (
+        Setting("watermark_key", checks.seed, "int", "mark the text with this secret of 64 bits", with_beams=()),
+        Setting(
+            "watermark_context",
+            partial(checks.integer, low=1, high=MAX_WATERMARK_CONTEXT),
+            "int",
+            "how many tokens before each one key its mark (default: 4)",
+            qualifies=("watermark_key",),
+        ),
+    )
+    parameters = (("watermark_key", ctypes.c_uint64), ("watermark_context", INT))
+    in_engines = True
+
+    def encode(self, params: Params, record: Record) -> bool:
+        if params.watermark_key is None or not record.draws:
+            return False
+        record.header.watermark_key = params.watermark_key % 2**64
+        record.header.watermark_context = params.watermark_context
+        return True
