@@ -63,6 +63,8 @@ class EngineInputs:
     num_slots:   a slot from here on is padding.
     length_bias: what turns the column of lengths into a count of tokens.
     failures:    int32 in memory that both sides can reach, a count for each `RowError`.
+    records:     int32 [slots, width] with rows aligned to 16 bytes, if any slot has extra settings. A row starts from
+                 its slot's header, and its columns go over that. The kernel writes only the thinking budget's memo.
     """
 
     logits: Tensor
@@ -75,3 +77,4 @@ class EngineInputs:
     processed_logits: Tensor | None
     processed_rows: Tensor | None
     failures: Tensor
+    records: Tensor | None = None
