@@ -13,6 +13,7 @@ SAME_NAMES = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprob_token_ids", "prompt_logprobs"),
     *("stop_token_ids", "ignore_eos", "min_tokens", "max_tokens", "logprobs"),
 )
+REASONING = ("thinking_token_budget", "repetition_detection")
 _GRAMMARS = (
     *("structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"),
     *("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
