@@ -17,7 +17,7 @@ LAYERS = [
     {"cli", "moved"},
     {"integrations"},
     {"executor"},
-    {"explain", "rl", "speculative", "text"},
+    {"explain", "rl", "speculative", "text", "watermark"},
     {"sampler"},
     {"engine", "request", "stateless"},
     {"sampling_utils"},

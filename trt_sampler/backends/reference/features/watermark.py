@@ -1,6 +1,7 @@
 """The noise of a marked draw. Its layout is a stored format: docs/watermark.md spells it out."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from trt_sampler.backends.reference.context import Context
 from trt_sampler.backends.reference.noise import Noise
@@ -11,13 +12,18 @@ from trt_sampler.layout import Purpose
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
 
-def keyed_noise(key: int, tokens: Iterable[int]) -> Noise:
-    """For the token that follows these."""
-    digest = 0
+def digest(tokens: Iterable[Any]) -> Any:
+    """The 64-bit hash of a context. Its tokens are Python ints, or uint64 arrays for many contexts at once."""
+    value = 0
     for token in tokens:
-        digest = (digest + token + 1) * _MULTIPLIER % 2**64
-        digest ^= digest >> 32
-    return Noise(key, digest % 2**32, digest >> 32, Purpose.WATERMARK)
+        value = (value + token + 1) * _MULTIPLIER & 2**64 - 1
+        value ^= value >> 32
+    return value
+
+
+def keyed_noise(key: int, context_digest: Any) -> Noise:
+    """For the token that follows a context."""
+    return Noise(key, context_digest % 2**32, context_digest >> 32, Purpose.WATERMARK)
 
 
 def noise(context: Context) -> Noise | None:
@@ -26,4 +32,4 @@ def noise(context: Context) -> Noise | None:
     output = context.history[header.prompt_length :][-WATERMARK_MEMORY:]
     if len(output) < size or max(repeat_lengths(output)) >= size:
         return None
-    return keyed_noise(header.watermark_key, output[-size:])
+    return keyed_noise(header.watermark_key, digest(output[-size:]))
