@@ -10,7 +10,7 @@ import torch
 from tests.cases import make_logits
 from tests.statistics import assert_follows
 from tests.support import make_sampler, no_sync
-from tests.toy_engine import Entry, random_entry, run, shown, state_of
+from tests.toy_engine import MAX_SEQ_LEN, Entry, random_entry, run, shown, state_of, with_random_extras
 from trt_sampler import Request, SamplingParams, StepInputs
 from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
 from trt_sampler.layout import RowError
@@ -27,11 +27,15 @@ def entry(output=(), drafts=(), **params):
     return Entry(SamplingParams(**params), [0], list(output), list(drafts))
 
 
-@pytest.mark.parametrize("top_p_base", ["filtered", "top_k", "row"])
+@pytest.mark.parametrize(
+    ("top_p_base", "has_extras"), [("filtered", False), ("top_k", False), ("row", False), ("filtered", True)]
+)
 @pytest.mark.parametrize(("acceptance", "max_drafts"), [("strict", 0), ("strict", 3), ("rejection", 3), ("block", 3)])
-def test_it_emits_what_a_request_with_the_same_settings_does(device, acceptance, max_drafts, top_p_base):
+def test_it_emits_what_a_request_with_the_same_settings_does(device, acceptance, max_drafts, top_p_base, has_extras):
     vocab, rng, nodes = 40, random.Random(f"{acceptance}{max_drafts}{top_p_base}"), 1 + max_drafts
     entries = [random_entry(rng, vocab, range(8), max_drafts) for _ in range(60)]
+    if has_extras:
+        entries = [with_random_extras(rng, each, range(8)) for each in entries]
     logits = make_logits("peaked", len(entries) * nodes, vocab).view(len(entries), nodes, vocab) / 8
     logits[..., :8] += 4 - torch.arange(8) / 3
     draft_logits = logits[:, :max_drafts] + 0.3 * torch.randn(
@@ -40,9 +44,8 @@ def test_it_emits_what_a_request_with_the_same_settings_does(device, acceptance,
 
     sampler = make_sampler(vocab, max_draft_len=max_drafts, acceptance=acceptance)
     for each in entries:
-        sampler.add_request(
-            Request(each.prompt, replace(each.params, top_p_base=top_p_base, logprobs=0), output_ids=each.output)
-        )
+        params = replace(each.params, top_p_base=each.params.top_p_base if has_extras else top_p_base, logprobs=0)
+        sampler.add_request(Request(each.prompt, params, output_ids=each.output))
     draft_ids = torch.tensor(
         [[*each.drafts, *[-1] * (max_drafts - len(each.drafts))] for each in entries], dtype=torch.int32
     )
@@ -52,7 +55,8 @@ def test_it_emits_what_a_request_with_the_same_settings_does(device, acceptance,
 
     order = rng.sample(range(len(entries)), len(entries))
     rows = torch.cat([logits[slot, : 1 + len(entries[slot].drafts)] for slot in order])
-    own = engine(device, vocab, max_drafts=max_drafts, acceptance=acceptance, top_p_base=top_p_base)
+    room = {"max_seq_len": MAX_SEQ_LEN} if has_extras else {}
+    own = engine(device, vocab, max_drafts=max_drafts, acceptance=acceptance, top_p_base=top_p_base, **room)
     out = run(own, entries, rows, order=order, draft_logits=draft_logits if max_drafts else None, logprobs=0)
     for slot, found in zip(order, shown(out, [entries[slot] for slot in order]), strict=True):
         count, failed = int(expected.counts[slot]), bool(expected.errors[slot])

@@ -6,10 +6,13 @@ from itertools import accumulate
 import torch
 
 from trt_sampler import SamplingParams
-from trt_sampler.engine import ChainDrafts, EngineState
+from trt_sampler.engine import EXTRA_SETTINGS, ChainDrafts, EngineState
 from trt_sampler.features.top_p import round_down
 from trt_sampler.layout import pack_bitmask
 from trt_sampler.params import as_ids
+
+MAX_SEQ_LEN = 4096
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
 @dataclass
@@ -43,6 +46,46 @@ def random_entry(rng, vocab, ids, max_drafts=0, history=12):
         fields |= {"min_tokens": rng.randint(1, 2 * history), "min_tokens_banned_ids": rng.choices(ids, k=8)}
     prompt, output = (rng.choices(ids, k=rng.randint(least, history)) for least in (1, 0))
     return Entry(SamplingParams(**fields), prompt, output, rng.choices(ids[:3], k=rng.randint(0, max_drafts)))
+
+
+def with_random_extras(rng, entry, ids):
+    """Gives three entries in four some extra settings. Few `ids` make repeats and thinking blocks common."""
+    if rng.random() < 0.25:
+        return entry
+    start, end = [ids[0]], rng.choice([[ids[1]], [ids[1], ids[2]], [ids[1], ids[1], ids[2]]])
+    thinking = {"thinking_token_budget": rng.randint(0, 5), "thinking_start_ids": start, "thinking_end_ids": end}
+    dry = {"dry_multiplier": rng.choice([0.8, 5.0]), "dry_allowed_length": rng.choice([1, 1, 2])}
+    choices = [
+        {"penalty_last_n": rng.choice([0, 1, 4])},
+        {"prompt_ignore_length": rng.choice([0, 2])},
+        dry | rng.choice([{}, {"dry_penalty_last_n": 6}, {"dry_breaker_ids": [ids[3], rng.choices(ids, k=2)]}]),
+        {"no_repeat_ngram_size": rng.randint(1, 3), "no_repeat_ngram_window": rng.choice([None, 3, 7])},
+        {"forced_token_ids": rng.choices(ids[:3], k=len(entry.output) + rng.randint(0, 2))},
+        thinking | rng.choice([{}, {"thinking_forced_ids": [ids[3], *end]}]),
+        {"watermark_key": rng.getrandbits(64), "watermark_context": rng.randint(1, 4)},
+        {"top_n_sigma": rng.choice([0.5, 1.7, 6.0])},
+        {"typical_p": rng.choice([0.21, 0.87])},
+        {"epsilon_cutoff": rng.choice([3e-4, 0.07])},
+        {"eta_cutoff": rng.choice([2e-3, 0.3])},
+        {"xtc_probability": rng.choice([0.5, 1.0]), "xtc_threshold": rng.choice([0.003, 0.1])},
+        {"temperature_last": True},
+        {"top_p_base": rng.choice(["top_k", "row"])},
+    ]
+    fields = {name: value for choice in rng.sample(choices, rng.randint(1, 4)) for name, value in choice.items()}
+    return replace(entry, params=replace(entry.params, **fields))
+
+
+def extras_of(entries, sampler):
+    """None if no entry has extra settings. Penalties are among them only where the state's counts will not do."""
+    extras = None
+    for slot, entry in enumerate(entries):
+        fields = {name: getattr(entry.params, name) for name in EXTRA_SETTINGS}
+        if fields["penalty_last_n"] is None and fields["prompt_ignore_length"] is None:
+            fields |= dict.fromkeys(_PENALTIES)
+        if (params := SamplingParams(**fields)) != SamplingParams():
+            extras = extras or sampler.make_extras()
+            extras.set(slot, params, prompt_length=len(entry.prompt))
+    return extras
 
 
 def state_of(entries, vocab, device="cpu"):
@@ -88,12 +131,13 @@ def state_of(entries, vocab, device="cpu"):
     )
 
 
-def run(sampler, entries, logits, *, order=None, draft_logits=None, state=None, **options):
-    """One step of the entries in this order. `state` holds fields to replace."""
+def run(sampler, entries, logits, *, order=None, draft_logits=None, state=None, extras=None, **options):
+    """One step of the entries in this order. `state` holds fields to replace, and `extras` outlast the step."""
     device, order = sampler.device, range(len(entries)) if order is None else order
     batch = [entries[slot] for slot in order]
     given = {name: value if value is None else value.to(device) for name, value in (state or {}).items()}
-    binding = sampler.bind(replace(state_of(entries, sampler.vocab_size, device), **given))
+    state = replace(state_of(entries, sampler.vocab_size, device), **given)
+    binding = sampler.bind(state, extras or extras_of(entries, sampler))
     drafts = None
     if sampler.max_drafts:
         ids = [token for entry in batch for token in (0, *entry.drafts)]

@@ -22,11 +22,12 @@ from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
 from trt_sampler.step.checks import check_bitmask, check_logits, check_processed
+from trt_sampler.step.engine_extras import DEFAULT_MAX_IDS, EXTRA_SETTINGS, ExtraLimits, Extras
 from trt_sampler.step.engine_outputs import Shapes, allocate, output_shapes
 from trt_sampler.step.engine_state import EngineState, bind_columns
 from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
 
-__all__ = ["Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineState"]
+__all__ = ["EXTRA_SETTINGS", "Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineState", "Extras"]
 
 _MODES = {**MODES, "raw_logits": int(Score.LOGITS), "processed_logits": int(Score.PROCESSED | Score.LOGITS)}
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -39,11 +40,13 @@ class Binding:
     """What `EngineSampler.bind` returns. It keeps the state's tensors alive.
 
     num_slots: how many slots all of them have.
+    records:   those of the extra settings, if it has any.
     """
 
     state: EngineState
     num_slots: int
     columns: columns.Columns
+    records: Tensor | None = None
 
 
 @dataclass(slots=True)
@@ -60,7 +63,7 @@ class _Prepared:
 
 
 class EngineSampler:
-    """Draws, verifies and scores from an engine's own tensors. It commits nothing, and keeps nothing for a request.
+    """Draws, verifies and scores from an engine's own tensors. It commits nothing.
 
     max_slots:     the most slots that a state has, and the most entries in a step.
     max_drafts:    the most drafts of one entry. A step with drafts gives this many tokens and one more, with padding.
@@ -68,6 +71,8 @@ class EngineSampler:
     logprobs_mode: which distribution the logprobs are of. The last two report logits in their place.
     top_p_base:    as in `SamplingParams`.
     max_list_ids:  the sum of the widths of a state's bias, allowed, early and bad-word lists.
+    max_seq_len:   the width of a state's `tokens`, for a sampler that is to have extra settings. The kernel then gets
+                   room to edit so many more tokens of a row.
     seed:          for states without `seeds`. Tensor-parallel ranks need the same one.
 
     Raises ImportError without FlashInfer 0.6.4 or later, and RuntimeError without a GPU or the extension. Use it from
@@ -85,6 +90,7 @@ class EngineSampler:
         logprobs_mode: Literal["raw", "tempered", "processed", "raw_logits", "processed_logits"] = "raw",
         top_p_base: Literal["filtered", "top_k", "row"] = "filtered",
         max_list_ids: int = 4096,
+        max_seq_len: int | None = None,
         seed: int | None = None,
     ) -> None:
         sampling_utils.require_flashinfer()
@@ -94,12 +100,14 @@ class EngineSampler:
         self._logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
         self._top_p_base = BASES[checks.choice("top_p_base", top_p_base, BASES)]
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
+        self._max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
+        history = self._max_seq_len and self._max_seq_len + self.max_drafts + 1  # with a forced token
         self._seed = secrets.randbits(63) if seed is None else checks.seed("seed", seed)
         config = BackendConfig(
             vocab_size=self.vocab_size,
             num_slots=self.max_slots,
             max_drafts=self.max_drafts,
-            max_edits=min(self._max_list_ids, self.vocab_size),
+            max_edits=min(self._max_list_ids + history, self.vocab_size),
             acceptance=Acceptance.named(checks.choice("acceptance", acceptance, ("rejection", "block", "strict"))),
         )
         self.device = resolve_device(Args(vocab_size=1, device=device).device)
@@ -124,14 +132,32 @@ class EngineSampler:
         counts = self._failure_counts.tolist()
         return {RowError(cause): count for cause, count in enumerate(counts) if count} if any(counts) else {}
 
-    def bind(self, state: EngineState) -> Binding:
+    def make_extras(self, max_ids: int = DEFAULT_MAX_IDS) -> Extras:
+        """A table for the settings that a state has no tensors for, with none set. It needs `max_seq_len`.
+
+        max_ids: the room for one slot's forced ids, thinking tags and DRY's breakers of several tokens.
+        """
+        if not self._max_seq_len:
+            raise ValueError("extra settings need a sampler that was given max_seq_len")
+        limits = ExtraLimits(
+            vocab_size=self.vocab_size,
+            max_seq_len=self._max_seq_len,
+            max_ids=checks.integer("max_ids", max_ids, 0, largest("max_forced_tokens")),
+            top_p_base=self._top_p_base.name.lower(),
+        )
+        return Extras(limits, self.max_slots, self.device)
+
+    def bind(self, state: EngineState, extras: Extras | None = None) -> Binding:
         """Checks the tensors once. Their values may change between steps; bind again if one is replaced.
+
+        extras: from this sampler's `make_extras`. Its settings may change between steps too. They need `tokens`.
 
         Raises ValueError on a wrong shape, dtype, stride or device.
         """
         checks.instance("state", state, EngineState)
         bound, num_slots = bind_columns(state, self.vocab_size, self.device, self._top_p_base, self._max_list_ids)
-        return Binding(state, min(num_slots, self.max_slots), bound)
+        records = None if extras is None else self._check_extras(extras, state)
+        return Binding(state, min(num_slots, self.max_slots), bound, records)
 
     def step(
         self,
@@ -161,7 +187,7 @@ class EngineSampler:
         named_logprobs: the most named ids to report, in place of the best tokens, for a slot that has some.
         max_kept_ids:   report each kept set, as ids if it has at most this many.
         bitmask, processed_logits, processed_rows: as in `StepInputs`. A processed row has had all of its bias,
-                        penalties and bans, so those of the state are not applied to it.
+                        penalties and bans, so those of the state are not applied to it. Extra settings are.
         flat:           for a step without drafts, give the tokens as [B].
 
         A bad row (NaN, +inf, or nothing left to draw) emits token 0, and is counted in `failures`.
@@ -169,6 +195,7 @@ class EngineSampler:
         """
         tensors: tuple[Any, ...] = logits, lengths, positions, slots, bitmask, processed_logits, processed_rows
         stream, is_captured = self._backend.current_stream()
+        records = binding.records
         form: Any
         try:
             if drafts is not None:
@@ -176,13 +203,14 @@ class EngineSampler:
             layouts = [
                 None if each is None else (each.shape, each.stride(), each.dtype, each.device) for each in tensors
             ]
-            form = (stream, is_captured, logprobs, named_logprobs, max_kept_ids, flat, *layouts)
+            form = (stream, is_captured, logprobs, named_logprobs, max_kept_ids, flat, records is None, *layouts)
             prepared = self._prepared.get(form)
         except (AttributeError, TypeError):  # the checks say what is wrong
             form = prepared = None
         inputs = EngineInputs(
             logits, b"", slots, 0, lengths is None, drafts, bitmask, processed_logits, processed_rows, self._failures
         )
+        inputs.records = records
         if prepared is None:
             prepared = self._prepare(inputs, lengths, positions, logprobs, named_logprobs, max_kept_ids, flat)
             if len(self._prepared) == _MOST_FORMS:
@@ -260,6 +288,19 @@ class EngineSampler:
             size if inputs.slots is None else 0,
             most_slots,
         )
+
+    def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
+        """Returns their records."""
+        limits = checks.instance("extras", extras, Extras).limits
+        made_for = limits.vocab_size, limits.max_seq_len, BASES[limits.top_p_base], len(extras.records)
+        if made_for != (self.vocab_size, self._max_seq_len, self._top_p_base, self.max_slots):
+            raise ValueError("extras must come from this sampler's make_extras")
+        checks.tensor("extras", extras.records, (None, None), self.device)
+        if state.tokens is None:
+            raise ValueError("extra settings need a state that has tokens")
+        if state.tokens.shape[1] > self._max_seq_len:
+            raise ValueError(f"tokens has {state.tokens.shape[1]} columns, more than max_seq_len={self._max_seq_len}")
+        return extras.records
 
     def _check_drafts(self, drafts: ChainDrafts, size: int, rows: int) -> int:
         """Returns how many slots they can serve."""

@@ -90,7 +90,7 @@ def left_to_vllm():
     settings = {"max_tokens": 4, "logprobs": 3, "repetition_penalty": 1.3, "top_k": 20}
     return [
         ([1, 2, 1, 2], settings | {"extra_args": {"set": (LIKELY, -torch.inf)}}),
-        ([1, THINK], settings | {"thinking_token_budget": 2}),
+        ([1, THINK], {"max_tokens": 4, "logprobs": -1, "thinking_token_budget": 2}),
         ([3, 4, 3], {"trace_decode_token_ids": [4, 3, 999], "logprobs": 3}),
         ([5, 6, 5], {"max_tokens": 4, "logprobs": -1}),
         ([7, 8, 7], settings | {"max_tokens": 6}),

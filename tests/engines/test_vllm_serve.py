@@ -21,6 +21,7 @@ from tests.support import DEFAULT_MODEL as MODEL  # noqa: E402
 
 pytestmark = pytest.mark.model
 PROMPT = "The sky is"
+BAD = {"vllm_xargs": {"typical_p": 1.5}}
 
 
 def flags(options):
@@ -78,6 +79,28 @@ def test_a_greedy_stream_has_the_tokens_and_logprobs_of_transformers(client):
     assert "".join(chunk.text for chunk in chunks) == tokenizer.decode(tokens)
     got = [logprob for chunk in chunks for logprob in chunk.logprobs.token_logprobs]
     assert got == pytest.approx(logprobs.tolist(), abs=2e-2)
+
+
+def test_extra_settings_come_through_vllm_xargs(client):
+    forced = transformers.AutoTokenizer.from_pretrained(MODEL).encode(" green green")
+    xargs = {
+        "forced_token_ids": forced,
+        "no_repeat_ngram_size": 1,
+        "temperature_last": True,
+        "watermark_key": 2**64 - 1,
+    }
+    xargs |= {"dry_multiplier": 0.8, "dry_breaker_ids": "[5, [6, 7]]"}
+    chunks = streamed(client, temperature=0, logprobs=0, extra_body={"vllm_xargs": xargs})
+    words = [token for chunk in chunks for token in chunk.logprobs.tokens]
+    assert words[:2] == [" green"] * 2
+    assert len(set(words)) == 5
+
+
+def test_a_bad_extra_setting_is_refused_and_the_server_goes_on(client):
+    for stream in (False, True):
+        with pytest.raises(openai.APIError, match=r"typical_p must be in \[0, 1\]"):
+            list(client.completions.create(model=MODEL, prompt=PROMPT, stream=stream, extra_body=BAD))
+    assert streamed(client, temperature=0)
 
 
 def test_a_seed_repeats_its_text(client):

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from trt_sampler.integrations.vllm import install
@@ -18,9 +19,12 @@ LIKELY = 24  # the first tokens are so likely that sequences repeat them, and pe
 
 
 class Worker(gpu_worker.Worker):
-    """seen: counts of what the compared steps held. They are compared once `comparing` is set."""
+    """seen:  counts of what the compared steps held. They are compared once `comparing` is set.
+    table: if set, its row t takes the place of the logits after token t.
+    """
 
     comparing = False
+    table = None
 
     def load_model(self, **options):
         super().load_model(**options)
@@ -38,6 +42,19 @@ class Worker(gpu_worker.Worker):
         self.generator = torch.Generator().manual_seed(0)
         runner.sampler = Calling(self._sample, runner.sampler)
         runner.rejection_sampler = runner.rejection_sampler and Calling(self._verify, runner.rejection_sampler)
+        # The two share all other state, but ours takes the thinking budgets out of its own.
+        self.stock[0].thinking_budget_state = ThinkingBudgetState(runner.req_states, self.vllm_config.reasoning_config)
+        runner.sampler.add_request = self._add_request
+
+    def _add_request(self, slot, params):
+        self.ours[0].add_request(slot, params)
+        budgets, states = self.stock[0].thinking_budget_state, self.stock[0].req_states
+        budgets.add_request(slot, params)
+        budgets.apply_staged_writes()
+        self.seen.update(readmitted=int(states.prefill_len.np[slot] > states.prompt_len.np[slot]))
+
+    def _from_table(self, logits, batch):
+        return logits if self.table is None else self.table.to(logits)[batch.input_ids[batch.logits_indices].long()]
 
     def _random_logits(self, like):
         logits = torch.randn(like.shape, generator=self.generator)
@@ -46,7 +63,7 @@ class Worker(gpu_worker.Worker):
 
     def _sample(self, logits, batch):
         if not self.comparing:
-            return self.ours[0](logits, batch)
+            return self.ours[0](self._from_table(logits, batch), batch)
         logits, stock = self._random_logits(logits), self.stock[0]
         ours, draw = self.ours[0](logits, batch), stock.sample
 
@@ -63,7 +80,9 @@ class Worker(gpu_worker.Worker):
 
     def _verify(self, logits, batch, draft_logits):
         if not self.comparing:
-            return self.ours[1](logits, batch, draft_logits)
+            ours = self.ours[1](self._from_table(logits, batch), batch, draft_logits)
+            self.seen.update(accepted=int((ours.num_sampled - 1).clamp(min=0).sum()))
+            return ours
         logits, verify = self._random_logits(logits), rejection_sampler.rejection_sample
         drafts = batch.input_ids[batch.logits_indices].roll(-1).long()[:, None].clamp(min=0)
         logits.scatter_add_(1, drafts, 8 * (torch.rand(drafts.shape, generator=self.generator) < 0.7).to(logits))
@@ -88,6 +107,9 @@ class Worker(gpu_worker.Worker):
                 continue
             assert tokens[:-1].tolist() == inputs[first + 1 : first + len(tokens)]
             assert processed[first : first + len(tokens)].gather(1, tokens[:, None]).isfinite().all()
+            forced = processed[first : first + len(tokens)].max(1).values > 1e6  # how vLLM ends a thinking block
+            assert torch.equal(tokens[forced], processed[first : first + len(tokens)].argmax(1)[forced])
+            self.seen.update(forced=int(forced.sum()), forced_after_draft=int(forced[1:].sum()))
             if sampler.sampling_states.temperature.np[slot] == 0:
                 assert tokens.tolist() == stock_tokens[entry, : stock_counts[entry]].tolist()
                 self.seen.update(["greedy"])

@@ -10,6 +10,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from trt_sampler.integrations import vllm_front_end
+
 WORKER = "trt_sampler.integrations.vllm.Worker"
 _IN_TORCH = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
 WITHOUT_KERNELS = {
@@ -60,6 +62,7 @@ def running(model, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.worker import gpu_worker
 
+    vllm_front_end.register()  # a source tree that is not installed has no entry point
     # A drafter imports the compiler's passes, which name compiled kernels. Nothing is compiled here.
     sys.modules.setdefault("vllm.compilation.passes.pass_manager", mock.Mock())
     threads = torch.get_num_threads()

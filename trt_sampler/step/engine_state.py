@@ -34,7 +34,7 @@ class EngineState:
     early_ids, num_early_ids, min_lengths: the ids are banned until the length, prompt included, reaches the minimum.
     early_ids_yield:  nonzero where that ban is lifted if it alone leaves nothing to draw.
     bad_tokens, bad_offsets, num_bad_words: word i is the tokens from offset i up to offset i + 1. They need `tokens`.
-    tokens:           [slots, any], the prompt and the output. Only the latest few are read.
+    tokens:           [slots, any], the prompt and the output. Bad words read the latest few, and extra settings any.
     bad_words_from:   the first position where a bad word may begin, such as the prompt's length. By default 0.
     named_ids, num_named: ids whose logprobs a step reports.
     """
@@ -107,7 +107,7 @@ def bind_columns(
     for name in given.keys() & WARPERS.keys():
         flags |= WARPERS[name].flag
     for feature, (needed, optional) in _GROUPS.items():
-        if not given.keys().isdisjoint((*needed, *optional)):
+        if not (given.keys() - {"tokens"}).isdisjoint((*needed, *optional)):  # extra settings read those too
             if missing := [name for name in needed if name not in given]:
                 others = ", ".join(name for name in (*needed, *optional) if name in given)
                 raise ValueError(f"the state has {others}, and so needs {', '.join(missing)}")

@@ -1,15 +1,18 @@
-"""The header of a row that has no record: see `step.columns`."""
+"""The header of a row that columns describe: see `step.columns`. It may start from a record of extra settings."""
 
 import ctypes
 
+from torch import Tensor
+
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.features import FEATURES, Flag, Header, Use
+from trt_sampler.features import FEATURES, NAMED, Flag, Header, Use
 from trt_sampler.layout import ColumnKind
 from trt_sampler.step.columns import Columns, unpack
 
 
-def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int) -> Slot:
-    header = Header()
+def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records: Tensor | None = None) -> Slot:
+    header = Header() if records is None else Header.from_buffer_copy(records[slot].numpy().data)
+    extra, header.flags = header.flags, 0
     for source, stride, to, kind in unpack(columns):
         place, size = (
             source + stride * (entry if kind & ColumnKind.BY_ENTRY else slot),
@@ -20,7 +23,9 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int) -> Slot:
 
     # The flags come in as the features that have columns, and go out as those that are switched on.
     uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & header.flags}
-    header.flags = sum(flag for flag, use in uses.items() if use == Use.ON)
+    header.flags = sum(flag for flag, use in uses.items() if use == Use.ON) | extra
+    if extra & NAMED["penalties"].flag:
+        header.flags &= ~NAMED["count_penalties"].flag
     if Use.GREEDY in uses.values():
         header.flags &= ~Flag.WARPING
     return Slot(header)

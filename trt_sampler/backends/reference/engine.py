@@ -15,9 +15,12 @@ from trt_sampler.backends.reference.context import BadRow, best_first
 from trt_sampler.backends.reference.draw import Kept, keep_all
 from trt_sampler.backends.reference.node import Node, Rows
 from trt_sampler.backends.reference.scores import unprocessed_logprobs
-from trt_sampler.features import WARPERS, Flag, Use
+from trt_sampler.features import WARPERS, Flag, Use, flags_of
 from trt_sampler.layout import Score
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+
+# An engine has applied these to a processed row. It knows nothing of the extra settings.
+_ENGINE_EDITS = Flag.ADJUSTING & flags_of(lambda feature: not feature.in_engines)
 
 
 @torch.inference_mode()
@@ -64,7 +67,7 @@ def _tree(
     config: BackendConfig, inputs: EngineInputs, entry: int, index: int, rows: range, width: int
 ) -> verify.Tree | None:
     """None for a chunk of an unfinished prefill. Drafts that come with a prefill's last chunk are placeholders."""
-    slot = read_slot(inputs.columns, entry, index, config.vocab_size)
+    slot = read_slot(inputs.columns, entry, index, config.vocab_size, inputs.records)
     header = slot.header
     if header.length + inputs.length_bias < header.prefill_length:
         return None
@@ -78,7 +81,7 @@ def _tree(
 
     def make(node: int, path: list[int]) -> Node:
         row = rows[node] if rows else -1
-        mask = -1 if tensors.processed(row) is None else ~Flag.ADJUSTING  # the engine has applied them
+        mask = -1 if tensors.processed(row) is None else ~_ENGINE_EDITS
         return Node(tensors, slot, path, row, entry * width + node, mask)
 
     room = width if header.length > header.prefill_length else 1

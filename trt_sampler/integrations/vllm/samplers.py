@@ -22,9 +22,9 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler as stock_rejection
 
 from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
-from trt_sampler.engine import Binding, ChainDrafts, EngineSampler
+from trt_sampler.engine import Binding, ChainDrafts, EngineOutputs, EngineSampler
 from trt_sampler.integrations.plug_in import VLLM, FailureLog
-from trt_sampler.integrations.vllm import state
+from trt_sampler.integrations.vllm import extras, state
 
 _MODES = {
     "raw_logprobs": "raw",
@@ -49,10 +49,11 @@ _Plan = tuple[int, Binding, tuple[int, int] | None, dict[str, Any]]
 SAMPLER_MEMBERS = (
     *("logprobs_mode", "compute_nans", "return_sampling_mask", "logits_processors", "trace_replay_state"),
     *("thinking_budget_state.enabled", "sampling_states.num_logprobs", "sampling_states.top_k.np"),
-    *("req_states.max_num_reqs", "req_states.vocab_size", "req_states.device"),
+    *("req_states.max_num_reqs", "req_states.vocab_size", "req_states.device", "req_states.all_token_ids.gpu"),
 )
 SAMPLER_METHODS = {
     "__call__": ("logits", "input_batch"),
+    "add_request": ("req_idx", "sampling_params"),
     "apply_staged_writes": (),
     "get_logprobs_dims": ("idx_mapping_np",),
     "apply_sampling_params": ("logits", *_LAYOUT, "skip_top_k_top_p"),
@@ -70,13 +71,13 @@ class Sampler(stock.Sampler):
 
     logits_processors: list[Any]
 
-    def __init__(self, built: Any, *, max_drafts: int, acceptance: Any, logger: logging.Logger) -> None:
+    def __init__(self, built: Any, config: Any, *, max_drafts: int, acceptance: Any, logger: logging.Logger) -> None:
         self.__dict__.update(vars(built))
         kinds = tuple(type(processor).__name__ for processor in self.logits_processors[: len(_BUILT_IN)])
         if kinds != _BUILT_IN:
             raise VLLM.refusal(f"its logits processors start with {kinds}, and not with {_BUILT_IN}")
         self.logit_bias_state, _, self.bad_words_state, *self.custom_processors = self.logits_processors
-        VLLM.require_members(self, state.MEMBERS)
+        VLLM.require_members(self, (*state.MEMBERS, *extras.MEMBERS))
         lists = self.logit_bias_state
         widths = (
             lists.logit_bias,
@@ -92,13 +93,26 @@ class Sampler(stock.Sampler):
             acceptance=acceptance,
             logprobs_mode=_MODES[self.logprobs_mode],  # type: ignore[arg-type]
             max_list_ids=sum(table.gpu.shape[1] for table in widths),
+            max_seq_len=self.req_states.all_token_ids.gpu.shape[1],
         )
         self._state = state.BoundState(self, self.engine)
         self._state.binding(state.ALL_GROUPS)  # a tensor of the wrong kind fails now, and not on a request
+        self._admission = extras.Admission(self, self._state.extras, config, logger)
+        self._slots_with_extras = self._state.extras.slots
         self._failures, self._planned_for = FailureLog(self.engine, logger), b""
         if self.custom_processors:
             noting = _Custom(self.custom_processors, self._state)
             self.logits_processors = [*self.logits_processors[: len(_BUILT_IN)], noting]
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> None:
+        """vLLM calls it for a resumed request too, and tells nobody when one leaves its slot."""
+        stock.Sampler.add_request(self, req_idx, sampling_params)
+        if (
+            sampling_params.extra_args
+            or sampling_params.thinking_token_budget is not None
+            or req_idx in self._slots_with_extras
+        ):
+            self._admission.admit(req_idx, sampling_params)
 
     def apply_staged_writes(self) -> None:
         self._state.publish()
@@ -127,8 +141,10 @@ class Sampler(stock.Sampler):
             boundaries = None
             if logits.shape[0] != batch.num_reqs:
                 boundaries = batch.cu_num_logits.clone() if counts_on_device else batch.cu_num_logits_np.tolist()
-            if out.logprobs is None:
+            if dims[0] > MAX_SORTED or uses & state.TRACE:
                 result.logprobs_tensors = self._score(logits, batch, out.tokens, dims, boundaries)
+                if out.logprobs is not None:
+                    self._restore_scores(result.logprobs_tensors, out, batch)
             else:
                 name = "cu_num_generated_tokens_tensor" if counts_on_device else "cu_num_generated_tokens"
                 result.logprobs_tensors = LogprobsTensors(
@@ -144,8 +160,9 @@ class Sampler(stock.Sampler):
         uses = int(np.bitwise_or.reduce(self._state.by_slot[slots]))
         dims = self.get_logprobs_dims(slots) if uses & (state.LOGPROBS | state.NAMED_IDS) else None
         options = {}
-        if dims is not None and dims[0] <= MAX_SORTED and not uses & state.TRACE:
-            options["logprobs"], options["named_logprobs"] = min(dims[0], self.engine.vocab_size), dims[1]
+        only_we_can = uses & state.EXTRAS and self.logprobs_mode in PROCESSED_LOGPROBS_MODES
+        if dims is not None and (only_we_can or (dims[0] <= MAX_SORTED and not uses & state.TRACE)):
+            options["logprobs"], options["named_logprobs"] = min(dims[0], MAX_SORTED, self.engine.vocab_size), dims[1]
         if self.return_sampling_mask:
             options["max_kept_ids"] = min(int(self.sampling_states.top_k.np[slots].max()), MAX_SORTED)
         return uses, self._state.binding(uses), dims, options
@@ -166,9 +183,12 @@ class Sampler(stock.Sampler):
         for processor in self.logits_processors:
             edited = processor.apply(edited, context)
         self.thinking_budget_state.apply(edited, context)
-        takes = upload(self._state.by_slot & state.ENGINE_EDITS, logits.device, torch.bool)[batch.expanded_idx_mapping]
+        takes = self._rows_using(state.ENGINE_EDITS, batch)
         rows = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
         return {"processed_logits": edited.float().contiguous(), "processed_rows": rows.where(takes, -1)}
+
+    def _rows_using(self, use: int, batch: Any) -> Tensor:
+        return upload(self._state.by_slot & use, self.engine.device, torch.bool)[batch.expanded_idx_mapping]
 
     def _replay(self, result: SamplerOutput, batch: Any, has_drafts: bool) -> None:
         traces, tokens = self.trace_replay_state, result.sampled_token_ids
@@ -199,6 +219,19 @@ class Sampler(stock.Sampler):
             max_per_req_token_ids=dims[1],
             logits_mode=self.logprobs_mode.endswith("logits"),
         )
+
+    def _restore_scores(self, scores: LogprobsTensors, out: EngineOutputs, batch: Any) -> None:
+        """vLLM's processed logprobs know nothing of the extra settings, so rows that have some take the launch's."""
+        assert out.logprob_ids is not None
+        assert out.logprobs is not None
+        assert out.ranks is not None
+        takes, width = self._rows_using(state.EXTRAS, batch), out.logprobs.shape[1]
+        for stock_part, ours in (
+            (scores.logprob_token_ids[:, :width], out.logprob_ids),
+            (scores.logprobs[:, :width], out.logprobs),
+            (scores.selected_token_ranks[:, None], out.ranks[:, None]),
+        ):
+            stock_part.copy_(ours.where(takes[:, None], stock_part))
 
 
 class RejectionSampler(stock_rejection.RejectionSampler):

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.engine import Binding, EngineSampler, EngineState
+from trt_sampler.engine import Binding, EngineSampler, EngineState, Extras
 
 # What a request may use.
-MIN_P, PENALTIES, LISTS, BAD_WORDS, NAMED_IDS, LOGPROBS, ENGINE_EDITS, TRACE = (1 << bit for bit in range(8))
+MIN_P, PENALTIES, LISTS, BAD_WORDS, NAMED_IDS, LOGPROBS, ENGINE_EDITS, TRACE, EXTRAS = (1 << bit for bit in range(9))
 
 # Where each field of `EngineState` lies, from vLLM's sampler.
 _ALWAYS = {
@@ -55,6 +55,7 @@ _GROUPS = {
         "named_ids": "logprob_token_ids_state.token_ids.gpu",
         "num_named": "logprob_token_ids_state.num_token_ids.gpu",
     },
+    EXTRAS: {"tokens": "req_states.all_token_ids.gpu"},
 }
 # Host arrays by slot, which are nonzero where a request uses a group.
 _USED_WHERE = {
@@ -70,12 +71,13 @@ MEMBERS = (*_ALWAYS.values(), *(path for group in _GROUPS.values() for path in g
 
 class BoundState:
     """sampler: vLLM's, with `logit_bias_state`, `bad_words_state` and `custom_processors` as attributes.
+    extras:  the settings that vLLM has no tensors for.
     custom:  by slot, whether a custom logits processor edits the request's rows.
     by_slot: what each slot's request uses, as of the last `refresh`.
     """
 
     def __init__(self, sampler: Any, engine: EngineSampler) -> None:
-        self._sampler, self._engine = sampler, engine
+        self._sampler, self._engine, self.extras = sampler, engine, engine.make_extras()
         self.custom = np.zeros(engine.max_slots, bool)
         self.by_slot = np.zeros(engine.max_slots, np.uint8)
         self._read_used = attrgetter(*_USED_WHERE.values())
@@ -109,13 +111,16 @@ class BoundState:
         if traces is not None:
             columns.append(traces.trace_len.np)
         self.by_slot = np.packbits(np.array(columns, bool), axis=0, bitorder="little")[0]
+        if self.extras.slots:
+            self.by_slot = self.by_slot.astype(np.uint16)
+            self.by_slot[list(self.extras.slots)] |= EXTRAS
         return True
 
     def binding(self, uses: int) -> Binding:
         """It holds only the groups that are used, and is good until `refresh` finds a change."""
         groups = uses & ALL_GROUPS
         if groups not in self._mirrors:
-            self._mirrors[groups] = _Mirror(self._sampler, self._engine, groups)
+            self._mirrors[groups] = _Mirror(self._sampler, self._engine, self.extras, groups)
         if groups not in self._current:
             self._mirrors[groups].copy()
             self._current.add(groups)
@@ -125,7 +130,7 @@ class BoundState:
 class _Mirror:
     """Binds the tables of some groups, which never move, and a copy of their values by slot."""
 
-    def __init__(self, sampler: Any, engine: EngineSampler, groups: int) -> None:
+    def __init__(self, sampler: Any, engine: EngineSampler, extras: Extras, groups: int) -> None:
         paths = _ALWAYS | {name: at for bit, group in _GROUPS.items() if groups & bit for name, at in group.items()}
         tensors = {name: attrgetter(path)(sampler) for name, path in paths.items()}
         # The widest come first, so that each is aligned.
@@ -137,7 +142,7 @@ class _Mirror:
             self._copy = torch.empty(sum(sizes), dtype=torch.int32, device=engine.device)
             for name, part in zip(names, self._copy.split(sizes), strict=True):
                 tensors[name] = part.view(tensors[name].dtype)
-        self.binding = engine.bind(EngineState(**tensors))
+        self.binding = engine.bind(EngineState(**tensors), extras if groups & EXTRAS else None)
 
     def copy(self) -> None:
         tensors = self._read(self._sampler)

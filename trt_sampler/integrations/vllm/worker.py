@@ -16,6 +16,7 @@ from trt_sampler.integrations.vllm import samplers
 logger = init_logger("vllm.trt_sampler")  # vLLM prints only its own loggers
 
 _RULES = {"standard": "rejection", "block": "block"}
+_MEMBERS = ("model_runner.sampler", "model_runner.rejection_sampler", "model_runner.speculator", "vllm_config")
 
 
 class Worker(gpu_worker.Worker):
@@ -34,7 +35,7 @@ def install(worker: Any) -> None:
     sampler cannot serve.
     """
     sampling_utils.require_flashinfer()
-    VLLM.require_members(worker, ("model_runner.sampler", "model_runner.rejection_sampler", "model_runner.speculator"))
+    VLLM.require_members(worker, _MEMBERS)
     runner = worker.model_runner
     if isinstance(runner.sampler, samplers.Sampler):
         return
@@ -46,6 +47,7 @@ def install(worker: Any) -> None:
     verifier, speculation = runner.rejection_sampler, runner.speculative_config
     sampler = samplers.Sampler(
         runner.sampler,
+        worker.vllm_config,
         max_drafts=0 if verifier is None else verifier.num_speculative_steps,
         acceptance="strict" if verifier is None else _RULES[speculation.rejection_sample_method],
         logger=logger,

@@ -1,0 +1,202 @@
+"""Thinking budgets and `extra_args` in a running vLLM: on the GPU where there is one, and else on the CPU."""
+
+import logging
+import random
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.support import make_sampler, require_engine
+from trt_sampler.integrations.plug_in import VLLM
+
+require_engine(VLLM)
+
+from vllm.exceptions import VLLMValidationError  # noqa: E402
+from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
+from vllm.v1.engine.input_processor import InputProcessor  # noqa: E402
+
+from tests.engines import vllm_engines  # noqa: E402
+from tests.engines.test_vllm import COMPARING, NGRAM, compare, generate  # noqa: E402
+from tests.engines.vllm_engines import END, VOCAB_SIZE, running, worker_of  # noqa: E402
+from tests.toy_engine import Entry, with_random_extras  # noqa: E402
+from trt_sampler import Request, SamplingParams, StepInputs  # noqa: E402
+from trt_sampler.engine import EXTRA_SETTINGS  # noqa: E402
+
+IDS = range(6)  # the likely tokens, among which the thinking tags are too
+START, NATURAL_END, FORCED_END = [0], [1, 2], [3, 1, 2]
+TABLE = torch.randn(VOCAB_SIZE, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+TABLE[:, : len(IDS)] += 9
+
+
+def set_tags(llm, start, natural_end, forced_end):
+    """The toy tokenizer has no reasoning parser, which alone can make the two ends differ."""
+    for config in (llm.llm_engine.vllm_config.reasoning_config, worker_of(llm).vllm_config.reasoning_config):
+        config._reasoning_start_token_ids = start
+        config._natural_reasoning_end_token_ids = natural_end
+        config._reasoning_end_token_ids = forced_end
+    for _ in range(2):  # the first gives the stock sampler a state with these tags, and the second hands that to ours
+        worker_of(llm).reinstall("raw_logprobs")
+
+
+@pytest.fixture(scope="module", params=["no drafts", "drafts"])
+def engine(request, tmp_path_factory):
+    model = vllm_engines.save_toy_model(tmp_path_factory.mktemp("toy"))
+    options = {"speculative_config": NGRAM} if request.param == "drafts" else {"async_scheduling": True}
+    with running(model, **COMPARING, **options, num_gpu_blocks_override=10) as llm:
+        yield llm
+
+
+@pytest.fixture
+def llm(engine):
+    set_tags(engine, START, NATURAL_END, FORCED_END)
+    return engine
+
+
+def has_drafts(llm):
+    return llm.llm_engine.vllm_config.speculative_config is not None
+
+
+@contextmanager
+def on_table(llm, mode="raw_logprobs"):
+    worker = worker_of(llm)
+    worker.reinstall(mode)
+    worker.seen.clear()
+    model_config = worker.vllm_config.model_config
+    worker.table, model_config.logprobs_mode = TABLE, mode
+    try:
+        yield worker
+    finally:
+        worker.table, model_config.logprobs_mode = None, "raw_logprobs"
+
+
+def own_tokens(prompt, params):
+    """What `TorchSampler` makes of the table."""
+    sampler = make_sampler(VOCAB_SIZE)
+    sampler.add_request(Request(prompt, params))
+    out, tokens = sampler.make_outputs(1), list(prompt)
+    for _ in range(params.max_tokens):
+        sampler.step(StepInputs(logits=TABLE[tokens[-1:]], slots=torch.zeros(1, dtype=torch.int32)), out)
+        tokens.append(int(out.new_tokens[0]))
+    return tokens[len(prompt) :]
+
+
+def as_vllm(params, **more):
+    """vLLM's settings, with those that it lacks in `extra_args`."""
+    names = ("temperature", "top_k", "top_p", "seed", "max_tokens", "thinking_token_budget")
+    names += "repetition_penalty", "frequency_penalty", "presence_penalty"
+    given = {name: value for name, value in vars(params).items() if value != getattr(SamplingParams, name)}
+    extra_args = {name: given[name] for name in EXTRA_SETTINGS if name in given and name not in names}
+    return {name: given[name] for name in names if name in given} | {
+        "extra_args": extra_args | more,
+        "ignore_eos": True,
+    }
+
+
+def thinking_requests(seed, count):
+    rng = random.Random(seed)
+    return [
+        (
+            rng.choices(IDS, k=rng.choice([2, 14])) + rng.choice([START, START, [*START, 4, 3], [*START, 3, 1], []]),
+            {"max_tokens": 6, "temperature": rng.choice([0.0, 1.0]), "logprobs": 2, "ignore_eos": True}
+            | {"thinking_token_budget": rng.choice([0, 1, 2, 3, 2**40, None]), "allowed_token_ids": [0, 1, 2, 4]},
+        )
+        for _ in range(count)
+    ]
+
+
+def test_a_thinking_budget_forces_what_vllms_kernel_does_without_running_it(llm, mocker):
+    edit = mocker.spy(type(worker_of(llm).ours[0]), "_edit")
+    _, seen = compare(llm, thinking_requests(1, 14), "raw_logprobs")
+    assert seen["forced"] > 10
+    assert bool(seen["forced_after_draft"]) == has_drafts(llm)
+    assert not edit.called
+
+
+def test_a_forced_end_that_closes_no_block_is_left_to_vllm(llm):
+    set_tags(llm, START, [1], [3, 4])
+    (output,), _ = compare(llm, [(START, {"max_tokens": 4, "thinking_token_budget": 0})], "raw_logprobs")
+    assert output.token_ids == [3, 4, 3, 4]
+
+
+def test_random_extra_settings_give_the_tokens_of_a_request_through_preemption_and_reused_slots(llm):
+    rng, entries = random.Random(2), []
+    for seed in range(14):
+        fields = {"temperature": rng.choice([0.0, 0.75, 1.5]), "top_k": rng.choice([None, 5]), "seed": seed}
+        fields |= {"top_p": rng.choice([None, 0.875]), "repetition_penalty": 1.25, "frequency_penalty": 0.5}
+        entry = Entry(SamplingParams(**fields, max_tokens=7), rng.choices(IDS, k=14), [0] * 2)
+        entries.append(with_random_extras(rng, entry, IDS))
+    # A processor that changes nothing still sends its request through vLLM's own edits.
+    requests = [(e.prompt, as_vllm(e.params, **{"set": (0, 0.0)} if at % 2 else {})) for at, e in enumerate(entries)]
+    with on_table(llm) as worker:
+        outputs = generate(llm, requests)
+    assert [output.token_ids for output in outputs] == [own_tokens(each.prompt, each.params) for each in entries]
+    assert worker.seen["readmitted"]
+    assert bool(worker.seen["accepted"]) == has_drafts(llm)
+
+
+def test_a_custom_processor_neither_drops_nor_doubles_an_extra_setting(llm):
+    edits = [{"penalty_last_n": 2}, {"dry_multiplier": 9.0, "dry_allowed_length": 1}, {"no_repeat_ngram_size": 2}]
+    settings = [SamplingParams(temperature=0, presence_penalty=1.0, max_tokens=5, **edit) for edit in edits]
+    with on_table(llm):
+        outputs = generate(llm, [([*IDS, 2, 0, 5, 3], as_vllm(params, set=(0, 0.0))) for params in settings])
+    assert [output.token_ids for output in outputs] == [own_tokens([*IDS, 2, 0, 5, 3], params) for params in settings]
+
+
+def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm):
+    filtered = ([1], {"seed": 1, "max_tokens": 2, "logprobs": 3, "extra_args": {"epsilon_cutoff": 0.15}})
+    with on_table(llm, "processed_logprobs"):
+        (alone,), (beside, _) = (
+            generate(llm, [filtered]),
+            generate(llm, [filtered, ([2], {"max_tokens": 2, "logprobs": -1})]),
+        )
+        with pytest.raises(VLLMValidationError, match="epsilon_cutoff cannot go with more than 2048 processed"):
+            generate(llm, [(filtered[0], filtered[1] | {"logprobs": -1})])
+    assert beside.logprobs == alone.logprobs
+    probabilities = TABLE[1].softmax(0)
+    kept = probabilities[probabilities >= 0.15].sum()
+    assert alone.logprobs[0][alone.token_ids[0]].logprob == pytest.approx(
+        float((probabilities[alone.token_ids[0]] / kept).log()), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra_args", "others", "message"),
+    [
+        ({"typical_p": 2}, {}, r"typical_p must be in \[0, 1\]"),
+        ({"dry_multiplier": "much"}, {}, "dry_multiplier must be a number"),
+        ({"forced_token_ids": [VOCAB_SIZE]}, {}, "forced_token_ids holds id 2100, outside the vocabulary"),
+        ({"dry_multiplier": 1, "dry_breaker_ids": [[1] * 5000]}, {}, "dry_breaker_ids would take 5002 ids"),
+        ({"top_p_decay": 0.5}, {}, "top_p_decay is not among the extra settings"),
+        ({"thinking_start_ids": [1]}, {}, "thinking_start_ids cannot act without thinking_token_budget"),
+        ({"thinking_start_ids": [1]}, {"thinking_token_budget": 1}, "needs thinking_end_ids"),
+        ({"typical_p": 0.5}, {"trace_decode_token_ids": [1]}, "typical_p cannot go with trace_decode_token_ids"),
+        (
+            {"forced_token_ids": [1]},
+            {"structured_outputs": StructuredOutputsParams(regex="a")},
+            "forced_token_ids cannot go with structured_outputs",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_front_end_refuses_bad_extra_args_by_name(engine, extra_args, others, message):
+    with pytest.raises(VLLMValidationError, match=message):
+        generate(engine, [([1], {"extra_args": extra_args, **others})])
+    assert not engine.llm_engine.has_unfinished_requests()
+
+
+def test_the_front_end_leaves_vllms_own_worker_alone(engine, mocker):
+    config, bad = engine.llm_engine.vllm_config, {"max_tokens": 1, "extra_args": {"typical_p": 2}}
+    mocker.patch.object(config.parallel_config, "worker_cls", "vllm.v1.worker.gpu_worker.Worker")
+    assert len(generate(engine, [([1], bad)])) == 1
+
+
+def test_a_bad_request_that_reaches_the_worker_ends_alone_with_an_error_in_the_log(llm, mocker):
+    mocker.patch.object(InputProcessor, "process_inputs", InputProcessor.process_inputs.__wrapped__)
+    error = mocker.spy(logging.getLogger("vllm.trt_sampler"), "error")
+    good = SamplingParams(temperature=1.0, seed=1, typical_p=0.5, max_tokens=3)
+    with on_table(llm):
+        bad, beside = generate(llm, [([1], {"extra_args": {"typical_p": 2}}), ([1], as_vllm(good))])
+    assert (bad.token_ids, beside.token_ids) == ([END], own_tokens([1], good))
+    (call,) = error.call_args_list
+    assert "ends a request at its first token: typical_p must be in" in call.args[0] % call.args[1:]
