@@ -14,6 +14,7 @@ from trt_sampler.request import stored, stored_v1
 from trt_sampler.request.outputs import SequenceOutput
 from trt_sampler.request.scores import UNSEEN, TokenScores
 from trt_sampler.request.state import LogitsProcessor, RequestState
+from trt_sampler.request.token_array import token_array
 
 
 class Request:
@@ -36,11 +37,11 @@ class Request:
         output_ids: Sequence[int] | None = None,
     ) -> None:
         params = SamplingParams() if params is None else checks.instance("params", params, SamplingParams)
-        prompt = checks.integers("prompt_ids", prompt_ids)
+        prompt = token_array("prompt_ids", prompt_ids)
         processors = () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
         if not all(map(callable, processors)):
             raise checks.wrong_type("logits_processors", logits_processors, "a list of callables")
-        earlier = () if output_ids is None else checks.integers("output_ids", output_ids)
+        earlier = [] if output_ids is None else token_array("output_ids", output_ids).tolist()
         if earlier and (params.num_slots > 1 or params.use_beam_search):
             raise ValueError("output_ids is for one sample: resume others by adding the preempted request again")
         if params.num_slots > (most := largest("max_num_sequences")):
@@ -50,7 +51,7 @@ class Request:
         self.slots: tuple[int, ...] = ()
         self.finished = False
         self.error: str | None = None
-        self.internals = RequestState(prompt, params, processors, list(earlier))
+        self.internals = RequestState(prompt, params, processors, earlier)
         self._views: list[SequenceOutput] = []
 
     def __repr__(self) -> str:

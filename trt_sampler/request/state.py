@@ -1,9 +1,9 @@
 """All of a request that its callers do not see: what the sampler reads and writes."""
 
-from array import array
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -60,13 +60,12 @@ class RequestState:
 
     def __init__(
         self,
-        prompt_ids: tuple[int, ...],
+        prompt: np.ndarray,
         params: SamplingParams,
         processors: tuple[LogitsProcessor, ...],
         output_ids: list[int],
     ) -> None:
-        self.prompt_ids, self.params, self.processors = prompt_ids, params, processors
-        self.prompt = np.frombuffer(array("i", prompt_ids), np.int32)
+        self.prompt, self.params, self.processors = prompt, params, processors
         self.prompt_scores = PromptScores(params.prompt_logprobs or 0)
         self.beams = BeamLog(params) if params.use_beam_search else None
         self.samples = [] if params.use_beam_search else [Sequence(params, 0, output_ids)]
@@ -76,6 +75,10 @@ class RequestState:
         self.holder: Holder | None = None
         self.was_added = False
         self.ended_by: FinishReason | None = None
+
+    @cached_property
+    def prompt_ids(self) -> tuple[int, ...]:
+        return tuple(self.prompt.tolist())
 
     @property
     def num_unmade(self) -> int:
