@@ -4,15 +4,15 @@ import torch
 
 from tests.benchmarks.ours import Subject, require_running
 from tests.benchmarks.rows import Inputs
-from tests.benchmarks.workloads import PERIOD
+from tests.benchmarks.workloads import HISTORY, PERIOD
 from trt_sampler.layout import BeamColumn
 
 
 class Checker:
-    """For one workload, vocabulary and temperature. The slow reference steps each kind of row only once."""
+    """For one workload, vocabulary, temperature and history. The slow reference steps each kind of row only once."""
 
-    def __init__(self, workload, rows, temperature):
-        self._workload, self._rows, self._temperature = workload, rows, temperature
+    def __init__(self, workload, rows, temperature, history=HISTORY):
+        self._workload, self._rows, self._temperature, self._history = workload, rows, temperature, history
         self._entries = max(2, len(workload.kinds))
         self._reference = None
         self._expected = {}
@@ -39,15 +39,20 @@ class Checker:
         # The first entry may be a hard row among easy ones.
         _require_equal("tokens of equal rows", tokens[1 + PERIOD :], tokens[1:-PERIOD])
         for entry in range(count):
-            if top := self._workload.settings(entry).get("logprobs"):
+            settings = self._workload.settings(entry)
+            if (top := settings.get("logprobs")) is not None:
                 _require_equal("top ids", out.top_ids[entry, :top].cpu(), expected.top_ids[entry, :top])
                 _require_close("logprob", out.logprobs[entry].cpu(), expected.logprobs[entry])
+            if settings.get("return_entropy"):
+                _require_close("entropy", out.entropies[entry].cpu(), expected.entropies[entry])
+            if settings.get("return_kept_ids"):
+                _require_equal("kept ids", out.kept_ids[entry].cpu(), expected.kept_ids[entry])
 
     def _expect(self, kind, dtype):
         if (kind, dtype) not in self._expected:
             workload = self._workload
             self._reference = self._reference or Subject(
-                workload, self._rows, self._entries, temperature=self._temperature, device="cpu"
+                workload, self._rows, self._entries, history=self._history, temperature=self._temperature, device="cpu"
             )
             inputs = self._rows.inputs(workload, kind, self._entries, dtype)
             self._reference.reset()

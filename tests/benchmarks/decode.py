@@ -87,7 +87,7 @@ def tokens_per_second(model, subject, rows, batch, timer):
     fixed = torch.zeros_like(out.new_tokens)  # copied like any sampler's tokens, so that only sampling differs
     samplers = {"no sampler": lambda: fixed, "trt_sampler": ours}
     rates = {}
-    for name, sample in (samplers | peers.routes(subject.workload, inputs, rows.histories)).items():
+    for name, sample in (samplers | peers.routes(subject.workload, inputs, rows.histories())).items():
         try:
             reset()
             microseconds = timer.microseconds(lambda sample=sample: loop(sample), "graph", reset, STEPS_IN_GRAPH)

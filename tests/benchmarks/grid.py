@@ -4,19 +4,53 @@ from dataclasses import dataclass
 from itertools import product
 
 from tests.benchmarks.rows import DTYPES, HARD_ROWS, ONE_HARD_ROW, ROWS
-from tests.benchmarks.workloads import WORKLOADS
+from tests.benchmarks.workloads import HISTORY, WORKLOADS
 
 BATCHES = (1, 8, 32, 128, 256, 1024)
 VOCABS = (32_000, 128_256, 248_320)
-MODES = ("graph", "eager")
+MODES = ("graph", "eager", "head")
+HISTORIES = (HISTORY, 32_000, 128_000)
+SETTINGS_HISTORY = 8000
 MAIN_VOCAB = 128_256
-MAIN_VARIANT = ("real", "bf16", "graph")
+MAIN_VARIANT = ("real", "bf16", "graph", HISTORY)
 SPARSE_BATCHES = (1, 32, 256, 1024)
+SERVING_BATCHES = (1, 32, 256)
+MOST_WITH_DRAFTS = 256
+
+SAMPLED = ("temperature", "top-k-50", "top-k-1000", "top-p", "min-p", "penalties")
+# Each workload with penalties, and the step without them that it is held to.
+WITHOUT_PENALTIES = {"penalties-top-k": "top-k-50", "penalties": "top-k-50", "penalties-top-p": "top-p"}
+_COMPARED = (*WITHOUT_PENALTIES, "top-k-50", "logprobs", "top-p")
+_VARIED = ("greedy", *SAMPLED, "verify", "beams-4")
+
+_MAIN = {
+    "workloads": WORKLOADS,
+    "vocabs": (MAIN_VOCAB,),
+    "histories": (HISTORY,),
+    "rows": ("real",),
+    "dtypes": ("bf16",),
+    "modes": ("graph",),
+    "batches": BATCHES,
+}
+_FULL = {"vocabs": VOCABS, "histories": HISTORIES, "rows": ROWS, "dtypes": DTYPES, "modes": MODES}
+# How each group's axes differ from the main one's.
+GROUPS = {
+    "sampled": {"workloads": SAMPLED, "batches": SPARSE_BATCHES},
+    "history": {"workloads": _COMPARED, "histories": HISTORIES, "batches": SERVING_BATCHES},
+    "head": {"workloads": _COMPARED, "histories": HISTORIES[::2], "modes": ("head",), "batches": SERVING_BATCHES},
+    "rl": {"workloads": ("rl", "top-p"), "batches": SPARSE_BATCHES},
+    "main": {},
+    "hard": {"workloads": _VARIED, "rows": ("real", *HARD_ROWS, *ONE_HARD_ROW), "batches": SERVING_BATCHES},
+    "vocabs": {"workloads": _VARIED, "vocabs": VOCABS, "batches": SPARSE_BATCHES},
+    "fp32": {"workloads": _VARIED, "dtypes": ("fp32",), "batches": SPARSE_BATCHES},
+    "eager": {"workloads": _VARIED, "modes": ("eager",), "batches": SPARSE_BATCHES},
+}
+DEFAULT_GROUPS = ("sampled", "history", "head", "rl", "main", "hard")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`batch` counts slots: a beam is one, and so is a sequence with its drafts."""
+    """`batch` counts slots: a beam is one, and so is a sequence with its drafts. Only penalties have a history."""
 
     workload: str
     vocab: int
@@ -24,42 +58,45 @@ class Cell:
     rows: str = "real"
     dtype: str = "bf16"
     mode: str = "graph"
+    history: int = HISTORY
 
     @property
     def variant(self):
-        return self.rows, self.dtype, self.mode
+        return self.rows, self.dtype, self.mode, self.history
+
+    @property
+    def departures(self):
+        """How it differs from the main variant, in words."""
+        return [part if isinstance(part, str) else f"h{part}" for part in self.variant if part not in MAIN_VARIANT]
+
+    @property
+    def requests(self):
+        """Cells that agree in this share a sampler."""
+        return self.workload, self.vocab, self.history
 
     def __str__(self):
-        unusual = [part for part in self.variant if part not in MAIN_VARIANT]
-        return " ".join([self.workload, f"{self.vocab // 1000}k", f"b{self.batch}", *unusual])
+        return " ".join([self.workload, f"{self.vocab // 1000}k", f"b{self.batch}", *self.departures])
 
 
-def select(*, workloads=None, vocabs=None, batches=None, rows=None, dtypes=None, modes=None, full=False):
-    """The cells in running order. Without `full`, an axis that is not named is thinned out."""
-    cells, named = {}, {*(rows or ()), *(dtypes or ()), *(modes or ())}
-    for name, vocab, kind, dtype, mode, batch in product(
-        workloads or WORKLOADS,
-        vocabs or VOCABS,
-        rows or ROWS,
-        dtypes or DTYPES,
-        modes or MODES,
-        batches or BATCHES,
-    ):
-        workload = WORKLOADS[name]
-        cell = Cell(name, vocab, -(-batch // workload.width) * workload.width, kind, dtype, mode)
-        if (kind == "hot" and not workload.draws) or (cell.batch == 1 and (kind in ONE_HARD_ROW or name == "mixed")):
-            continue
-        departures = {part for part in cell.variant if part not in MAIN_VARIANT}
-        thin = (
-            len(departures - named) > (0 if named else 1)
-            or (not batches and workload.acceptance and batch > 256)
-            or (not batches and departures and batch not in SPARSE_BATCHES)
-            or (not vocabs and departures and vocab not in _vocabs_for(kind))
-        )
-        if full or not thin:
-            cells[cell] = None
-    return list(cells)
+def select(groups=DEFAULT_GROUPS, *, full=False, **axes):
+    """The cells in running order. `full` widens every axis, and one that is named replaces that of each group."""
+    named = {axis: values for axis, values in axes.items() if values}
+    by_sampler = {}
+    for group in groups:
+        chosen = _MAIN | GROUPS[group] | (_FULL if full else {}) | named
+        for name, vocab, history, kind, dtype, mode, batch in product(*chosen.values()):
+            workload = WORKLOADS[name]
+            size, length = -(-batch // workload.width) * workload.width, history if workload.penalised else HISTORY
+            cell = Cell(name, vocab, size, kind, dtype, mode, length)
+            too_large = workload.acceptance and batch > MOST_WITH_DRAFTS and not full and "batches" not in named
+            if _makes_sense(cell) and not too_large:
+                by_sampler.setdefault(cell.requests, {})[cell] = None
+    return [cell for cells in by_sampler.values() for cell in cells]
 
 
-def _vocabs_for(kind):
-    return VOCABS[1:] if kind in HARD_ROWS + ONE_HARD_ROW else (MAIN_VOCAB,)
+def _makes_sense(cell):
+    return not (
+        (cell.rows == "hot" and not WORKLOADS[cell.workload].draws)
+        or (cell.batch == 1 and (cell.rows in ONE_HARD_ROW or cell.workload == "mixed"))
+        or (cell.mode == "head" and cell.dtype != "bf16")
+    )

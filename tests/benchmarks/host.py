@@ -93,7 +93,7 @@ class Host:
 
     def admission(self):
         sampler, figures = self._sampler(self._options.vocab, 4, 8192), []
-        prompt = self._rows.histories[0].tolist()
+        prompt = self._rows.histories()[0].tolist()
         for name, settings in (("plain", TOP_K_50), ("penalties", PENALTIES), ("all-settings", EVERYTHING)):
             builds, adds = [], []
             for _ in range(self._options.steps):
@@ -150,7 +150,7 @@ class Host:
     def _cost(self, batch, vocab, history):
         sampler, size = self._sampler_and_size(vocab, batch, history + 128)
         rows, params = Rows(None, vocab, self._device), SamplingParams(**PENALTIES)
-        prompt = rows.histories.ravel()[:history].tolist()
+        prompt = rows.histories(history)[0]
         slots = [_added(sampler, params, prompt).slots[0] for _ in range(batch)]
         inputs = StepInputs(
             logits=rows.logits("real", batch),

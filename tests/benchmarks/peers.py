@@ -5,7 +5,7 @@ could accept; it is timed all the same.
 """
 
 import importlib
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -22,9 +22,11 @@ _LIBRARIES = {
         "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils",
         *(f"{_SAMPLE}.{name}" for name in ("greedy_argmax", "gumbel", "logprob", "min_p", "penalties")),
     ],
-    "tokenspeed": [f"tokenspeed_kernel.ops.sampling.triton.{name}" for name in ("min_p", "topp")],
+    "tokenspeed": [
+        f"tokenspeed_kernel.ops.sampling.triton.{name}" for name in ("gumbel", "min_p", "topk_topp", "topp")
+    ],
 }
-_TOKENSPEED_BLOCK, _TOKENSPEED_TRIES = 1024, 3
+_TOKENSPEED_BLOCK, _TOKENSPEED_TRIES, _TOKENSPEED_MOST_K = 1024, 3, 128
 _IMPORT_ERRORS = {}
 
 
@@ -51,6 +53,8 @@ def family(route):
 
 def routes(workload, inputs, histories=None, temperature=None):
     """Calls by name. Torch is the only peer on the CPU."""
+    if not workload.has_peers:
+        return {}
     if workload.width > 1:
         return _beam_routes(inputs.logits, workload.width)
     batch = Batch(workload, inputs.logits, histories, temperature)
@@ -87,16 +91,16 @@ class Batch:
         self.k_max = min(vocab, max(kind.get("top_k", vocab) for kind in kinds))
         self.k_or_greedy, self.t_or_one = self.k.where(self.t > 0, 1), self.t.where(self.t > 0, 1)
         self.rng = {"seed": self.wide_rows.new_ones(1), "offset": self.wide_rows.new_zeros(1)}
-        self.penalised = workload.uses("repetition_penalty")
+        self.penalised = workload.penalised
         if self.penalised:
             self.penalties = (
                 per_row("repetition_penalty", 1),
                 per_row("frequency_penalty", 0),
                 per_row("presence_penalty", 0),
             )
-            history = torch.from_numpy(histories).to(device)[self.wide_rows % PERIOD]
-            self.counts = self.rows.new_zeros(size, vocab)
-            self.counts.scatter_add_(1, history, torch.ones_like(history, dtype=torch.int32))
+            history = torch.from_numpy(histories[:size]).to(device)
+            counts = history.new_zeros(len(history), vocab).scatter_add_(1, history.long(), torch.ones_like(history))
+            self.counts = counts[self.wide_rows % PERIOD]
             self.prompt_mask = self.rows.new_zeros(size, (vocab + 31) // 32)
 
     def adjusted(self):
@@ -118,8 +122,11 @@ class Batch:
             vllm.apply_min_p(logits, self.rows, self.min_p)
         return logits
 
+    def untempered(self):
+        return self.adjusted() if self.penalised else self.x
+
     def probs(self):
-        return library("flashinfer").softmax(self.adjusted() if self.penalised else self.x, self.t)
+        return library("flashinfer").softmax(self.untempered(), self.t)
 
     def masked(self):
         uses, logits = self.workload.uses, self.scaled()
@@ -186,39 +193,63 @@ def _drawing_routes(b):
             found["cake, torch softmax"] = lambda: b.cake(b.scaled().softmax(-1))
     elif uses("top_p"):
         found["flashinfer"] = lambda: fi.top_p_sampling_from_probs(b.probs(), b.p, **b.rng)
-        found["tokenspeed"] = _tokenspeed_route(b)
     elif uses("min_p"):
         found["flashinfer"] = lambda: fi.min_p_sampling_from_probs(b.probs(), b.min_p, **b.rng)
-        found["tokenspeed"] = _tokenspeed_route(b)
     else:
         found["flashinfer"] = lambda: fi.sampling_from_probs(b.probs(), **b.rng)
+        found["flashinfer from logits"] = lambda: fi.sampling_from_logits(b.scaled(), **b.rng)
         found["vllm"] = lambda: b.gumbel(b.x, apply_temperature=True)
-    if uses("logprobs"):  # only vLLM has kernels for penalties and logprobs
+    if len(b.workload.kinds) == 1 and b.x.is_cuda and library("tokenspeed"):
+        found |= _tokenspeed_routes(b, library("tokenspeed"))
 
-        def scored(draw):
-            tokens = draw()
-            return tokens, vllm.compute_topk_scores(b.x, 5, tokens.long())
+    def scored(draw):
+        tokens = draw()
+        return tokens, vllm.compute_topk_scores(b.x, 5, tokens.long())
 
-        found = {
-            name if name == "vllm" else f"vllm with {name}": lambda draw=draw: scored(draw)
-            for name, draw in found.items()
-        }
+    if uses("logprobs"):
+        found = {name: partial(scored, draw) for name, draw in found.items()}
+    if uses("logprobs") or b.penalised:  # only vLLM has kernels for these
+        found = {name if name == "vllm" else f"vllm with {name}": draw for name, draw in found.items()}
     return {"torch": b.in_torch, **found}
 
 
-def _tokenspeed_route(b):
-    """For top-p or min-p. Its kernels start from the logits, and take their scratch and output from the caller."""
+def _tokenspeed_routes(b, ts):
+    """Its kernels start from the logits, and take their scratch and output from the caller."""
     size, vocab = b.x.shape
-    blocks, tries, real, whole = -(-vocab // _TOKENSPEED_BLOCK), _TOKENSPEED_TRIES, torch.float32, torch.int32
-    if b.workload.uses("top_p"):
-        name, cutoff = "gumbel_sample_top_p_parallel_from_pools", b.p
-        by_block = [(real, blocks)] * 2 + [(whole, blocks)] + [(real, blocks, tries)] * 2 + [(whole, blocks, tries)]
-        layout = [*by_block, (real,), (real,), (whole,), (real, tries), (whole, tries), (whole,), (whole,)]
-    else:
-        name, cutoff = "gumbel_sample_min_p_from_pools_parallel", b.min_p
-        layout = [(whole, blocks), (real, blocks), (real,), (whole,)]
-    buffers = [b.x.new_empty(size, *shape, dtype=dtype) for dtype, *shape in layout]
-    return lambda: getattr(library("tokenspeed"), name)(b.x, b.rows, b.t, cutoff, b.wide_rows, b.wide_rows, *buffers)
+    blocks, tries, uses = -(-vocab // _TOKENSPEED_BLOCK), _TOKENSPEED_TRIES, b.workload.uses
+
+    def floats(*shape):
+        return b.x.new_empty(size, *shape, dtype=torch.float32)
+
+    def ints(*shape):
+        return b.x.new_empty(size, *shape, dtype=torch.int32)
+
+    def route(function, cutoffs, *scratch, **options):
+        rest = *cutoffs, b.wide_rows, b.wide_rows, *scratch, ints()
+        return lambda: function(b.untempered(), b.rows, b.t, *rest, **options)
+
+    if uses("top_k") and b.k_max > _TOKENSPEED_MOST_K:
+        table = torch.tensor(ts._QRITA_PERCENTILE_TO_STD_TABLE, dtype=torch.float32, device=b.x.device)
+        return {"tokenspeed": route(ts.gumbel_sample_top_k_top_p_qrita_from_pools, [b.k, b.p], floats(vocab), table)}
+    if uses("top_k"):
+        pad = 1 << (b.k_max - 1).bit_length()
+        scratch = ints(blocks * pad), floats(blocks * pad)
+        return {"tokenspeed": route(ts.gumbel_sample_top_k_top_p_from_pools, [b.k, b.p], *scratch, top_k_pad=pad)}
+    if uses("top_p"):
+        by_block = floats(blocks), floats(blocks), ints(blocks)
+        by_try = floats(blocks, tries), floats(blocks, tries), ints(blocks, tries)
+        by_row = floats(), floats(), ints(), floats(tries), ints(tries), ints()
+        return {"tokenspeed": route(ts.gumbel_sample_top_p_parallel_from_pools, [b.p], *by_block, *by_try, *by_row)}
+    local = ints(blocks), floats(blocks)
+    if uses("min_p"):
+        return {
+            "tokenspeed": route(ts.gumbel_sample_min_p_from_pools_parallel, [b.min_p], *local, floats()),
+            "tokenspeed, one kernel": route(ts.gumbel_sample_min_p_from_pools, [b.min_p]),
+        }
+    return {
+        "tokenspeed": route(ts.gumbel_sample_from_pools, [], *local),
+        "tokenspeed, one kernel": route(ts.gumbel_sample_from_pools_compact, []),
+    }
 
 
 def _strictly(draw, draft_ids):

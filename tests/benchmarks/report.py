@@ -1,17 +1,19 @@
 """Turns results into a Markdown table, and into a summary short enough for a terminal."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from statistics import geometric_mean
 
 from tests.benchmarks.grid import MAIN_VARIANT, MAIN_VOCAB
 from tests.benchmarks.peers import family
+from tests.benchmarks.results import Result, ratio
 from tests.benchmarks.rows import ONE_HARD_ROW
-from tests.benchmarks.workloads import WORKLOADS
+from tests.benchmarks.workloads import HISTORY, WORKLOADS
 
 SUMMARY_CHARACTERS = 9000
 
 
-def markdown(setup, results, targets):
+def markdown(setup, results, targets, comparisons=()):
     parts = [f"{_setup_line(setup)}\n\n`{setup['command']}`"]
     main = _variant(results, MAIN_VARIANT)
     for vocab in sorted({cell.vocab for cell in main}):
@@ -22,6 +24,13 @@ def markdown(setup, results, targets):
             if some := {c: r for c, r in cells.items() if (WORKLOADS[c.workload].width > 1) == beams}:
                 floors = {c.batch: _number(r.floor) for c, r in some.items() if WORKLOADS[c.workload].nodes == 1}
                 parts.append(_by_batch(some, _against_peer, {"one read of the logits": floors}))
+    for mode, title in (("graph", "Penalties by the length of the history"), ("head", "Behind an LM head")):
+        cells = {c: r for c, r in results.items() if c.variant[:3] == ("real", "bf16", mode) and c.vocab == MAIN_VOCAB}
+        names = {cell.workload for cell in cells if cell.variant != MAIN_VARIANT}
+        if cells := {cell: result for cell, result in cells.items() if cell.workload in names}:
+            parts += [f"### {title}", _by_batch(cells, _against_peer, by_history=True)]
+    for comparison in comparisons:
+        parts += [f"### {comparison.title}", table(comparison.header, comparison.rows)]
     if others := _other_variants(results):
         parts.append("### Hard rows, fp32 and eager calls")
         parts.append(
@@ -31,20 +40,20 @@ def markdown(setup, results, targets):
         columns = list(dict.fromkeys(column for row in others.values() for column in row))
         parts.append(table(["workload", *columns], [[n, *(r.get(c, "") for c in columns)] for n, r in others.items()]))
     for mode in ("graph", "eager"):
-        cells = _variant(results, ("real", "bf16", mode))
+        cells = _variant(results, ("real", "bf16", mode, HISTORY))
         if cells := {c: r for c, r in cells.items() if r.flashinfer_backend and c.vocab == MAIN_VOCAB}:
             parts.append(f'### `backend="flashinfer"`, vocabulary {MAIN_VOCAB:,}, {mode}: microseconds')
             parts.append(_by_batch(cells, lambda result: _number(result.flashinfer_backend)))
     parts.append("### Targets")
     parts.append("\n".join(f"- {target.line(most=8)}" for target in targets))
-    if problems := _problems(setup, results):
+    if problems := _problems(setup, results, comparisons):
         parts += ["### Problems", "\n".join(f"- {problem}" for problem in problems)]
     return "\n\n".join(parts) + "\n"
 
 
-def summary(setup, results, targets):
+def summary(setup, results, targets, comparisons=()):
     """Under SUMMARY_CHARACTERS, and ends with the targets. What has no room is left to the files."""
-    head = [_setup_line(setup), *_problems(setup, results)[:6], "us (speed-up) at each batch:"]
+    head = [_setup_line(setup), *_problems(setup, results, comparisons)[:6], "us (speed-up) at each batch:"]
     measured = [target for target in targets if target.measured]
     tail = ["Targets:", *(target.line(most=5) for target in measured)]
     if len(measured) < len(targets):
@@ -71,7 +80,7 @@ def _setup_line(setup):
     return f"{setup['hardware']}; {versions}. {setup['cells']} cells in {setup['seconds']:.0f} s.{borrowed}"
 
 
-def _problems(setup, results):
+def _problems(setup, results, comparisons):
     """Ours first, and one line for each cause."""
     first, counts = {}, Counter()
     for cell, result in results.items():
@@ -82,6 +91,7 @@ def _problems(setup, results):
     failures = [
         f"{k[0]} failed in {counts[k]} cells, as in {first[k]}" for k in sorted(first, key=lambda k: k[0] != "ours")
     ]
+    failures += [f"{name} failed: {why}" for each in comparisons for name, why in each.errors.items()]
     stopped = [f"stopped early: {setup['stopped']}"] if setup["stopped"] else []
     return [*stopped, *failures, *(f"{name} is absent: {why}" for name, why in setup["absent"].items())]
 
@@ -91,14 +101,12 @@ def _variant(results, variant):
 
 
 def _other_variants(results):
-    easy = {(c.workload, c.vocab, c.batch, c.dtype, c.mode): r.ours for c, r in results.items() if c.rows == "real"}
     figures = defaultdict(list)
     for cell, result in results.items():
         figure = result.speedup
         if cell.rows in ONE_HARD_ROW:
-            base = easy.get((cell.workload, cell.vocab, cell.batch, cell.dtype, cell.mode))
-            figure = result.ours and base and result.ours / base
-        if figure and cell.variant != MAIN_VARIANT:
+            figure = ratio(result.ours, results.get(replace(cell, rows="real"), Result()).ours)
+        if figure and cell.variant != MAIN_VARIANT and cell.history == HISTORY and cell.mode != "head":
             figures[cell.workload, cell.variant].append(figure)
     rows = defaultdict(dict)
     for (workload, variant), values in figures.items():
@@ -116,10 +124,12 @@ def _against_peer(result):
     return f"**{_number(result.ours)}** / {_number(result.peer)} {peer}, {result.speedup:.1f}x"
 
 
-def _by_batch(cells, show, first_rows=None):
+def _by_batch(cells, show, first_rows=None, by_history=False):
     rows = defaultdict(dict, first_rows or {})
     for cell, result in cells.items():
-        rows[WORKLOADS[cell.workload].title][cell.batch] = show(result)
+        workload = WORKLOADS[cell.workload]
+        history = f"; {cell.history:,} tokens" if by_history and workload.penalised else ""
+        rows[workload.title + history][cell.batch] = show(result)
     batches = sorted({cell.batch for cell in cells})
     return table(["batch", *batches], [[name, *(row.get(b, "") for b in batches)] for name, row in rows.items()])
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tests.benchmarks.workloads import DRAFTS, PERIOD, make_histories
+from tests.benchmarks.histories import make_histories
+from tests.benchmarks.workloads import DRAFTS, HISTORY, PERIOD
 from tests.cases import make_logits
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -33,11 +34,16 @@ class Rows:
 
     def __init__(self, path, vocab, device):
         self.vocab, self.device = vocab, torch.device(device)
-        self._kinds = {}
+        self._kinds, self._histories = {}, {}
         if path is not None:
             real = _resized(torch.load(path, map_location=self.device).float(), vocab, self._generator())
             self._kinds["real"] = real[(torch.arange(PERIOD, device=device) * 7 + 5) % len(real)]
-        self.histories = make_histories(self._base("real"))
+
+    def histories(self, length=HISTORY):
+        """int32 [PERIOD, length] on the host: a text for each real row."""
+        if length not in self._histories:
+            self._histories[length] = make_histories(self._base("real"), length)
+        return self._histories[length]
 
     def logits(self, kind, count, dtype="bf16"):
         logits = self._repeated(self._base(kind).to(DTYPES[dtype]), count)

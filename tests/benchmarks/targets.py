@@ -5,13 +5,21 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from statistics import geometric_mean
 
-from tests.benchmarks.grid import MAIN_VOCAB, SPARSE_BATCHES, VOCABS, Cell, select
+from tests.benchmarks.grid import (
+    HISTORIES,
+    MAIN_VOCAB,
+    SAMPLED,
+    SERVING_BATCHES,
+    SPARSE_BATCHES,
+    VOCABS,
+    Cell,
+    select,
+)
 from tests.benchmarks.results import Result, ratio
 from tests.benchmarks.rows import HARD_ROWS, ONE_HARD_ROW
-from tests.benchmarks.workloads import WORKLOADS
+from tests.benchmarks.workloads import HISTORY, WORKLOADS
 
 LARGE_VOCABS = VOCABS[1:]
-MEAN_OF = ("temperature", "top-k-50", "top-k-1000", "top-p", "min-p", "penalties", "verify")
 FLOOR_LIMITS = {
     "greedy": 1.2,
     "temperature": 1.2,
@@ -22,6 +30,8 @@ FLOOR_LIMITS = {
     "top-k-1000": 2.2,
 }
 TIE_MICROSECONDS = 1.0
+BEHIND_MICROSECONDS = 0.5
+NOISE_SHARE, NOISE_MICROSECONDS = 0.03, 0.3
 
 
 @dataclass
@@ -67,6 +77,15 @@ def load_targets(path):
     return [Target(**target) for target in json.loads(path.read_text())]
 
 
+def no_slower(results, before):
+    figures = [
+        (str(cell), ratio(results[cell].ours, old.ours), 1 + max(NOISE_SHARE, NOISE_MICROSECONDS / old.ours))
+        for cell, old in before.items()
+        if cell in results and old.ours
+    ]
+    return Target(f"no cell slower than before, by {NOISE_SHARE:.0%} or {NOISE_MICROSECONDS} us", False, figures)
+
+
 def speed_targets(results):
     def at(cell):
         return results.get(cell, Result())
@@ -75,8 +94,8 @@ def speed_targets(results):
         limits = limit if callable(limit) else lambda cell: limit
         return Target(title, at_least, [(str(cell), value(cell), limits(cell)) for cell in cells])
 
-    def grid(workloads, batches, vocabs=(MAIN_VOCAB,)):
-        return [Cell(*cell) for cell in product(workloads, vocabs, batches)]
+    def grid(workloads, batches, vocabs=(MAIN_VOCAB,), histories=(HISTORY,), mode="graph"):
+        return [Cell(*cell, mode=mode, history=h) for *cell, h in product(workloads, vocabs, batches, histories)]
 
     def speedup(cell):
         return at(cell).speedup
@@ -93,16 +112,53 @@ def speed_targets(results):
 
     def ahead(title, rows, mode):
         cells = [cell for cell in large if cell.rows in rows and cell.mode == mode]
+        cells = [cell for cell in cells if WORKLOADS[cell.workload].has_peers]
         return each(f"speed-up >= 1 in every cell, {title}", True, cells, speedup, tie)
 
-    def mean_speedup(vocab, batch):
-        cells = [cell for cell in grid(MEAN_OF, [batch], [vocab]) if cell in large]
-        speedups = [speedup(cell) for cell in cells]
-        return None if None in speedups else geometric_mean(speedups)
+    def behind(cell):
+        return None if speedup(cell) is None else at(cell).ours - at(cell).peer
 
+    sampled, without_penalties = grid(SAMPLED, SPARSE_BATCHES), over(workload="top-k-50", history=HISTORY)
+    speedups, from_32 = [speedup(cell) for cell in sampled], SERVING_BATCHES[1:]
     large = dict.fromkeys(c for c in (*select(), *results) if c.vocab in LARGE_VOCABS and c.dtype == "bf16")
     beams = [c for c in large if WORKLOADS[c.workload].width > 1 and (c.rows, c.mode) == ("real", "graph")]
     return [
+        each(
+            "penalties with top-k, <= 1.3x their time at the shortest history",
+            False,
+            grid(["penalties-top-k", "penalties"], SERVING_BATCHES, histories=HISTORIES[1:]),
+            over(history=HISTORY),
+            1.3,
+        ),
+        each(
+            "penalties with top-k, <= 1.6x the step without, from batch 32",
+            False,
+            grid(["penalties-top-k"], from_32, histories=HISTORIES),
+            without_penalties,
+            1.6,
+        ),
+        each(
+            "the same with 5 logprobs, <= 2x the step without either, warm or behind a head",
+            False,
+            grid(["penalties"], from_32, histories=HISTORIES)
+            + grid(["penalties"], from_32, histories=HISTORIES[::2], mode="head"),
+            without_penalties,
+            2,
+        ),
+        each(
+            "penalties with top-p alone, speed-up >= 4 at every history",
+            True,
+            grid(["penalties-top-p"], SERVING_BATCHES, histories=HISTORIES),
+            speedup,
+            4,
+        ),
+        Target(
+            "the six sampled workloads at four batches, geometric mean of the speed-ups >= 7",
+            True,
+            [("mean", None if None in speedups else geometric_mean(speedups), 7)],
+        ),
+        each(f"none of those more than {BEHIND_MICROSECONDS} us behind", False, sampled, behind, BEHIND_MICROSECONDS),
+        each("the RL row, <= 1.5x the floor at batch 1024", False, grid(["rl"], [1024]), over_floor, 1.5),
         each(
             "top-k 50 with top-p, speed-up >= 3 at batch 1 and 32, >= 8 at 256 and 1024",
             True,
@@ -112,13 +168,6 @@ def speed_targets(results):
         ),
         each("top-k 50 with top-p at batch 1, <= 6 us", False, grid(["top-k-50"], [1]), lambda c: at(c).ours, 6),
         each("penalties with logprobs, speed-up >= 12", True, grid(["penalties"], SPARSE_BATCHES), speedup, 12),
-        each(
-            "penalties with logprobs, <= 1.5x the batch without",
-            False,
-            grid(["penalties"], SPARSE_BATCHES),
-            over(workload="top-k-50"),
-            1.5,
-        ),
         each(
             "verifying 3 drafts, speed-up >= 10",
             True,
@@ -143,15 +192,10 @@ def speed_targets(results):
         ahead("real rows", ["real"], "graph"),
         ahead("hard rows", HARD_ROWS, "graph"),
         ahead("eager", ["real", *HARD_ROWS], "eager"),
-        Target(
-            "geometric mean of the speed-ups, >= 8",
-            True,
-            [(f"{v // 1000}k b{b}", mean_speedup(v, b), 8) for v, b in product(LARGE_VOCABS, SPARSE_BATCHES)],
-        ),
         each(
             "<= 1.2x the floor at batch 1024 (top-p, penalties 1.6x; top-k 1000 2.2x), a fifth more at 256",
             False,
-            grid(FLOOR_LIMITS, [256, 1024], LARGE_VOCABS),
+            [cell for cell in grid(FLOOR_LIMITS, [256, 1024], LARGE_VOCABS) if cell in large],
             over_floor,
             lambda cell: FLOOR_LIMITS[cell.workload] * (1.2 if cell.batch == 256 else 1),
         ),

@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from tests.benchmarks import __main__ as benchmark
-from tests.benchmarks import decode, exactness, grid, host, peers, report, results, soak
+from tests.benchmarks import comparison, decode, exactness, grid, host, peers, report, results, soak, worst
 from tests.benchmarks.check import Checker
 from tests.benchmarks.grid import Cell
+from tests.benchmarks.head import Head
 from tests.benchmarks.measure import Bench
 from tests.benchmarks.ours import Subject, require_running
 from tests.benchmarks.results import Result
 from tests.benchmarks.rows import Inputs, Rows
-from tests.benchmarks.targets import Target, load_targets, speed_targets
+from tests.benchmarks.targets import Target, load_targets, no_slower, speed_targets
+from tests.benchmarks.timing import Timer
 from tests.benchmarks.workloads import PERIOD, WORKLOADS
+from tests.benchmarks.worst_cases import Case
 from tests.cases import make_logits
 from tests.statistics import SIGNIFICANCE
 from tests.support import MODEL
@@ -50,7 +53,7 @@ def dry_run(command, folder, arguments):
 
 
 def uniform_results(ours):
-    return {cell: Result(ours, floor=5.0, peers={"torch": 200.0, "vllm": 100.0}) for cell in grid.select()}
+    return {cell: Result(ours, floor=5.0, peers={"torch": 200.0, "vllm": 100.0}) for cell in grid.select(grid.GROUPS)}
 
 
 def target_named(found, words):
@@ -67,7 +70,7 @@ def test_resized_rows_keep_their_best_logit(logits_file, vocab):
 
 @pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.width < 512])
 def test_workload_passes_its_check_and_its_peers_run(logits_file, name):
-    cells = grid.select(workloads=[name], vocabs=[VOCAB], batches=[8], rows=["real", "one-tied"])
+    cells = grid.select(["main"], workloads=[name], vocabs=[VOCAB], batches=[8], rows=["real", "one-tied"])
     found = dict(Bench(logits_file, "cpu").measure(cells))
     assert [result.errors for result in found.values()] == [{}, {}]
     assert all(result.ours for result in found.values())
@@ -108,6 +111,42 @@ def test_a_finished_slot_is_not_timed_and_reset_revives_it(rows):
     assert out.counts.tolist() == [1, 1]
 
 
+def test_reset_forgets_what_penalties_have_counted(rows):
+    workload = WORKLOADS["penalties"]
+    subject = Subject(workload, rows, 2, history=50)
+    step, _ = subject.prepare(rows.inputs(workload, "real", 2, "bf16"))
+    step()
+    assert len(subject.sampler.core.table.fetch(1)[0]) == 1
+    subject.reset()
+    assert subject.sampler.core.table.fetch(1)[0] == []
+
+
+def test_the_head_writes_the_same_logits(rows):
+    logits = rows.logits("real", PERIOD + 1)
+    write = Head(VOCAB, "cpu").writing(logits)
+    logits.zero_()
+    write()
+    assert torch.equal(logits, rows.logits("real", PERIOD + 1))
+
+
+def test_worst_requests_and_settings_are_legal_and_keep_running(logits_file, tmp_path, mocker):
+    mocker.patch.object(worst, "SLOW_MICROSECONDS", float("inf"))
+    run = f"--logits {logits_file} --groups worst settings --vocabs {VOCAB} --batches 4 --histories 256"
+    assert dry_run(benchmark, tmp_path, run) == 0
+    targets = [target for each in comparison.load(tmp_path / "comparisons.json") for target in each.targets]
+    assert [len(target.measured) == len(target.figures) > 5 for target in targets] == [True] * 3
+    assert "| ngrams: size 4 /constant |" in (tmp_path / "results.md").read_text()
+
+
+def test_a_worst_request_that_finishes_costs_only_its_own_figure(rows, mocker):
+    cases = [Case("ends", {"max_tokens": 1}), Case("runs", {})]
+    mocker.patch.object(worst, "make_cases", return_value={"some": cases})
+    run = worst.Worst(rows, Timer("cpu"), batch=2, history=256, check=True)
+    list(run.measure())
+    assert run.comparison.errors == {"some: ends": "AssertionError: 1 of 2 entries finished or emitted nothing"}
+    assert [label for label, _, _ in run.comparison.targets[0].measured] == ["some: runs"]
+
+
 def test_a_failing_peer_costs_only_its_own_figure(logits_file, mocker):
     mocker.patch.object(peers, "routes", return_value={"vllm": lambda: 1 / 0, "torch": lambda: torch.ones(9)})
     ((_, result),) = Bench(logits_file, "cpu").measure([Cell("greedy", VOCAB, 1)])
@@ -116,13 +155,16 @@ def test_a_failing_peer_costs_only_its_own_figure(logits_file, mocker):
 
 
 def test_filters_choose_cells():
-    chosen = grid.select(workloads=["beams-64"], vocabs=[9], batches=[1, 8, 128], rows=["flat", "hot"])
+    chosen = grid.select(["main"], workloads=["beams-64"], vocabs=[9], batches=[1, 8, 128], rows=["flat", "hot"])
     assert chosen == [Cell("beams-64", 9, 64, "flat"), Cell("beams-64", 9, 128, "flat")]
     assert set(grid.select()) < set(grid.select(full=True))
 
 
 def test_every_target_is_measured_by_the_default_cells():
-    assert {target.verdict for target in speed_targets(uniform_results(ours=6.0))} == {"met"}
+    found = uniform_results(ours=6.0)
+    assert {target.verdict for target in speed_targets(found)} == {"met"}
+    by_default = speed_targets({cell: found[cell] for cell in grid.select()})
+    assert [target.title for target in by_default if target.verdict != "met"] == ["speed-up >= 1 in every cell, eager"]
 
 
 @pytest.mark.parametrize(
@@ -134,11 +176,20 @@ def test_every_target_is_measured_by_the_default_cells():
         ("real rows", Cell("greedy", 128_256, 8), 101.1, ["greedy 128k b8"]),
         ("real rows", Cell("greedy", 128_256, 32), 100.9, ["greedy 128k b32"]),
         ("real rows", Cell("greedy", 32_000, 32), 500.0, []),
-        ("hard rows", Cell("top-p", 248_320, 1, "flat"), 101.0, ["top-p 248k b1 flat"]),
+        ("hard rows", Cell("top-p", 128_256, 1, "flat"), 101.0, ["top-p 128k b1 flat"]),
         ("a fifth more", Cell("min-p", 248_320, 256), 7.1, []),
         ("a fifth more", Cell("min-p", 248_320, 1024), 7.1, ["min-p 248k b1024"]),
-        ("geometric mean", Cell("top-p", 128_256, 32), 1000.0, []),
-        ("geometric mean", Cell("top-p", 128_256, 32), 1050.0, ["128k b32"]),  # 6 * (100 / 6 / 8) ** 7 = 1022
+        ("geometric mean", Cell("top-p", 128_256, 32), 6.5e9, []),
+        ("geometric mean", Cell("top-p", 128_256, 32), 6.7e9, ["mean"]),  # 6 * (100 / 6 / 7) ** 24 = 6.61e9
+        ("us behind", Cell("min-p", 128_256, 1), 100.4, []),
+        ("us behind", Cell("min-p", 128_256, 1), 100.6, ["min-p 128k b1"]),
+        ("shortest history", Cell("penalties", 128_256, 1, history=128_000), 7.7, []),
+        ("shortest history", Cell("penalties", 128_256, 1, history=128_000), 7.9, ["penalties 128k b1 h128000"]),
+        ("1.6x the step", Cell("penalties-top-k", 128_256, 1), 9.7, []),
+        ("1.6x the step", Cell("penalties-top-k", 128_256, 32), 9.7, ["penalties-top-k 128k b32"]),
+        ("behind a head", Cell("penalties", 128_256, 32, mode="head"), 12.1, ["penalties 128k b32 head"]),
+        ("top-p alone", Cell("penalties-top-p", 128_256, 1, history=32_000), 26, ["penalties-top-p 128k b1 h32000"]),
+        ("RL row", Cell("rl", 128_256, 1024), 7.6, ["rl 128k b1024"]),
         ("one hard row", Cell("top-p", 128_256, 32, "one-flat"), 12.5, ["top-p 128k b32 one-flat"]),
         ("4x torch", Cell("beams-4", 128_256, 8), 49.0, []),
         ("4x torch", Cell("beams-4", 128_256, 8), 51.0, ["beams-4 128k b8"]),
@@ -148,6 +199,14 @@ def test_target_arithmetic(words, cell, ours, missed):
     found = uniform_results(ours=6.0)
     found[cell].ours = ours
     assert [label for label, _, _ in target_named(found, words).missed] == missed
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "missed"), [(5.0, 5.29, 0), (5.0, 5.31, 1), (100.0, 102.9, 0), (100.0, 103.1, 1)]
+)
+def test_a_cell_may_be_slower_than_before_by_noise_only(before, now, missed):
+    cell = Cell("greedy", VOCAB, 1)
+    assert len(no_slower({cell: Result(now)}, {cell: Result(before)}).missed) == missed
 
 
 def test_a_partly_measured_target_says_so():
@@ -163,7 +222,7 @@ def test_summary_stays_short_when_everything_misses():
 
 
 def test_report_is_the_same_from_the_saved_results(logits_file, tmp_path):
-    run = f"--logits {logits_file} --workloads top-k-50 beams-4 --vocabs {VOCAB} --batches 4"
+    run = f"--logits {logits_file} --workloads top-k-50 beams-4 --vocabs {VOCAB} --batches 4 --modes graph head"
     assert dry_run(benchmark, tmp_path, run) == 0
     assert dry_run(benchmark, tmp_path / "again", f"--report {tmp_path / 'results.json'}") == 0
     text = (tmp_path / "results.md").read_text()

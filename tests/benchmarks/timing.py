@@ -2,14 +2,16 @@
 
 import statistics
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from timeit import timeit
 
 import torch
 
 MOST_CALLS = 16  # in one graph, so that the graph's own launch hardly counts
 ROUND_MICROSECONDS = 1500  # slow calls get fewer to a round
 ROUNDS = 5
+CALLS_BEHIND, ROUNDS_BEHIND = 8, 9
 HEAD_START_CYCLES = 2_000_000
 
 
@@ -30,6 +32,18 @@ class Timer:
             torch.cuda.empty_cache()
             self._pool = torch.cuda.graph_pool_handle()
             self._first_graph = self._capture(lambda: torch.zeros(1, device="cuda"), 1)
+
+    @contextmanager
+    def guard(self, errors, name, where):
+        """Notes a failure under `name`, and goes on. Raises RuntimeError only once the CUDA context is lost."""
+        try:
+            yield
+        except Exception as error:
+            errors[name] = describe(error)
+            try:
+                self.release()  # a failed capture spoils its pool
+            except RuntimeError as lost:
+                raise RuntimeError(f"{where}: {name} left the GPU unusable: {describe(error)}") from lost
 
     def trim(self):
         """Releases memory only when it is getting short, since allocating it again is slow."""
@@ -64,6 +78,33 @@ class Timer:
             torch.cuda.synchronize()
         run()
         return statistics.median(time_rounds(run, ROUNDS if calls > 1 else 3)) / calls
+
+    def added_microseconds(self, before, call):
+        """What `call` adds to `before` in a graph: the median difference, over rounds that take the two in turn."""
+
+        def both():
+            before()
+            call()
+
+        both()
+        if not self._on_gpu:
+            return self.microseconds(call)
+        runs = [self.graph(each, CALLS_BEHIND) for each in (before, both)]
+        times = self.rounds(runs * (1 + ROUNDS_BEHIND))[2:]
+        differences = [whole - first for first, whole in zip(times[::2], times[1::2], strict=True)]
+        return max(statistics.median(differences) / CALLS_BEHIND, 0.01)
+
+    def graph(self, call, calls=1):
+        """A function that replays so many calls. Its first replay is slower."""
+        return self._capture(call, calls).replay if self._on_gpu else lambda: [call() for _ in range(calls)]
+
+    def rounds(self, runs):
+        """The microseconds of each of these functions, all queued before the first starts."""
+        if not self._on_gpu:
+            return [timeit(run, number=1) * 1e6 for run in runs]
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        turns = iter(runs)
+        return time_rounds(lambda: next(turns)(), len(runs))
 
     def _capture(self, call, calls):
         """`torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing."""

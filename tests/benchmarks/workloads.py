@@ -1,8 +1,7 @@
 """What the benchmark asks of every sampler."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from functools import cache
 
 from trt_sampler import Request, SamplingParams
 
@@ -17,13 +16,11 @@ TOP_P = {**TEMPERATURE, "top_p": 0.95}
 TOP_K_50 = {**TOP_P, "top_k": 50}
 TOP_K_1000 = {**TOP_P, "top_k": 1000}
 MIN_P = {**TEMPERATURE, "min_p": 0.05}
-PENALTIES = {
-    **TOP_K_50,
-    "repetition_penalty": 1.1,
-    "frequency_penalty": 0.1,
-    "presence_penalty": 0.1,
-    "logprobs": 5,
-}
+# With `prompt_ignore_length=0` all three count the prompt, which is far quicker to hand over than `output_ids`.
+PENALISED = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1, "prompt_ignore_length": 0}
+LOGPROBS = {**TOP_K_50, "logprobs": 5}
+PENALTIES = {**LOGPROBS, **PENALISED}
+RL = {**TOP_P, "logprobs": 0, "logprobs_mode": "processed", "return_entropy": True, "return_kept_ids": True}
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,15 @@ class Workload:
         """Whether backend="flashinfer" draws these rows itself."""
         return self.draws and not self.acceptance and all(kind.keys() <= TOP_K_50.keys() for kind in self.kinds)
 
+    @property
+    def penalised(self):
+        return self.uses("repetition_penalty")
+
+    @property
+    def has_peers(self):
+        """No peer has a kernel for the kept ids."""
+        return not self.uses("return_kept_ids")
+
     def uses(self, setting):
         return any(setting in kind for kind in self.kinds)
 
@@ -59,20 +65,13 @@ class Workload:
 
     def request(self, entry, histories, temperature=None, seeded=True):
         settings = self.settings(entry, temperature)
-        params = SamplingParams(**settings, seed=entry % PERIOD if seeded else None)
-        if "repetition_penalty" not in settings:
-            return Request(PROMPT, params)
-        history = histories[entry % PERIOD].tolist()
-        return Request(history[: HISTORY // 2], params, output_ids=history[HISTORY // 2 :])
+        params = _params(*settings.items(), ("seed", entry % PERIOD if seeded else None))
+        return Request(histories[entry % PERIOD] if "repetition_penalty" in settings else PROMPT, params)
 
 
-def make_histories(rows):
-    """[PERIOD, HISTORY] ids with Zipf's frequencies. Each ends in its row's best tokens."""
-    vocab, rng = rows.shape[1], np.random.default_rng(0)
-    ranks = (vocab ** rng.random((PERIOD, HISTORY))).astype(np.int64)
-    histories = rng.permutation(vocab)[ranks - 1]
-    histories[:, -3:] = rows.topk(3).indices.cpu().numpy()
-    return histories
+@cache
+def _params(*fields):
+    return SamplingParams(**dict(fields))
 
 
 _MIXED = (TOP_K_50, GREEDY, TOP_P, PENALTIES, TEMPERATURE, MIN_P, TOP_K_1000, TOP_K_50)
@@ -86,6 +85,10 @@ WORKLOADS = {
         Workload("top-p", "top-p", (TOP_P,)),
         Workload("min-p", "min-p", (MIN_P,)),
         Workload("penalties", "penalties, top-k 50, top-p, 5 logprobs", (PENALTIES,)),
+        Workload("penalties-top-k", "penalties, top-k 50, top-p", ({**TOP_K_50, **PENALISED},)),
+        Workload("penalties-top-p", "penalties, top-p", ({**TOP_P, **PENALISED},)),
+        Workload("logprobs", "top-k 50, top-p, 5 logprobs", (LOGPROBS,)),
+        Workload("rl", "top-p, processed logprob, entropy, kept ids", (RL,)),
         Workload("verify", "verify 3 drafts, rejection", (TOP_K_50,), "rejection"),
         *(
             Workload(f"beams-{n}", f"beams, width {n}", ({"use_beam_search": True, "n": n},), width=n)
