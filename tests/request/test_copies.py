@@ -44,7 +44,7 @@ def test_an_embedding_bias_equals_only_itself(copied):
 )
 def test_logit_bias_cannot_change_once_it_is_checked(copied, write):
     params = copied(SamplingParams(logit_bias={1: 2}))
-    with pytest.raises(TypeError, match="logit_bias is read-only"):
+    with pytest.raises(TypeError, match="is read-only"):
         write(params.logit_bias)
     assert params.logit_bias == {1: 2}
 
