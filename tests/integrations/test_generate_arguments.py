@@ -12,7 +12,6 @@ import torch
 
 from tests.support import make_sampler, step
 from trt_sampler import Request, TorchSampler
-from trt_sampler.features import SETTINGS
 
 hf = pytest.importorskip("transformers")
 
@@ -54,9 +53,9 @@ FILTERS = {
 }
 SAMPLING = {
     **FILTERS,
-    "typical_p": [None, 1, 1.5],
-    "epsilon_cutoff": [None, -1, 0, 1],
-    "eta_cutoff": [None, -1, 0, 1],
+    "typical_p": [None, 0.7, 1, 1.5],
+    "epsilon_cutoff": [None, -1, 0, 0.02, 1],
+    "eta_cutoff": [None, -1, 0, 0.1, 1],
     "penalty_alpha": [None, -1, 0, 0.6],
     "num_beam_groups": [None, 0, 2],
     "num_return_sequences": [1, 2],
@@ -137,13 +136,9 @@ def test_min_p_comes_after_top_p(model, mocker, top_k):
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 30, "top_p": 0.9, "min_p": 0.01}], ids=["alone", "after_others"])
 @pytest.mark.parametrize(("name", "value"), [("typical_p", 0.6), ("epsilon_cutoff", 0.02), ("eta_cutoff", 0.1)])
-def test_another_filter_is_transformers_own_or_is_refused(model, mocker, name, value, filters):
+def test_another_filter_is_transformers_own(model, mocker, name, value, filters):
     arguments = {"top_k": 0, **filters, name: value, "max_new_tokens": 5, "return_dict_in_generate": True}
-    if name in SETTINGS:
-        check_sampling(model, mocker, arguments)
-    else:
-        with pytest.raises(ValueError, match=name):
-            run(model, PROMPTS, do_sample=True, **arguments)
+    check_sampling(model, mocker, arguments)
 
 
 @pytest.mark.parametrize("seed", range(20))

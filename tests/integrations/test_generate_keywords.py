@@ -26,6 +26,7 @@ from trt_sampler.integrations.transformers import generate  # noqa: E402
 
 SAMPLED = {"temperature": 1.3, "top_k": 0, "top_p": 0.9}
 SCORES = {"logprobs": 2, "logprob_token_ids": [3, 8], "return_entropy": True, "return_kept_ids": True}
+THINKING = {"thinking_token_budget": 2, "thinking_start_ids": [31], "thinking_end_ids": [32, 33]}
 UNCHANGED = [lambda input_ids, scores: scores]  # moves transformers' own processors out of the kernel
 
 
@@ -66,6 +67,12 @@ def test_every_setting_is_transformers_own_or_a_keyword():
         {"stop_token_ids": list(range(10, 20))},
         {"top_p_decay": 0.7, "top_p_min": 0.1},
         {"top_k": 6, "top_p_base": "row"},
+        {"top_n_sigma": 1.5, "xtc_probability": 0.5, "typical_p": 0.9, "temperature_last": True},
+        {"dry_multiplier": 4.0, "dry_allowed_length": 1, "dry_breaker_ids": [9], "dry_penalty_last_n": 9},
+        {"repetition_penalty": 3.0, "penalty_last_n": 2, "no_repeat_ngram_size": 1, "no_repeat_ngram_window": 1},
+        {"forced_token_ids": [30, 31], **THINKING},
+        {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}, "allowed_token_ids": [3, 4]},
+        {"watermark_key": 5, "watermark_context": 2},
     ],
     ids="-".join,
 )
@@ -86,6 +93,21 @@ def test_own_biases_and_bans_add_to_transformers(model, beams):
 def test_a_row_that_an_own_stop_ended_is_padded(model):
     first = run(model, eos_token_id=None)[0, 5].item()
     assert run(model, eos_token_id=None, stop_token_ids=[first])[0, 5:7].tolist() == [first, PAD]
+
+
+def test_a_row_that_looped_is_padded(model):
+    loops = {"max_pattern_size": 2, "min_count": 2}
+    settings = {"eos_token_id": None, "forced_token_ids": [4, 5, 6, 5, 6], "repetition_detection": loops}
+    assert run(model, **settings)[:, 5:].tolist() == [[4, 5, 6, 5, 6]] * 3
+    start = {"thinking_token_budget": 0, "thinking_start_ids": [33], "thinking_end_ids": [10, 11, 12]}
+    rows = run(model, eos_token_id=None, allowed_token_ids=[8], repetition_detection=loops, **start)[:, 5:]
+    assert rows.tolist() == [[8, 8, PAD, PAD, PAD]] * 2 + [[10, 11, 12, 8, 8]]
+
+
+def test_a_watermark_leaves_the_scores_as_they_are(model):
+    settings = {"do_sample": True, "typical_p": 0.8, "top_k": 0, "output_scores": True, "return_dict_in_generate": True}
+    ours, theirs = run(model, watermark_key=1, **settings), run(model, ours=False, **settings)
+    torch.testing.assert_close(ours.scores[0], theirs.scores[0])
 
 
 @pytest.mark.parametrize("processors", [None, UNCHANGED], ids=["kernel", "torch"])
@@ -151,6 +173,11 @@ def test_a_list_of_seeds_tells_copies_of_a_prompt_apart(model):
         ({"logprobs": -1}, "logprobs must be"),
         ({"max_kept_ids": 5000}, "max_kept_ids"),
         ({"logit_bias": [1]}, "logit_bias"),
+        ({"top_n_sigma": 1.0}, "top_n_sigma needs do_sample=True"),
+        ({"watermark_key": 1}, "watermark_key needs do_sample=True"),
+        ({"thinking_token_budget": 1}, "needs thinking_start_ids"),
+        ({"forced_token_ids": [1], "num_beams": 2}, "cannot take forced_token_ids"),
+        ({**THINKING, "output_scores": True, "return_dict_in_generate": True}, "output_scores with thinking_token_b"),
         ({"return_entropy": True}, "return_dict_in_generate=True"),
         ({"logprobs": 0, "num_beams": 2, "return_dict_in_generate": True}, "logprobs with num_beams"),
         ({"logit_bias": {1: 1}, "output_scores": True, "return_dict_in_generate": True}, "output_scores with logit_b"),

@@ -1,5 +1,5 @@
 import json
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 
 from tests.support import decode, make_sampler
 from trt_sampler import FinishReason, Request, SamplingParams
-from trt_sampler.integrations.params import from_generation_config, from_openai, from_vllm
+from trt_sampler.integrations.params import from_generation_config, from_openai, from_sglang, from_vllm
+from trt_sampler.integrations.params.vllm import extra_settings
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
 SHARED = {
@@ -28,6 +29,10 @@ SHARED = {
     "max_tokens": 9,
 }
 CONFIG_ENTRIES = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "seed": 3}
+TAGS = {"thinking_start_ids": [7], "thinking_end_ids": [9], "thinking_forced_ids": [5, 9]}
+LATE_FILTERS = {"typical_p": 0.5, "epsilon_cutoff": 0.01, "eta_cutoff": 0.02}
+LLAMA_CPP = {"top_n_sigma": 1.5, "typical_p": 0.9, "xtc_probability": 0.5, "xtc_threshold": 0.2, "dry_multiplier": 0.8}
+LOOPS = {"max_pattern_size": 3, "min_count": 2}
 VLLM_BEAMS = {"use_beam_search": True, "n": 4, "length_penalty": 1, "early_stopping": "never"}
 
 
@@ -70,6 +75,11 @@ def as_config(request):
         ({**CHAT, "max_tokens": 5.0, "top_k": -1.0}, {"max_tokens": 5, "top_k": -1}),
         ({**CHAT, "use_beam_search": False, "length_penalty": 1.0}, {}),
         ({**CHAT, "use_beam_search": True, "n": 4, "temperature": 0.7}, {**VLLM_BEAMS, "temperature": None}),
+        ({**CHAT, **LLAMA_CPP}, LLAMA_CPP),
+        ({**CHAT, "top_n_sigma": 0, "dry_base": 0, "dry_penalty_last_n": -1, "dry_sequence_breakers": ["a"]}, {}),
+        ({**CHAT, "repeat_penalty": 1.1, "repeat_last_n": 8.0}, {"repetition_penalty": 1.1, "penalty_last_n": 8}),
+        ({**CHAT, "repetition_detection": {**LOOPS, "min_pattern_size": 0}}, {"repetition_detection": LOOPS}),
+        ({**CHAT, "vllm_xargs": {"eta_cutoff": 0.1}, "watermark": {}}, {"eta_cutoff": 0.1}),
         ({"prompt_embeds": "AAAA"}, {"max_tokens": 16}),
         (SHARED, {**SHARED, "min_tokens_banned_ids": [2]}),
     ],
@@ -95,6 +105,13 @@ def test_openai(as_source, body, expected):
         ({"logprobs": False}, {"logprobs": 0}),
         ({"thinking_token_budget": -1, "extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}, {}),
         ({"best_of": 3}, {"best_of": 3}),
+        ({"repetition_detection": SimpleNamespace(**LOOPS, min_pattern_size=0)}, {"repetition_detection": LOOPS}),
+        ({"extra_args": {"kv_transfer_params": {}, **LLAMA_CPP}}, LLAMA_CPP),
+        ({"_bad_words_token_ids": [[5]], "extra_args": {"bad_token_ids": [6]}}, {"bad_token_ids": [[5], 6]}),
+        (
+            {"ignore_eos": True, "min_tokens": 1, "_eos_token_id": 2, "extra_args": {"min_tokens_banned_ids": 3}},
+            {"ignore_eos": True, "min_tokens": 1, "end_id": 2, "min_tokens_banned_ids": [2, 3]},
+        ),
         (SHARED, SHARED),
     ],
 )
@@ -113,6 +130,7 @@ def test_vllm(as_source, fields, expected):
             {"temperature": 1, "top_k": 0, "top_p": 0.9, "min_p": 0.1, "n": 2, "top_p_base": "top_k"},
         ),
         ({"do_sample": True, "top_p": 1.0, "min_p": 0.1}, {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0.1}),
+        ({"do_sample": True, **LATE_FILTERS}, {"temperature": 1, "top_k": 50, **LATE_FILTERS}),
         ({"num_beams": 4}, {"use_beam_search": True, "best_of": 4, "length_penalty": 1}),
         ({"max_length": 30, "min_length": 12}, {"max_tokens": 20, "min_tokens": 2}),
         ({"max_length": 30, "max_new_tokens": 5, "min_new_tokens": 9}, {"max_tokens": 5, "min_tokens": 5}),
@@ -147,6 +165,61 @@ def test_generation_config(as_config, fields, expected):
     assert params == SamplingParams(**{"max_tokens": 20, **expected})
 
 
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, {}),
+        ({"max_new_tokens": None, "stop": [], "regex": "", "beam_width": 1, "n": 2}, {"max_tokens": None, "n": 2}),
+        ({"top_k": 5, "top_p": 0.9, "sampling_seed": -1}, {"top_k": 5, "top_p": 0.9, "top_p_base": "row", "seed": -1}),
+        ({"repetition_penalty": 1.2}, {"repetition_penalty": 1.2, "prompt_ignore_length": 2**31 - 1}),
+        ({"logit_bias": {"4": 1}, "presence_penalty": 1}, {"logit_bias": {4: 1}, "presence_penalty": 1}),
+        ({"stop_token_ids": {9, 4}, "min_new_tokens": 3}, {"stop_token_ids": [4, 9], "min_tokens": 3}),
+        (
+            {"stop_token_ids": [4], "min_new_tokens": 3, "ignore_eos": True},
+            {"min_tokens_banned_ids": [2, 4], "min_tokens": 3, "ignore_eos": True},
+        ),
+    ],
+)
+def test_sglang(as_source, fields, expected):
+    params = from_sglang(as_source(**fields), end_id=2)
+    assert params == SamplingParams(**{"temperature": 1, "max_tokens": 128, "end_id": 2, **expected})
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm])
+def test_the_thinking_tags_count_only_with_a_budget(convert):
+    assert convert({}, **TAGS) == convert({"thinking_token_budget": -1}, **TAGS) == convert({})
+    assert convert({"thinking_token_budget": 0}, **TAGS) == replace(convert({}), thinking_token_budget=0, **TAGS)
+
+
+def test_a_bodys_breakers_come_as_ids():
+    body = {"dry_multiplier": 0.8, "dry_sequence_breakers": ["\n"]}
+    assert from_openai(body, dry_breaker_ids=[5, [6, 7]]).dry_breaker_ids == (5, (6, 7))
+    assert from_openai(body, ignore="dry_sequence_breakers").dry_breaker_ids is None
+
+
+def test_extra_settings_take_the_forms_that_http_allows():
+    given = {"temperature_last": 1, "dry_breaker_ids": "[5, [6, 7]]", "watermark_key": str(2**64 - 1)}
+    expected = {"temperature_last": True, "dry_breaker_ids": (5, (6, 7)), "watermark_key": 2**64 - 1}
+    assert extra_settings({**given, "top_p_base": "row"}) == {**expected, "top_p_base": "row"}
+    assert extra_settings({"top_k": 5, "another_plug_ins": object(), "typical_p": None}) == extra_settings(None) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("temperature_last", 2), ("typical_p", "high"), ("typical_p", "NaN"), ("dry_breaker_ids", "[" * 10**4)],
+    ids=["switch", "word", "nan", "nested"],
+)
+def test_a_wrong_extra_setting_is_named(name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        extra_settings({name: value})
+
+
+def test_a_refusal_of_extra_args_does_not_show_the_watermark_key():
+    with pytest.raises(ValueError, match="target_token") as caught:
+        from_vllm({"extra_args": {"watermark_key": 123456, "target_token": 5}})
+    assert "123456" not in str(caught.value)
+
+
 def test_unset_fields_mean_transformers_defaults():
     defaults = pytest.importorskip("transformers").GenerationConfig._get_default_generation_params()
     searches = [{}, {"do_sample": True}, {"num_beams": 2}]
@@ -173,8 +246,19 @@ def test_unset_fields_mean_transformers_defaults():
         (from_vllm, {"logprobs": -1}, "logprobs"),
         (from_vllm, {"extra_args": {"kv_transfer_params": {}, "target_token": 5}}, "extra_args"),
         (from_vllm, {"prompt_logprob_token_ids": np.ones((2, 2))}, "prompt_logprob_token_ids"),
-        (from_vllm, SimpleNamespace(n=1, thinking_token_budget=0), "thinking_token_budget"),
-        (from_generation_config, {"do_sample": True, "typical_p": 0.5}, "typical_p"),
+        (from_vllm, SimpleNamespace(n=1, thinking_token_budget=0), "thinking_token_budget needs thinking_start_ids"),
+        (from_vllm, {"repetition_detection": {"max_pattern_size": 3, "min_count": 0}}, "needs min_count"),
+        (from_vllm, {"repetition_detection": 3}, "repetition_detection must be a dict"),
+        (from_vllm, {"extra_args": "typical_p"}, "extra_args must be a dict"),
+        (from_openai, {"dry_multiplier": 1, "dry_sequence_breakers": [":"]}, "dry_sequence_breakers=.* dry_breaker_"),
+        (from_openai, {"repetition_penalty": 1.1, "repeat_penalty": 1.2}, "repeat_penalty=1.2 beside"),
+        (from_openai, {"watermark": {"key": "ab"}}, "watermark"),
+        (from_openai, {"watermark": True}, "watermark"),
+        (from_sglang, {"repetition_penalty": 1.1, "frequency_penalty": 1}, "frequency_penalty=1 with repetition_p"),
+        (from_sglang, {"repetition_penalty": 1.1, "logit_bias": {"1": 1}}, "logit_bias=.* with repetition_penalty"),
+        (from_sglang, {"max_new_tokens": -1}, "max_new_tokens"),
+        (from_sglang, {"max_tokens": 1}, "unknown settings: max_tokens"),
+        (from_generation_config, {"do_sample": True, "top_h": 0.5}, "top_h"),
         (from_generation_config, {"num_beams": 2, "do_sample": True}, "do_sample=True with num_beams"),
         (from_generation_config, {"forced_eos_token_id": 0}, "forced_eos_token_id"),
         (from_generation_config, {"sequence_bias": {(1, 2): 1.0}}, "sequence_bias"),
@@ -195,7 +279,7 @@ def test_what_cannot_be_honoured_is_named(convert, source, message):
         convert(source)
 
 
-@pytest.mark.parametrize("convert", [from_openai, from_vllm, from_generation_config])
+@pytest.mark.parametrize("convert", [from_openai, from_vllm, from_sglang, from_generation_config])
 def test_the_caller_can_take_over_a_field(convert):
     source = {"stop": ["x"], "stop_strings": ["x"], "repetition_penalty": 2.0}
     assert convert(source, ignore=list(source)) == convert({})
@@ -210,8 +294,6 @@ def test_the_caller_can_take_over_a_field(convert):
         ("structured_outputs", {"choice": ["yes", "no"]}),
         ("regex", "a+"),
         ("bad_words", ["no"]),
-        ("thinking_token_budget", 0),
-        ("repetition_detection", {"max_pattern_size": 3, "min_count": 2}),
     ],
 )
 def test_a_constraint_is_refused_in_a_mapping_and_in_an_object(convert, as_source, name, value):

@@ -10,17 +10,20 @@ import torch
 from tests.support import decode, make_sampler, require_engine
 from trt_sampler import Request, SamplingParams
 from trt_sampler.integrations.params import from_openai, from_vllm
+from trt_sampler.integrations.params.vllm import EXTRA_NAMES
 from trt_sampler.integrations.plug_in import VLLM
 
 require_engine(VLLM)
 
 import msgspec  # noqa: E402
 import vllm  # noqa: E402
+from vllm.config.reasoning import ReasoningConfig  # noqa: E402
 from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin  # noqa: E402
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest  # noqa: E402
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest  # noqa: E402
 from vllm.logprobs import Logprob  # noqa: E402
 from vllm.sampling_params import BeamSearchParams, RepetitionDetectionParams, StructuredOutputsParams  # noqa: E402
+from vllm.v1.engine.input_processor import InputProcessor  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:unknown settings", "ignore:max_tokens is deprecated")
 
@@ -41,12 +44,10 @@ REFUSED = {
     "structured_outputs": StructuredOutputsParams(regex="a+"),
     "extra_args": {"target_token": 1},
     "watermarking": True,
-    "thinking_token_budget": 0,
-    "repetition_detection": RepetitionDetectionParams(max_pattern_size=2, min_count=2),
-    "trace_decode_token_ids": [1],
     "prompt_logprob_token_ids": [[1]],
     "prompt_logprob_start": 1,
 }
+TRANSLATED = ("thinking_token_budget", "repetition_detection", "trace_decode_token_ids")
 PASSED = {
     **{"flat_logprobs": True, "detokenize": False, "skip_special_tokens": False, "skip_clone": True},
     **{"spaces_between_special_tokens": False, "include_stop_str_in_output": True, "stream_interval": 2},
@@ -56,7 +57,9 @@ PASSED = {
 
 
 def test_every_field_is_tried_here():
-    assert {*SAME, *REFUSED, *PASSED} == {name for name in vllm.SamplingParams.__struct_fields__ if name[0] != "_"}
+    public = {name for name in vllm.SamplingParams.__struct_fields__ if name[0] != "_"}
+    assert {*SAME, *TRANSLATED, *REFUSED, *PASSED} == public
+    assert public.isdisjoint(EXTRA_NAMES)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,11 @@ def test_every_field_is_tried_here():
         ({"top_k": -1, "max_tokens": None, "logprobs": True}, {"top_k": -1, "max_tokens": None, "logprobs": 1}),
         ({"seed": -1, "thinking_token_budget": -1, "watermarking": False, "prompt_logprob_start": 0}, {}),
         ({"repetition_detection": RepetitionDetectionParams()}, {}),
+        (
+            {"repetition_detection": RepetitionDetectionParams(max_pattern_size=4, min_count=3)},
+            {"repetition_detection": {"max_pattern_size": 4, "min_pattern_size": 1, "min_count": 3}},
+        ),
+        ({"extra_args": {"dry_multiplier": 0.8}}, {"dry_multiplier": 0.8}),
         ({"extra_args": {"kv_transfer_params": {"do_remote_decode": True}}}, {}),
     ],
 )
@@ -92,6 +100,42 @@ def test_what_the_engine_filled_in_is_taken_over():
     theirs.update_from_tokenizer(SimpleNamespace(max_token_id=200, encode=lambda text, **_: list(text.encode())))
     params = from_vllm(theirs)
     assert (params.end_ids, sorted(params.stop_token_ids), params.bad_token_ids) == ((END,), [5, 9], ((97, 98),))
+
+
+def test_the_tags_of_a_reasoning_config_serve_a_budget(mocker):
+    tokenizer = SimpleNamespace(encode=lambda text, **_: list(text.encode()))
+    mocker.patch("vllm.config.reasoning.cached_tokenizer_from_config", return_value=tokenizer)
+    config = ReasoningConfig(reasoning_start_str="<", reasoning_end_str="/>")
+    config.initialize_token_ids(None)
+    params = from_vllm(
+        vllm.SamplingParams(temperature=0, thinking_token_budget=2, max_tokens=5),
+        thinking_start_ids=config.reasoning_start_token_ids,
+        thinking_end_ids=config.natural_reasoning_end_token_ids,
+        thinking_forced_ids=config.reasoning_end_token_ids,
+    )
+    sampler, request = make_sampler(128), Request([ord("<")], params)
+    sampler.add_request(request)
+    decode(sampler, [request], lambda prefixes: torch.eye(128)[[ord("a")]])
+    assert bytes(request.outputs[0].token_ids) == b"aa/>a"
+
+
+@pytest.mark.parametrize("max_tokens", [2, 9])
+def test_a_trace_is_replayed_as_vllms_engine_sets_it_up(max_tokens):
+    theirs = vllm.SamplingParams(trace_decode_token_ids=[END, 4, 1], stop_token_ids=[4], max_tokens=max_tokens)
+    sampler, request = make_sampler(5), Request([0], from_vllm(theirs, end_id=END))
+    sampler.add_request(request)
+    decode(sampler, [request], lambda prefixes: torch.zeros(1, 5))
+    engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=99))
+    InputProcessor._normalize_trace_replay_params(engine, theirs, 1)
+    assert request.outputs[0].token_ids == theirs.trace_decode_token_ids[: theirs.max_tokens]
+
+
+def test_own_settings_survive_vllms_request_model():
+    own = {"temperature_last": True, "dry_breaker_ids": "[5, [6, 7]]", "forced_token_ids": [1, 2], "typical_p": 0.5}
+    request = CompletionRequest(prompt="Hi", vllm_xargs={**own, "watermark_key": 2**64 - 1})
+    expected = SamplingParams(**{**NEUTRAL, **own, "dry_breaker_ids": [5, [6, 7]], "watermark_key": 2**64 - 1})
+    assert effective(from_vllm(request.to_sampling_params(16, {}))) == effective(expected)
+    assert effective(from_openai(request)) == effective(expected)
 
 
 def test_min_tokens_bans_what_vllm_bans_under_ignore_eos():
@@ -149,6 +193,7 @@ def effective(params):
         (ChatCompletionRequest, {"logprobs": True, "top_logprobs": 3, "response_format": {"type": "text"}}),
         (ChatCompletionRequest, {"seed": -1, "top_k": 5.0, "chat_template_kwargs": {"enable_thinking": False}}),
         (CompletionRequest, {}),
+        (CompletionRequest, {"repetition_detection": {"max_pattern_size": 4, "min_count": 3}}),
         (CompletionRequest, {**SAME, "logit_bias": {"4": -5}, "logprob_token_ids": None}),
         (CompletionRequest, {"echo": True, "logprobs": 1, "length_penalty": 2, "thinking_token_budget": -1}),
     ],

@@ -122,3 +122,12 @@ def test_a_missing_private_method_is_named(make, monkeypatch):
 def test_a_config_that_would_bypass_or_upset_the_sampler_is_refused(make, settings, message):
     with pytest.raises(ValueError, match=message):
         make(**settings)
+
+
+@pytest.mark.parametrize("name", ["typical_p", "xtc_probability"])
+def test_a_filter_that_drops_the_best_tokens_replays_only_sets_that_are_listed(make, name):
+    settings = {"generation_kwargs": {name: 0.6, "max_kept_ids": 8}}
+    with pytest.raises(ValueError, match=f"{name} can drop the best tokens"):
+        make(**settings)
+    trainer = make(top_k=8, **settings)
+    assert grpo.gaps(trainer, grpo.generate_batch(trainer)).max() < 1e-4

@@ -31,8 +31,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     replay: whether a token's logprob is taken within its kept set, as the sampler's was. If not, it is over the whole
             vocabulary, as in TRL.
 
-    Raises ValueError for a config that would generate without this sampler, and RuntimeError for a version of TRL that
-    lacks what it relies on or that turns out not to call the sampler.
+    Raises ValueError for a config that would generate without this sampler or whose kept sets could not be replayed,
+    and RuntimeError for a version of TRL that lacks what it relies on or that turns out not to call the sampler.
     """
 
     def __init__(self, *args: Any, replay: bool = True, **kwargs: Any) -> None:
@@ -40,6 +40,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.replay = checks.boolean("replay", replay)
         _refuse_bypasses(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         super().__init__(*args, **kwargs)
+        if self.replay:
+            self._require_listed_sets()
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Any], list[Any] | None]:
         """TRL prepares the inputs and the model as usual, and its call of `generate` is taken over."""
@@ -68,16 +70,31 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         return super()._get_per_token_logps_and_entropies(partial(self._score, model), *args, **kwargs)
 
+    def _require_listed_sets(self) -> None:
+        """A set that overflowed is replayed as the best tokens, which typical and XTC may have dropped."""
+        typical_p = self.generation_config.typical_p or self.model.generation_config.typical_p or 1
+        names = ["typical_p"] * (typical_p < 1) + ["xtc_probability"] * bool(self._own().get("xtc_probability"))
+        most = self.generation_config.top_k or self.model.config.get_text_config().vocab_size
+        if names and most > self._width():
+            raise ValueError(
+                f"{' and '.join(names)} can drop the best tokens, so replay needs every kept set in full: "
+                f"set a top_k of at most max_kept_ids={self._width()}, or replay=False"
+            )
+
+    def _own(self) -> dict[str, Any]:
+        return {name: value for name, value in (self.args.generation_kwargs or {}).items() if name in KEYWORDS}
+
+    def _width(self) -> int:
+        """TRL gives every set a column, so a set of one token must never count as overflowed."""
+        return checks.integer("max_kept_ids", self._own().get("max_kept_ids", _DEFAULT_KEPT_IDS), low=1)
+
     def _keywords(self, num_prompts: int) -> dict[str, Any]:
-        own = {name: value for name, value in (self.args.generation_kwargs or {}).items() if name in KEYWORDS}
-        # TRL gives every set a column, so a set of one token must never count as overflowed.
-        width = checks.integer("max_kept_ids", own.pop("max_kept_ids", _DEFAULT_KEPT_IDS), low=1)
         return {
-            **own,
+            **self._own(),
             "seed": torch.randint(1 << 62, (num_prompts,), device="cpu"),  # even if the model's config has one
             "logprobs": 0,
             "logprobs_mode": "processed",
-            "max_kept_ids": width if self.replay else None,
+            "max_kept_ids": self._width() if self.replay else None,
             "tokenizer": self._tokenizer,
         }
 

@@ -9,7 +9,9 @@ from trt_sampler.integrations.params.generation_config import (
     GENERATION_CONFIG_PROCESSORS as GENERATION_CONFIG_PROCESSORS,
 )
 from trt_sampler.integrations.params.generation_config import from_generation_config
+from trt_sampler.integrations.params.llama_cpp import from_llama_cpp
 from trt_sampler.integrations.params.openai import from_openai
+from trt_sampler.integrations.params.sglang import from_sglang
 from trt_sampler.integrations.params.vllm import from_vllm
 
-__all__ = ["from_generation_config", "from_openai", "from_vllm"]
+__all__ = ["from_generation_config", "from_llama_cpp", "from_openai", "from_sglang", "from_vllm"]

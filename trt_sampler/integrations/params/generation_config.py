@@ -45,8 +45,8 @@ _UNSUPPORTED_WITHOUT_BEAMS: Unsupported = {
     "use_mtp": unless(False),
     **dict.fromkeys(("dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit"), always),
 }
-_UNSUPPORTED_FILTERS: Unsupported = {
-    "top_h": always,
+_UNSUPPORTED_FILTERS: Unsupported = {"top_h": always}
+_LATE_FILTERS = {  # whether transformers acts on a value
     "typical_p": lambda value: checks.real("typical_p", value) < 1,
     "epsilon_cutoff": lambda value: 0 < checks.real("epsilon_cutoff", value) < 1,
     "eta_cutoff": lambda value: 0 < checks.real("eta_cutoff", value) < 1,
@@ -97,6 +97,7 @@ def _search(source: Source) -> dict[str, Any]:
         return {}
     source.refuse(_UNSUPPORTED_FILTERS)
     fields = {"temperature": source.get("temperature", 1.0), "top_k": top_k, **source.read("top_p", "min_p")}
+    fields |= {name: value for name, value in source.read(*_LATE_FILTERS).items() if _LATE_FILTERS[name](value)}
     if "top_p" in fields:
         fields["top_p"] = min(checks.real("top_p", fields["top_p"]), 1)
         if fields["top_p"] < 1 and fields.get("min_p"):  # with either one off, the order makes no difference

@@ -1,27 +1,21 @@
-"""The body of a chat or completions request, with what vLLM's and SGLang's servers add to it."""
+"""The body of a chat or completions request, with what the servers of vLLM, SGLang and llama.cpp add to it."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.integrations.params import serving
-from trt_sampler.integrations.params.source import Source, Unsupported, always, lookup, unless, unless_empty
-from trt_sampler.params import SamplingParams
-
-
-def _forces_a_call(choice: Any) -> bool:
-    return lookup(lookup(choice, "allowed_tools"), "mode", choice) not in ("auto", "none")
-
+from trt_sampler.integrations.params import llama_cpp, serving, sglang
+from trt_sampler.integrations.params.extra_args import only_extra_settings
+from trt_sampler.integrations.params.source import Source, Unsupported, always, unless, unless_empty
+from trt_sampler.params import SamplingParams, Words
 
 _READ = (*serving.SAME_NAMES, "echo", "top_logprobs", "max_completion_tokens", "use_beam_search", "length_penalty")
 _PROMPTS = ("prompt", "prompt_embeds")
 _UNSUPPORTED: Unsupported = {
     **serving.UNSUPPORTED,
-    "response_format": lambda value: lookup(value, "type") != "text",
-    "tool_choice": _forces_a_call,
-    "function_call": _forces_a_call,
-    **dict.fromkeys(("vllm_xargs", "stop_regex", "custom_logit_processor", "custom_params"), unless_empty),
-    "watermark": unless({}, {"enabled": False}),
+    **serving.UNSUPPORTED_IN_BODIES,
+    **sglang.UNSUPPORTED,
+    "custom_logit_processor": unless_empty,
     "return_sampling_mask": unless(False),
     "sampling_logprobs_mode": always,
 }
@@ -50,17 +44,29 @@ _UNRELATED = (
 
 
 def from_openai(
-    body: Any, *, end_id: int | Sequence[int] | None = None, ignore: Collection[str] = ()
+    body: Any,
+    *,
+    end_id: int | Sequence[int] | None = None,
+    dry_breaker_ids: Words | None = None,
+    thinking_start_ids: Sequence[int] | None = None,
+    thinking_end_ids: Sequence[int] | None = None,
+    thinking_forced_ids: Sequence[int] | None = None,
+    ignore: Collection[str] = (),
 ) -> SamplingParams:
     """From a chat or completions request. Temperature is 1, and `max_tokens` 16 for a body with a `prompt`.
 
-    It also takes the extensions of vLLM's and SGLang's servers, such as `top_k`, `min_p` and `min_tokens`.
+    It also takes the extensions of the servers of vLLM, SGLang and llama.cpp, such as `top_k`, `min_tokens` and
+    `dry_multiplier`, which act in this sampler's order. The breakers and tags count only where a body needs them.
     """
     source = Source(body, ignore)
-    source.check_names(*_READ, *_PROMPTS, *_UNSUPPORTED, *_UNRELATED)
+    source.check_names(*_READ, *llama_cpp.EXTENSIONS, "vllm_xargs", *_PROMPTS, *_UNSUPPORTED, *_UNRELATED)
     source.refuse(_UNSUPPORTED)
-    # JSON has one kind of number, and servers take 16.0 for 16.
-    fields = {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in source.read(*_READ).items()}
+    fields = {name: serving.whole(value) for name, value in source.read(*_READ).items()}
+    if fields.get("repetition_penalty", 1) != 1:
+        source.refuse({"repeat_penalty": unless(fields["repetition_penalty"])}, " beside another repetition_penalty")
+    fields |= llama_cpp.extensions(source)
+    if fields.get("dry_multiplier"):
+        fields["dry_breaker_ids"] = llama_cpp.breakers(source, dry_breaker_ids)
     fields.setdefault("temperature", 1.0)
     if source.read(*_PROMPTS):
         fields.setdefault("max_tokens", serving.DEFAULT_MAX_TOKENS)
@@ -75,7 +81,8 @@ def from_openai(
         fields = serving.as_beam_search(fields)
     else:
         fields.pop("length_penalty", None)
-    return serving.build(fields, end_id)
+    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids
+    return serving.build(fields, end_id, tags, only_extra_settings(source, "vllm_xargs"))
 
 
 def _logprobs(logprobs: Any, top_logprobs: int) -> Any:

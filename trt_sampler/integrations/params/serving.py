@@ -1,6 +1,6 @@
 """What vLLM's settings share with the bodies that OpenAI-compatible servers take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +8,18 @@ from trt_sampler.common import checks
 from trt_sampler.integrations.params.source import Unsupported, always, lookup, unless, unless_empty
 from trt_sampler.params import SamplingParams, as_ids, logit_bias_from_json
 
+
+def _forces_a_call(choice: Any) -> bool:
+    return lookup(lookup(choice, "allowed_tools"), "mode", choice) not in ("auto", "none")
+
+
 SAME_NAMES = (
     *("n", "best_of", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "allowed_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprob_token_ids", "prompt_logprobs"),
     *("stop_token_ids", "ignore_eos", "min_tokens", "max_tokens", "logprobs"),
+    *("thinking_token_budget", "repetition_detection"),
 )
-REASONING = ("thinking_token_budget", "repetition_detection")
+_THINKING = ("thinking_token_budget", "thinking_start_ids", "thinking_end_ids", "thinking_forced_ids")
 _GRAMMARS = (
     *("structured_outputs", "structural_tag", "json_schema", "regex", "ebnf"),
     *("guided_decoding", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -24,8 +30,10 @@ UNSUPPORTED: Unsupported = {
     **dict.fromkeys(_GRAMMARS, always),
     "logits_processors": unless_empty,
     "watermarking": unless(False),
-    "thinking_token_budget": unless(-1),
-    "repetition_detection": lambda value: lookup(value, "max_pattern_size", 0) != 0,
+}
+UNSUPPORTED_IN_BODIES: Unsupported = {
+    "response_format": lambda value: lookup(value, "type") != "text",
+    **dict.fromkeys(("tool_choice", "function_call"), _forces_a_call),
 }
 UNRELATED = (
     *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
@@ -43,16 +51,48 @@ def as_beam_search(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, and servers take 16.0 for 16."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def thinking(budget: Any, *tags: Sequence[int] | None) -> dict[str, Any]:
+    """A budget with the start, end and forced ids. Without one they are dropped, since a server always gives them."""
+    if budget is None or not unless(-1)(budget):
+        return {}
+    return dict(zip(_THINKING, (budget, *tags), strict=True))
+
+
 def build(
-    fields: dict[str, Any], end_id: int | Sequence[int] | None, all_stop_ids: Iterable[int] = ()
+    fields: dict[str, Any],
+    end_id: int | Sequence[int] | None,
+    tags: Sequence[Sequence[int] | None],
+    extra: Mapping[str, Any],
+    all_stop_ids: Iterable[int] = (),
 ) -> SamplingParams:
-    """all_stop_ids: the stop ids and all of the model's end ids, where vLLM's engine has listed them."""
+    """tags:         the ids that `thinking` takes.
+    extra:        this sampler's own settings. Their bad words add to the others, and the rest take a field's place.
+    all_stop_ids: the stop ids and all of the model's end ids, where vLLM's engine has listed them.
+    """
     fields = {**fields, "logit_bias": logit_bias_from_json(fields.get("logit_bias")), "end_id": end_id}
     if fields.get("seed") == -1:
         del fields["seed"]
-    params = SamplingParams(**fields)
+    fields |= thinking(fields.pop("thinking_token_budget", None), *tags)
+    fields["repetition_detection"] = _repetition(fields.get("repetition_detection"))
+    if (bad_words := fields.get("bad_token_ids")) and "bad_token_ids" in extra:
+        extra = {**extra, "bad_token_ids": (*bad_words, *extra["bad_token_ids"])}
+    params = SamplingParams(**fields | dict(extra))
     if not (params.ignore_eos and params.min_tokens):
         return params
     # vLLM's min_tokens bans the end tokens even when they end nothing.
     ends = {*as_ids(params.end_id), *all_stop_ids}.difference(params.stop_token_ids or ())
-    return replace(params, min_tokens_banned_ids=sorted(ends) or None)
+    return replace(params, min_tokens_banned_ids=sorted(ends.union(as_ids(params.min_tokens_banned_ids))) or None)
+
+
+def _repetition(given: Any) -> Any:
+    """In vLLM, a longest pattern of 0 is off, and a shortest of 0 means 1. `SamplingParams` checks the rest."""
+    sizes = given if isinstance(given, Mapping) else getattr(given, "__dict__", None)
+    if sizes is None:
+        return given
+    sizes = {name: whole(size) for name, size in sizes.items() if size != 0}
+    return sizes if set(sizes).difference(("min_pattern_size", "min_count")) else None

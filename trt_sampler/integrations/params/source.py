@@ -42,6 +42,10 @@ class Source:
         """Those of these fields that are set."""
         return {name: value for name in names if (value := self.get(name)) is not None}
 
+    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """The same for the keys of `names`, each under its new name."""
+        return {names[name]: value for name, value in self.read(*names).items()}
+
     def refuse(self, unsupported: Unsupported, context: str = "") -> None:
         asked = [
             f"{name}={reprlib.repr(value)}"

@@ -1,21 +1,19 @@
 """vLLM's `SamplingParams` and `BeamSearchParams`."""
 
-import json
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features import SETTINGS
 from trt_sampler.integrations.params import serving
+from trt_sampler.integrations.params.extra_args import EXTRA_NAMES as EXTRA_NAMES
+from trt_sampler.integrations.params.extra_args import extra_settings as extra_settings
+from trt_sampler.integrations.params.extra_args import only_extra_settings
 from trt_sampler.integrations.params.source import Source, Unsupported, always, lookup, unless
 from trt_sampler.params import SamplingParams
 
 _READ = (*serving.SAME_NAMES, "beam_width", "length_penalty")
 _UNSUPPORTED: Unsupported = {
     **serving.UNSUPPORTED,
-    "extra_args": lambda value: not isinstance(value, Mapping) or any(key not in serving.TRANSFERS for key in value),
-    "trace_decode_token_ids": always,
     "prompt_logprob_token_ids": always,
     "prompt_logprob_start": unless(0),
 }
@@ -24,19 +22,25 @@ _UNRELATED = (
     *("detokenize", "flat_logprobs", "output_kind", "skip_clone", "output_text_buffer_length"),
     *("skip_reading_prefix_cache", "sampling_type"),
 )
-EXTRA_NAMES = tuple(name for name in SETTINGS if name not in (*serving.SAME_NAMES, *serving.REASONING))
 _COLDEST = 1e-2  # vLLM raises a lower temperature to this, unless it is 0
 
 
 def from_vllm(
-    params: Any, *, end_id: int | Sequence[int] | None = None, ignore: Collection[str] = ()
+    params: Any,
+    *,
+    end_id: int | Sequence[int] | None = None,
+    thinking_start_ids: Sequence[int] | None = None,
+    thinking_end_ids: Sequence[int] | None = None,
+    thinking_forced_ids: Sequence[int] | None = None,
+    ignore: Collection[str] = (),
 ) -> SamplingParams:
     """From vLLM's `SamplingParams` or `BeamSearchParams`. Temperature is 1, and `max_tokens` 16.
 
     The end tokens and the ids of `bad_words` are taken over where vLLM's engine has already filled them in.
+    vLLM keeps the thinking tags in its reasoning config, so give their ids. They count only with a budget.
     """
     source = Source(params, ignore)
-    source.check_names(*_READ, *_UNSUPPORTED, *_UNRELATED)
+    source.check_names(*_READ, "extra_args", "trace_decode_token_ids", *_UNSUPPORTED, *_UNRELATED)
     fields = source.read(*_READ)
     bad_ids = fields["bad_token_ids"] = source.get("_bad_words_token_ids")
     source.refuse({name: asks for name, asks in _UNSUPPORTED.items() if not (bad_ids and name == "bad_words")})
@@ -52,26 +56,14 @@ def from_vllm(
         temperature = checks.real("temperature", fields.get("temperature", 1.0), low=0)
         fields["temperature"] = temperature and max(temperature, _COLDEST)
     end_id = source.get("_eos_token_id") if end_id is None else end_id
-    return serving.build(fields, end_id, source.get("_all_stop_token_ids", ()))
+    all_stop_ids = source.get("_all_stop_token_ids", ())
+    if (trace := source.get("trace_decode_token_ids")) is not None:
+        fields |= _replay(checks.some_integers("trace_decode_token_ids", trace), fields.get("max_tokens"))
+    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids
+    return serving.build(fields, end_id, tags, only_extra_settings(source, "extra_args"), all_stop_ids)
 
 
-def extra_settings(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The checked fields of `SamplingParams` that vLLM lacks, from its `extra_args`. Other keys are left alone.
-
-    Over HTTP, `vllm_xargs` carries only strings, numbers and flat lists. So a switch may be 0 or 1, and a value that
-    is no choice of words may be a string of JSON, as in "[5, [6, 7]]". A wrong value raises a ValueError that names it.
-    """
-    if extra_args is None:
-        return {}
-    if not isinstance(extra_args, Mapping):
-        raise checks.wrong_type("extra_args", extra_args, "a dict")
-    given = {name: value for name in EXTRA_NAMES if (value := _decoded(name, extra_args.get(name))) is not None}
-    return {name: SETTINGS[name].check(name, value) for name, value in given.items()}
-
-
-def _decoded(name: str, value: Any) -> Any:
-    flag = SETTINGS[name].flag
-    if isinstance(value, str) and not (isinstance(flag, tuple) and value in flag):
-        with suppress(ValueError, RecursionError):  # the setting's own check then refuses the string
-            value = json.loads(value)
-    return bool(value) if flag == "switch" and isinstance(value, int | float) and value in (0, 1) else value
+def _replay(trace: Sequence[int], max_tokens: Any) -> dict[str, Any]:
+    """vLLM's engine ends a replay with its last token, and lets no token stop it."""
+    most = len(trace) if max_tokens is None else min(checks.integer("max_tokens", max_tokens, 0, 2**63 - 1), len(trace))
+    return {"forced_token_ids": trace, "max_tokens": most, "min_tokens": 0, "ignore_eos": True, "stop_token_ids": ()}

@@ -64,8 +64,9 @@ class Keywords:
             sums = {token: bias + biases.get(token, 0) for token, bias in settings["logit_bias"].items()}
             settings["logit_bias"] = {**biases, **sums}
         result = replace(params, **settings) if settings else params
-        if params.greedy and not result.greedy:
-            raise ValueError(f"{', '.join(self.acting(Stage.TEMPERATURE, Stage.FILTER))} needs do_sample=True")
+        lacks_a_draw = params.temperature is None and result.watermark_key is not None  # the text would be unmarked
+        if lacks_a_draw or (params.greedy and not result.greedy):
+            raise ValueError(f"{', '.join(self.acting(Stage.TEMPERATURE, Stage.DRAW))} needs do_sample=True")
         return result
 
     def seeds(self, greedy: bool) -> list[int]:

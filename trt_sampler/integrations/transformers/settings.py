@@ -32,6 +32,8 @@ _WARPERS = {  # each holds its value under the config's name for it
     hf.TopPLogitsWarper: "top_p",
     hf.MinPLogitsWarper: "min_p",
 }
+# The config has the values of the last three, and transformers builds them from nothing else.
+_KERNEL_WARPERS = (*_WARPERS, hf.TypicalLogitsWarper, hf.EpsilonLogitsWarper, hf.EtaLogitsWarper)
 _NO_WARPERS = {"temperature": 1.0, "top_k": 0, "top_p": None, "min_p": None}
 _KERNEL_CRITERIA = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 _DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing", "prompt_lookup_num_tokens")
@@ -54,7 +56,7 @@ class Settings:
     ) -> None:
         built = [not any(processor is own for own in users) for processor in processors]
         split = next(
-            (at for at, processor in enumerate(processors) if built[at] and type(processor) in _WARPERS),
+            (at for at, processor in enumerate(processors) if built[at] and type(processor) in _KERNEL_WARPERS),
             len(processors),
         )
         self.wants_scores = bool(config.return_dict_in_generate and config.output_scores)
@@ -86,8 +88,8 @@ class Settings:
             self.processors = _with_penalties(processors[:split], fields, prompt_length)
         self._keywords, self.params = keywords, keywords.added_to(self._converted)
 
-        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*_WARPERS, hf.LogitNormalization)]
-        if self.wants_scores:  # transformers' processors make them, and know nothing of these
+        refused = [type(w).__name__ for w in self.warpers if type(w) not in (*_KERNEL_WARPERS, hf.LogitNormalization)]
+        if self.wants_scores:  # transformers' processors make them. A watermark changes no distribution.
             unknown = keywords.acting(Stage.BIAS, Stage.FILTER)
             refused += [f"output_scores with {name} (ask for logprobs)" for name in unknown]
         if self.params.use_beam_search:
