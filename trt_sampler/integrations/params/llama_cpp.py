@@ -43,6 +43,7 @@ _UNRELATED = (
     *("prompt", "messages", "model", "tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_format"),
     *("stream", "stream_options", "cache_prompt", "n_cache_reuse", "n_keep", "n_discard", "id_slot", "lora"),
     *("return_tokens", "return_progress", "response_fields", "timings_per_token", "backend_sampling"),
+    *("chat_format", "reasoning_in_content", "generation_prompt", "speculative.types"),
 )
 
 
