@@ -82,6 +82,33 @@ def test_it_replays_to_its_own_logprobs(requests):
     torch.testing.assert_close(replayed, rollout.logprobs, rtol=0, atol=1e-4)
 
 
+BANDS = [{"typical_p": 0.3}, {"xtc_probability": 0.7, "xtc_threshold": 0.05}]
+
+
+@pytest.mark.parametrize("band", [*BANDS, {"forced_token_ids": [3, 4]}], ids=str)
+@pytest.mark.parametrize("temperature_last", [False, True])
+def test_sets_that_lack_the_best_tokens_replay_from_their_ids(device, band, temperature_last):
+    sampler = make_sampler(VOCAB, device)
+    request = add(sampler, [1], n=4, max_tokens=6, temperature_last=temperature_last, **SETTINGS, **band)
+    rollout = Rollout.from_requests(decode(sampler, [request], MODEL))
+    tokens = rollout.completion_ids
+    logits = MODEL([[1, *row[:at]] for row in tokens.tolist() for at in range(6)]).unflatten(0, tokens.shape)
+    by_counts = {"temperature": 0.8, "kept_counts": rollout.kept_counts}
+    replayed = replay_logprobs(logits, tokens, kept_ids=rollout.kept_ids, **by_counts)
+    torch.testing.assert_close(replayed, rollout.logprobs, rtol=0, atol=1e-4)
+    assert (replay_logprobs(logits, tokens, **by_counts) - rollout.logprobs).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("band", BANDS, ids=str)
+def test_such_a_set_is_refused_if_it_overflowed_and_a_neighbours_is_not(band):
+    sampler, flat = make_sampler(VOCAB, max_kept_ids=3), torch.zeros(3, VOCAB)
+    requests = [add(sampler, **SETTINGS | settings) for settings in ({}, band | {"top_k": 3}, band)]
+    step(sampler, requests, flat)
+    assert Rollout.from_requests(requests[:2]).kept_counts.max() > 3
+    with pytest.raises(ValueError, match=f"{next(iter(band))} can drop the best tokens.* max_kept_ids=3"):
+        Rollout.from_requests(requests)
+
+
 def test_a_restored_request_keeps_its_scores_and_tokens_from_elsewhere_have_none(device):
     sampler = make_sampler(VOCAB, device)
     request = Request([1], SamplingParams(max_tokens=5, **SETTINGS), output_ids=[8, 9])

@@ -33,6 +33,7 @@ def replay_logprobs(
     kept_ids:    [..., width] int32 or int64, each set's ids and then -1.
     kept_counts: [...] int32 or int64, each set's true size. Where it exceeds `width`, or without `kept_ids`, the set
                  is the best `count` tokens of these logits, in the order (logit descending, id ascending).
+                 That is another set if typical, XTC, a ban or a forced token dropped some of the best tokens.
 
     With neither, the set is the vocabulary. Of a row whose set is listed in full, only those columns are read.
     Returns fp32 [...], or fp64 for fp64 logits. Padding, an empty set and a greedy temperature give 0.

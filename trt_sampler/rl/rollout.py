@@ -50,7 +50,8 @@ class Rollout:
     ) -> "Rollout":
         """A row for each of each request's `outputs`, with what `update_requests` has delivered so far.
 
-        Raises ValueError for no requests, for beams, and for requests that ask for different scores.
+        Raises ValueError for no requests, for beams, for requests that ask for different scores, and for a kept set
+        that overflowed under typical or XTC, since replay would take it for the best tokens.
         """
         requests, pad_id = _checked(requests), checks.integer("pad_id", pad_id, -checks.INT32_MAX)
         params = requests[0].params
@@ -77,7 +78,9 @@ class Rollout:
             return rollout
         scores = np.concatenate([score_table(params, sample.score_rows, sample.scores_from) for sample in samples])
         kept = kept_table([row for sample in samples for row in sample.kept_rows]) if params.return_kept_ids else None
-        return with_scores(rollout, params, by_position(scores), None if kept is None else by_position(kept))
+        rollout = _scored(rollout, params, by_position(scores), None if kept is None else by_position(kept))
+        _require_replayable(rollout, [request.params for request in requests for _ in request.outputs])
+        return rollout
 
 
 def with_scores(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_ids: Tensor | None) -> Rollout:
@@ -85,6 +88,12 @@ def with_scores(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_i
 
     The rows of padding may hold anything.
     """
+    rollout = _scored(rollout, params, scores, kept_ids)
+    _require_replayable(rollout, [params] * len(rollout.completion_ids))
+    return rollout
+
+
+def _scored(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_ids: Tensor | None) -> Rollout:
     out = StepOutputs(new_tokens=rollout.completion_ids, scores=scores, num_top=params.logprobs or 0)
     real = rollout.completion_mask != 0
 
@@ -104,6 +113,26 @@ def with_scores(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_i
     if kept_ids is not None:
         fields.update(kept_ids=padded(kept_ids, -1), kept_counts=padded(out.kept_counts))
     return replace(rollout, **fields)
+
+
+def _require_replayable(rollout: Rollout, params_by_row: Sequence[SamplingParams]) -> None:
+    """A count stands for the best tokens, so a set that may lack some of those must be listed in full."""
+    names = [_dropping_the_best(params) for params in params_by_row]
+    if rollout.kept_ids is None or rollout.kept_counts is None or not rollout.kept_counts.numel() or not any(names):
+        return
+    width = rollout.kept_ids.shape[2]
+    for name, largest in zip(names, rollout.kept_counts.amax(1).tolist(), strict=True):
+        if name and largest > width:
+            raise ValueError(
+                f"{name} can drop the best tokens, so replay needs every kept set in full, and one of {largest} tokens "
+                f"has overflowed max_kept_ids={width}: set a top_k of at most max_kept_ids, or ask for no kept ids"
+            )
+
+
+def _dropping_the_best(params: SamplingParams) -> str | None:
+    if params.typical_p is not None and params.typical_p < 1:
+        return "typical_p"
+    return "xtc_probability" if params.xtc_probability else None
 
 
 def _checked(requests: Sequence[Request]) -> list[Request]:
