@@ -18,7 +18,8 @@ def command(capsys):
 
     def run(name, *arguments):
         capsys.readouterr()
-        status = cli.main([name, "--model", MODEL, "--device", "cpu", *map(str, arguments)])
+        on_cpu = [] if name == "detect" else ["--device", "cpu"]
+        status = cli.main([name, "--model", MODEL, *on_cpu, *map(str, arguments)])
         return Result(status, *capsys.readouterr())
 
     return run

@@ -82,6 +82,42 @@ def test_the_largest_top_is_served_even_where_the_settings_bring_as_many_others(
     assert explanation.token_ids == list(range(2048))
 
 
+def test_the_later_filters_and_dry_each_have_a_step():
+    filters = {"top_n_sigma": 2, "typical_p": 0.8, "epsilon_cutoff": 0.105, "xtc_probability": 1, "xtc_threshold": 0.2}
+    logits = torch.tensor([0.3, 0.25, 0.2, 0.12, 0.08, 0.04, 1e-6, 0.9]).log()
+    params = SamplingParams(dry_multiplier=math.log(90), dry_allowed_length=1, **filters)
+    explanation = explain(logits, [0, 7, 0], params)
+    assert [stage.name for stage in explanation.stages] == ["model", "dry_multiplier", *list(filters)[:-1]]
+    assert math.exp(explanation.stages[1].logprobs[7]) == pytest.approx(0.01, abs=1e-5)
+    dropped = ["xtc_probability", "xtc_probability", None, None, "typical_p", "typical_p", "top_n_sigma", "typical_p"]
+    assert removers(explanation) == dropped
+
+
+@pytest.mark.parametrize(
+    "forcing",
+    [{"forced_token_ids": [2]}, {"thinking_token_budget": 0, "thinking_start_ids": [0], "thinking_end_ids": [2]}],
+    ids=["list", "budget"],
+)
+def test_a_forced_token_is_not_called_removed_by_the_ban_that_it_beats(forcing):
+    explanation = explain(LOGITS, [0], SamplingParams(bad_token_ids=[1, 2], **forcing), top=3)
+    assert (removers(explanation), explanation.drawn) == ([next(iter(forcing)), "bad_token_ids", None], 2)
+
+
+def test_a_loop_that_ends_a_thinking_block_is_explained_by_the_budgets_step():
+    thinking = {"thinking_token_budget": 99, "thinking_start_ids": [0], "thinking_end_ids": [2]}
+    params = SamplingParams(repetition_detection={"max_pattern_size": 1, "min_count": 2}, **thinking)
+    explanation = explain(LOGITS, [0], params, output_ids=[5, 5])
+    assert (explanation.removed_by(0), explanation.drawn) == ("thinking_token_budget", 2)
+
+
+def test_the_explained_draw_is_the_marked_one():
+    def drawn(**settings):
+        choices = [SamplingParams(temperature=1, seed=seed, **settings) for seed in range(5)]
+        return {explain(LOGITS, [0], params, output_ids=[1, 2, 3, 4]).drawn for params in choices}
+
+    assert len(drawn()) > len(drawn(watermark_key=1)) == 1
+
+
 def test_the_step_that_leaves_nothing_is_named():
     explanation = explain(LOGITS, [0], SamplingParams(bad_token_ids=[0], allowed_token_ids=[0]), top=2)
     assert removers(explanation) == ["bad_token_ids", "allowed_token_ids"]

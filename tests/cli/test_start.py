@@ -27,13 +27,13 @@ def test_help_version_and_a_wrong_flag_need_no_torch():
     out = python("""
 import contextlib, runpy, sys
 sys.modules["torch"] = None
-for words in ("--version", "--help", "generate --help", "explain -h", "doctor -h", "generate --top-k x"):
+for words in ("--version", "--help", "generate --help", "explain -h", "detect -h", "doctor -h", "generate --n x"):
     sys.argv[1:] = words.split()
     with contextlib.suppress(SystemExit):
         runpy.run_module("trt_sampler", run_name="__main__")
 """)
     assert out.startswith("trt-sampler 0.")
-    assert (out.count("usage: trt-sampler"), out.count("--repetition-penalty X")) == (4, 2)
+    assert (out.count("usage: trt-sampler"), out.count("--repetition-penalty X")) == (5, 2)
 
 
 def test_the_package_finds_its_names_its_modules_and_their_old_paths():

@@ -26,12 +26,19 @@ BY_CANDIDATES = {
     "top_k_off": {"top_k": VOCAB, "top_p": 1, "logprobs": 0},
     "history": {"top_k": 5, "repetition_penalty": 2.0, "no_repeat_ngram_size": 1, "logit_bias": {72: 9.0}},
     "one_shard_allowed": {"temperature": 1.0, "allowed_token_ids": [70, 72], "end_id": 72, "min_tokens": 2},
+    "forced": {"temperature": 1.0, "forced_token_ids": [202, 71], "bad_token_ids": [71], **SCORES},
+    "thinking": {"top_k": 3, "thinking_token_budget": 1, "thinking_start_ids": [71], "thinking_end_ids": [0, 150]},
+    "loops": {"logit_bias": {5: 20.0}, "repetition_detection": {"max_pattern_size": 1, "min_count": 3}},
+    "dry": {"logit_bias": {5: 20.0}, "dry_multiplier": 30.0, "dry_allowed_length": 1},
+    "watermark": {"temperature": 1.0, "watermark_key": 7, "watermark_context": 1},
     "best_of": {"temperature": 2.0, "n": 2, "best_of": 3, "logprobs_mode": "tempered"},
 }
 GATHERED = {
     "top_p": {"top_p": 0.8, **SCORES},
     "min_p": {"min_p": 0.05},
     "decay": {"top_p": 1.0, "top_p_decay": 0.5},
+    "top_n_sigma": {"top_k": 12, "top_n_sigma": 1.0},
+    "band": {"top_k": 12, "typical_p": 0.7, "xtc_probability": 0.5},
     "large_k": {"top_k": 100, "temperature": 3.0},
     "processed": {"top_k": 5, "logprobs_mode": "processed", **SCORES},
     "kept_ids": {"top_k": 5, "return_kept_ids": True},
@@ -41,7 +48,7 @@ SETTINGS = {**BY_CANDIDATES, **GATHERED}
 
 
 def make_args(device="cpu", **args):
-    limits = {"max_num_sequences": 32, "max_seq_len": 32, "max_beam_width": 3, "max_draft_len": 3, "seed": 1}
+    limits = {"max_num_sequences": 40, "max_seq_len": 32, "max_beam_width": 3, "max_draft_len": 3, "seed": 1}
     return TorchSampler.Args(**{"vocab_size": VOCAB, "device": device, **limits, **args})
 
 

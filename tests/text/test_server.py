@@ -56,6 +56,12 @@ def test_a_stop_string_cuts_each_sample_of_the_same_answer(server):
         assert {len(token.top_logprobs) for choice in choices for token in choice.logprobs.content} == {2}
 
 
+def test_a_loop_is_reported_as_an_answer_that_was_cut(server):
+    loops = {"repetition_detection": {"max_pattern_size": 2, "min_count": 3}, "logit_bias": {"15": 100}}
+    (looped,) = answers(server, HELLO | loops)
+    assert (text(looped[0]), looped[0][-1].finish_reason) == ("...", "length")
+
+
 def test_a_chat_gets_in_a_changing_batch_what_it_gets_alone_and_a_refused_one_harms_none(server):
     bodies = [
         {**HELLO, "response_format": COLOUR, "n": 2},

@@ -17,6 +17,8 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {
     "chat_template_kwargs": ({},),
     "skip_special_tokens": (True,),
 }
+# What needs the tokenizer, and so is read later: each with its name in our own lines.
+_READ_LATER = {"thinking_token_budget": "thinking_token_budget", "dry_sequence_breakers": "dry_breaker"}
 
 
 def is_request(fields: Mapping[str, Any]) -> bool:
@@ -28,7 +30,7 @@ def translate(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[st
     body = _checked_body(fields)
     flagged = {name: defaults[name] for name in ("temperature", "max_tokens") if name in defaults}
     try:
-        params = from_openai(flagged | body, ignore=("stop", "response_format", *_UNSERVED))
+        params = from_openai(flagged | body, ignore=("stop", "response_format", *_READ_LATER, *_UNSERVED))
     except ValueError as error:  # its advice about `ignore` is for programs
         raise ValueError(f"in the body: {str(error).partition('. Name in')[0]}") from error
     own = {
@@ -37,6 +39,9 @@ def translate(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[st
         if field.name in body or getattr(params, field.name) != field.default
     }
     own |= {name: body[name] for name in ("prompt", "messages") if name in body}
+    own |= {ours: body[theirs] for theirs, ours in _READ_LATER.items() if theirs in body}
+    if own.get("thinking_token_budget") == -1:  # vLLM's "no budget"
+        own["thinking_token_budget"] = None
     if "stop" in body:
         own["stop"] = body["stop"] or None
     if "response_format" in body:

@@ -13,7 +13,7 @@ from trt_sampler.args import (
     ON_BUILD_FAILURE,
     Args,
 )
-from trt_sampler.cli import setting_flags
+from trt_sampler.cli import setting_flags, watermark_key
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "a message to the model, or text for it to continue"
@@ -29,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, add_flags, text in (
         ("generate", _add_generate, "Generate text from a prompt, or from a file of prompts."),
         ("explain", _add_explain, "Show the likeliest next tokens, and which step of the pipeline removes each."),
+        ("detect", _add_detect, "Test a text, or each text in a file of records, for the watermark."),
         ("doctor", _add_doctor, "Say what this machine has of what the sampler needs, and how to get the rest."),
     ):
         add_flags(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
@@ -104,6 +105,41 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=int, default=10, metavar="N", help="tokens to show (default: 10)")
     _add_model(parser)
     setting_flags.add_arguments(parser, results=False)
+
+
+def _add_detect(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (TEXT | --text-file FILE | --input FILE) [options]"
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("text", nargs="?", help="what the model may have written, without its prompt")
+    source.add_argument("--text-file", metavar="FILE", help="the same from a file, or - for stdin")
+    source.add_argument(
+        "--input",
+        metavar="FILE",
+        help='JSON Lines from generate or such as {"text": "Hi"}, or - for stdin',
+    )
+    parser.add_argument(
+        "--watermark-key",
+        "--key",
+        metavar="KEY",
+        help=f"the secret that marked the text (default: ${watermark_key.VARIABLE})",
+    )
+    parser.add_argument(
+        "--watermark-context",
+        "--context",
+        type=int,
+        default=4,
+        metavar="N",
+        help="as when the text was written (default: %(default)s)",
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="whose tokenizer reads a text (default: %(default)s)")
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        default=1e-4,
+        metavar="P",
+        help="call a text marked below this p-value, which is the rate of false alarms (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print a JSON record, as --input does")
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:

@@ -8,16 +8,27 @@ from trt_sampler.executor import Generation
 from trt_sampler.integrations.xgrammar import GrammarConstraint
 from trt_sampler.layout import FinishReason
 
+_CUT_BY: dict[FinishReason | None, str] = {
+    FinishReason.LENGTH: "max_tokens",
+    FinishReason.REPETITION: "repetition detection",
+}
+
 
 def failure(generation: Generation) -> str | None:
-    """Why the answer is not what was asked for. JSON that was cut short counts."""
+    """Why the answer is not what was asked for. JSON that was cut short or broken counts."""
     grammar = next((each for each in generation.constraints if isinstance(each, GrammarConstraint)), None)
-    if generation.error is None and grammar is not None:
-        for completion in generation.completions:
-            if completion.finish_reason is not FinishReason.END_ID and not grammar.accepts(completion.text):
-                cause = "max_tokens" if completion.finish_reason is FinishReason.LENGTH else "a stop"
-                return f"the JSON is incomplete: {cause} ended it after {len(completion.token_ids)} tokens"
-    return generation.error
+    if generation.error is not None or grammar is None:
+        return generation.error
+    params = generation.request.params
+    forces = params.forced_token_ids or params.thinking_token_budget is not None
+    for completion in generation.completions:
+        reason, ids = completion.finish_reason, completion.token_ids
+        if (reason is FinishReason.END_ID and not forces) or grammar.accepts(completion.text):
+            continue
+        if forces and (reason is FinishReason.END_ID or not grammar.follow(ids)):
+            return "the text does not follow the schema, which gives way to a forced token"
+        return f"the JSON is incomplete: {_CUT_BY.get(reason, 'a stop')} ended it after {len(ids)} tokens"
+    return None
 
 
 def drawn_with(generation: Generation) -> int | None:

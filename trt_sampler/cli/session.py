@@ -1,7 +1,8 @@
 """The executor as the flags of `generate` describe it."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -10,8 +11,9 @@ from trt_sampler.args import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, largest
 from trt_sampler.cli import model, terminal
 from trt_sampler.cli.settings import Settings
 from trt_sampler.common import checks
-from trt_sampler.executor import CachedModel, Executor, Generation
+from trt_sampler.executor import CachedModel, Executor, Generation, Vocabulary
 from trt_sampler.integrations.xgrammar import SchemaCompiler
+from trt_sampler.params import SamplingParams
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 from trt_sampler.state.sizing import list_limits
 
@@ -26,8 +28,11 @@ class Session:
         if not drafting and (args.draft_len is not None or args.acceptance):
             raise ValueError("--draft-len and --acceptance need --prompt-lookup or --draft-model")
         _check_sizes(args)
-        params = [settings.params for settings in requests if settings.params.num_slots <= _WIDEST]
+        if any(each.params.watermark_key is not None and each.params.greedy for each in requests):
+            terminal.note("greedy text carries no watermark: give a temperature")
         target, tokenizer = model.load(args, args.model)
+        vocabulary = Vocabulary(tokenizer, CachedModel(target).vocab_size)
+        params = list(_servable(requests, vocabulary))
         drafter: Drafter | None = PromptLookup() if args.prompt_lookup else None
         if args.draft_model:
             draft, draft_tokenizer = model.load(args, args.draft_model)
@@ -39,7 +44,7 @@ class Session:
         with terminal.starting_kernels(target.device.type):
             self.executor = Executor(
                 target,
-                tokenizer,
+                vocabulary,
                 drafter=drafter,
                 max_num_tokens=args.max_num_tokens,
                 max_num_sequences=args.batch_size or max([DEFAULT_BATCH_SIZE] + [p.num_slots for p in params]),
@@ -58,7 +63,7 @@ class Session:
 
     def submit(self, prompt: str | list[dict[str, str]], settings: Settings, *, raw: bool = False) -> Generation:
         executor = self.executor
-        params = executor.with_end_id(settings.params)
+        params = executor.with_end_id(settings.params_for(executor.vocabulary))
         if params.use_beam_search:
             checks.integer("the beam width", params.num_slots, 1, _WIDEST)
         if params.num_slots > (batch_size := executor.sampler.args.max_num_sequences):
@@ -88,6 +93,14 @@ class Session:
     @cached_property
     def _schemas(self) -> SchemaCompiler:
         return SchemaCompiler(self.executor.vocabulary)
+
+
+def _servable(requests: Sequence[Settings], vocabulary: Vocabulary) -> Iterator[SamplingParams]:
+    """`submit` says what is wrong with the others."""
+    for settings in requests:
+        if settings.params.num_slots <= _WIDEST:
+            with suppress(ValueError):
+                yield settings.params_for(vocabulary)
 
 
 def _check_sizes(args: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from trt_sampler.cli import watermark_key
 from trt_sampler.features import FEATURES, SETTINGS, Stage
 
 DEFAULT_MAX_TOKENS = 256
@@ -48,23 +49,42 @@ def _flags_of(*stages: Stage) -> Flags:
 
 
 _DRAW: Flags = {
-    **_flags_of(Stage.TEMPERATURE, Stage.FILTER, Stage.BIAS, Stage.PENALTY, Stage.BAN),
+    **_flags_of(Stage.TEMPERATURE, Stage.FILTER, Stage.BIAS, Stage.PENALTY),
+    "dry_breaker": (_TEXTS, "no repeat reaches across TEXT; may be repeated"),
+    **_flags_of(Stage.BAN),
     "bad": (_TEXTS, "never write TEXT, however it is tokenised; may be repeated"),
     "json_schema": ({"metavar": "FILE"}, "write JSON that follows this JSON Schema; needs xgrammar"),
+    **_flags_of(Stage.FORCE),
+    "thinking_token_budget": (_KINDS["int"], f"{SETTINGS['thinking_token_budget'].help}; finds the model's own tags"),
     "stop": (_TEXTS, "end before TEXT; may be repeated"),
     **_flags_of(Stage.STOP),
+}
+_WATERMARK: Flags = {
+    **_flags_of(Stage.DRAW),
+    "watermark_key": ({"metavar": "KEY"}, f"{SETTINGS['watermark_key'].help}, which other users can see in `ps`"),
 }
 _RESULTS: Flags = {
     **_flags_of(Stage.RESULTS),
     "max_tokens": (_KINDS["int"], f"{SETTINGS['max_tokens'].help} (default: {DEFAULT_MAX_TOKENS})"),
     "beams": (_KINDS["int"], "beam search of width N: short for --use-beam-search --best-of N"),
 }
-NAMES = (*_DRAW, *_RESULTS)
+NAMES = (*_DRAW, *_WATERMARK, *_RESULTS)
+ALIASES = {"thinking_budget": "thinking_token_budget"}
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, results: bool) -> None:
     """`results` adds the flags that do not bear on a single draw."""
-    for title, flags in (("sampling", _DRAW), ("results and beams", _RESULTS if results else {})):
-        group = parser.add_argument_group(title)
-        for name, (kind, text) in flags.items():
-            group.add_argument(f"--{name.replace('_', '-')}", help=text, **kind)
+    _add_group(parser, "sampling", _DRAW)
+    _add_group(parser, "watermark", _WATERMARK).add_argument(
+        "--watermark", action="store_true", help=f"mark the text with the key in ${watermark_key.VARIABLE}"
+    )
+    _add_group(parser, "results and beams", _RESULTS if results else {})
+
+
+def _add_group(parser: argparse.ArgumentParser, title: str, flags: Flags) -> Any:
+    """Returns the group of flags, whose type argparse keeps private."""
+    group = parser.add_argument_group(title)
+    for name, (kind, text) in flags.items():
+        names = [name, *(alias for alias, full in ALIASES.items() if full == name)]
+        group.add_argument(*(f"--{each.replace('_', '-')}" for each in names), help=text, **kind)
+    return group

@@ -21,6 +21,7 @@ from trt_sampler.request import LogitsProcessor, Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.speculative import SpecWorkerBase
 from trt_sampler.speculative.drafters import Drafter
+from trt_sampler.text.breakers import with_breakers
 from trt_sampler.text.constraints import Constraint, Guarded, build_bitmask
 from trt_sampler.text.vocabulary import Vocabulary
 
@@ -37,6 +38,7 @@ class DraftStats:
 class Executor:
     """Generates text from a transformers causal language model, on the model's device.
 
+    tokenizer: the model's, or a `Vocabulary` of it.
     max_num_tokens: a request waits while the batch with it would hold more tokens than this, with each sample and
           beam padded to the longest. One that is larger by itself runs alone.
     args: fields of `TorchSampler.Args` other than `vocab_size` and `device`. `max_seq_len` is clamped to the
@@ -55,15 +57,18 @@ class Executor:
         **args: Any,
     ) -> None:
         self.model = CachedModel(model)
+        size = self.model.vocab_size
+        self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary(tokenizer, size)
+        if len(self.vocabulary.pieces) != size:
+            raise ValueError(f"the Vocabulary has size {len(self.vocabulary.pieces)}, and the model {size}")
         args = {
             "max_num_sequences": DEFAULT_BATCH_SIZE,
             "max_draft_len": DEFAULT_DRAFT_LEN if drafter else 0,
             **args,
         }
-        asked = Args(vocab_size=self.model.vocab_size, device=self.model.device, **args)
+        asked = Args(vocab_size=size, device=self.model.device, **args)
         limits = (asked.max_seq_len, self.model.max_length, drafter.max_length if drafter else None)
         self.sampler = TorchSampler(replace(asked, max_seq_len=min(filter(None, limits))))
-        self.vocabulary = Vocabulary(tokenizer, self.model.vocab_size)
         self.draft_stats = DraftStats()
         self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
         self._max_num_tokens = checks.integer("max_num_tokens", max_num_tokens, 1)
@@ -82,6 +87,7 @@ class Executor:
         *,
         stop: str | Sequence[str] = (),
         bad: str | Sequence[str] = (),
+        dry_breaker: str | Sequence[str] = (),
         constraints: Sequence[Constraint] = (),
         logits_processors: Sequence[LogitsProcessor] | None = None,
     ) -> Generation:
@@ -89,13 +95,14 @@ class Executor:
 
         stop: strings that end a sample, and are left out of its text.
         bad:  strings that never appear in the text.
+        dry_breaker: strings that no repeat reaches across. Their ids are added to `params.dry_breaker_ids`.
 
         Raises ValueError on bad input. A prompt that is too long, and whatever `add_request` refuses, becomes the
         generation's `error`.
         """
         limit = self.sampler.args.max_seq_len
         prompt_ids = self.vocabulary.encode(prompt, limit=limit) if isinstance(prompt, str) else prompt
-        params = self.with_end_id(params or SamplingParams())
+        params = with_breakers(self.with_end_id(params or SamplingParams()), self.vocabulary, dry_breaker)
         checks.within_limit(
             "n, best_of or the beam width",
             params.num_slots,

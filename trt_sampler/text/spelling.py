@@ -1,6 +1,6 @@
 """A vocabulary's bytes, indexed for finding the tokens that hold a given string."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -28,6 +28,15 @@ class Spelling:
     def starting_with(self, string: bytes) -> list[int]:
         pieces, ids = self._sorted
         return ids[span_starting_with(pieces, string)]
+
+    def longest_beginning(self, text: bytes) -> int | None:
+        """The token that spells most of the text's beginning. Of equal ones the last, as byte fallbacks come first."""
+        pieces, ids = self._sorted
+        for size in range(len(text), 0, -1):
+            place = bisect_right(pieces, text[:size])
+            if place and pieces[place - 1] == text[:size]:
+                return ids[place - 1]
+        return None
 
     def containing(self, string: bytes) -> list[int]:
         heads, ids = self._heads

@@ -47,24 +47,35 @@ Search = tuple[Spelling, StringSet]
 
 
 def searches_for(vocabulary: Vocabulary, name: str, strings: str | Sequence[str]) -> tuple[Search, ...]:
-    """Checks the stop or bad strings, and says in which spellings of the output to look for which of them.
+    """Checks the stop or bad strings, and says in which spellings of the output to look for which of them."""
+    encoded = encoded_strings(name, strings)
+    return _searches(vocabulary, encoded) if encoded else ()
 
-    All are looked for in the text. Those that hold a special token's whole name are also looked for where such
-    tokens are spelled out, so that "<|end|>" matches its token and "end" does not.
-    """
+
+def encoded_strings(name: str, strings: str | Sequence[str]) -> tuple[bytes, ...]:
+    """Checks one string or several, and gives their UTF-8."""
     listed = [strings] if isinstance(strings, str) else checks.items(name, strings)
     encoded = tuple(utf8(f"{name}[{index}]", string) for index, string in enumerate(listed))
     for string in listed:
         if not string or "\ufffd" in string:
             raise ValueError(f"{name} cannot hold an empty string or U+FFFD, got {string!r}")
-    return _searches(vocabulary, encoded) if encoded else ()
+    return encoded
+
+
+def spellings_for(vocabulary: Vocabulary, string: bytes) -> tuple[Spelling, ...]:
+    """Every string is looked for in the text. One that holds a special token's whole name is also looked for where
+    such tokens are spelled out, so that "<|end|>" matches its token and "end" does not."""
+    text, spelled_out, names = _spellings(vocabulary)
+    return (text,) if names.find(string) is None else (text, spelled_out)
 
 
 @lru_cache(maxsize=32)  # the lines of a file mostly share their strings
 def _searches(vocabulary: Vocabulary, strings: tuple[bytes, ...]) -> tuple[Search, ...]:
-    text, spelled_out, names = _spellings(vocabulary)
-    naming = [string for string in strings if names.find(string) is not None]
-    return ((text, StringSet(strings)), *([(spelled_out, StringSet(naming))] if naming else []))
+    wanted: dict[Spelling, list[bytes]] = {}
+    for string in strings:
+        for spelling in spellings_for(vocabulary, string):
+            wanted.setdefault(spelling, []).append(string)
+    return tuple((spelling, StringSet(each)) for spelling, each in wanted.items())
 
 
 @lru_cache(maxsize=4)

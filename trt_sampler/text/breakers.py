@@ -1,0 +1,61 @@
+"""DRY's breaker strings, as the ids that `SamplingParams.dry_breaker_ids` takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from trt_sampler.params import SamplingParams
+from trt_sampler.text.spelling import Spelling
+from trt_sampler.text.strings import encoded_strings, spellings_for
+from trt_sampler.text.vocabulary import Vocabulary
+
+Word = tuple[int, ...]
+
+
+def breaker_ids(vocabulary: Vocabulary, strings: str | Sequence[str]) -> tuple[int | Word, ...]:
+    """Every token whose text holds one of the strings, and the token sequences that spell one across tokens.
+
+    As in llama.cpp, such a sequence is any token that ends with the string's beginning, and then the tokenizer's
+    tokens for the rest. A string matches a special token only if it holds the token's whole name.
+    """
+    return _breaker_ids(vocabulary, encoded_strings("dry_breaker", strings))
+
+
+def with_breakers(params: SamplingParams, vocabulary: Vocabulary, strings: str | Sequence[str]) -> SamplingParams:
+    """The settings, with these strings' ids beside the breakers that they have."""
+    ids = breaker_ids(vocabulary, strings)
+    return replace(params, dry_breaker_ids=(*(params.dry_breaker_ids or ()), *ids)) if ids else params
+
+
+@lru_cache(maxsize=32)  # the lines of a file mostly share their strings
+def _breaker_ids(vocabulary: Vocabulary, strings: tuple[bytes, ...]) -> tuple[int | Word, ...]:
+    searches = [(spelling, string) for string in strings for spelling in spellings_for(vocabulary, string)]
+    singles = {id_ for spelling, string in searches for id_ in spelling.containing(string)}
+    words = {word for spelling, string in searches for word in _spanning(vocabulary, spelling, string)}
+    # A sequence adds nothing if its last token breaks a repeat by itself.
+    return *sorted(singles), *sorted(word for word in words if word[-1] not in singles)
+
+
+def _spanning(vocabulary: Vocabulary, spelling: Spelling, string: bytes) -> Iterator[Word]:
+    for size in range(1, len(string)):
+        beginning, pieces = string[:size], spelling.pieces
+        if not (holders := spelling.containing(beginning)):
+            return
+        firsts = [id_ for id_ in holders if pieces[id_].endswith(beginning) and string not in pieces[id_]]
+        if firsts and (rest := _tokens_of(vocabulary, spelling, string[size:])):
+            yield from ((first, *rest) for first in firsts)
+
+
+def _tokens_of(vocabulary: Vocabulary, spelling: Spelling, text: bytes) -> list[int]:
+    """Tokens that spell exactly this text, or none."""
+    ids = vocabulary.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
+    if max(ids, default=0) < len(spelling.pieces) and b"".join(spelling.pieces[id_] for id_ in ids) == text:
+        return ids
+    # The tokenizer has put a space before the text, or the text begins within a character.
+    ids = []
+    while text:
+        if (id_ := spelling.longest_beginning(text)) is None:
+            return []
+        ids.append(id_)
+        text = text[len(spelling.pieces[id_]) :]
+    return ids
