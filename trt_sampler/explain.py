@@ -7,6 +7,7 @@ step switched on, and reports its processed logprobs.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -59,8 +60,9 @@ class Explanation:
     error: str | None
 
     def removed_by(self, token_id: int) -> str | None:
-        """The name of the first stage that lacks the token, or None if it can be drawn."""
-        return next((stage.name for stage in self.stages if stage.logprobs[token_id] == -math.inf), None)
+        """The name of the stage from which on the token is gone, or None if it can be drawn."""
+        gone = list(takewhile(lambda stage: stage.logprobs[token_id] == -math.inf, reversed(self.stages)))
+        return gone[-1].name if gone else None
 
 
 def explain(

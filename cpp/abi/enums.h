@@ -16,14 +16,14 @@ using i64 = long long;
 
 // clang-format off
 #define TRT_SAMPLER_ENUMS(ENUM, X)                                                                                     \
-  ENUM(FinishReason, X(END_ID, 1) X(STOP_WORDS, 2) X(LENGTH, 3) X(CANCELLED, 4) X(ERROR, 5))                           \
+  ENUM(FinishReason, X(END_ID, 1) X(STOP_WORDS, 2) X(LENGTH, 3) X(CANCELLED, 4) X(ERROR, 5) X(REPETITION, 6))          \
   ENUM(RowError, X(RAW_NOT_FINITE, 1) X(ADJUSTED_NOT_FINITE, 2) X(NOTHING_LEFT, 3) X(MISPLACED, 4) X(NEEDS_GATHER, 5)  \
                  X(UNPROCESSED, 6))                                                                                    \
   ENUM(Score, X(LOGPROBS, 1) X(TEMPERED, 2) X(PROCESSED, 4) X(RAW_LOGPROB, 8) X(ENTROPY, 16) X(KEPT_IDS, 32)           \
               X(LOGITS, 64))                                                                                           \
   ENUM(EarlyStopping, X(HEURISTIC, 0) X(WHEN_FULL, 1) X(NEVER, 2))                                                     \
   ENUM(MassBase, X(FILTERED, 0) X(TOP_K, 1) X(ROW, 2))                                                                 \
-  ENUM(Purpose, X(TARGET, 0) X(DRAFT, 1) X(ACCEPTANCE, 2) X(RESIDUAL, 3))                                              \
+  ENUM(Purpose, X(TARGET, 0) X(DRAFT, 1) X(ACCEPTANCE, 2) X(RESIDUAL, 3) X(XTC, 4) X(WATERMARK, 5))                    \
   ENUM(Acceptance, X(STRICT, 0) X(REJECTION, 1) X(BLOCK, 2) X(RELAXED, 3))                                             \
   ENUM(Mode, X(SAMPLE, 0) X(PROPOSE_SHARED, 1) X(PROPOSE_TEMPERED, 2) X(PROPOSE_UNTEMPERED, 3) X(NOMINATE, 4)          \
              X(ELECT, 5) X(STATELESS, 6) X(ENGINE, 7))                                                                 \
@@ -40,7 +40,8 @@ using i64 = long long;
   X(int, kListCapacity, 2048) /* bounds every "best n" */                                                              \
   X(float, kColdest, 1e-4)    /* a temperature below this is greedy */                                                 \
   X(float, kHottest, 1e30)    /* a temperature whose reciprocal is still a normal number */                            \
-  X(int, kMaxNodes, 128) X(int, kMaxBeams, 1024) X(int, kMaxColumns, 48) X(int, kStopsInHeader, 4)
+  X(int, kMaxNodes, 128) X(int, kMaxBeams, 1024) X(int, kMaxColumns, 48) X(int, kStopsInHeader, 4)                     \
+  X(int, kWatermarkMemory, 8192)
 // clang-format on
 
 #define TRT_SAMPLER_DECLARE_VALUE(name, value) name = value,

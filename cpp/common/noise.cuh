@@ -27,6 +27,9 @@ struct Noise {
 
   static DEVICE float uniform(u32 bits) { return (bits + 0.5f) * 0x1p-32f; }
 
+  // A coin that shows true with this chance. In double, its uniform number is never 0 or 1.
+  DEVICE bool passes(float chance) const { return (hash(0).x + 0.5) * 0x1p-32 < chance; }
+
   // -log(1 - u). Each branch works from the end of the interval that fp32 resolves, so E is never 0 or infinite.
   static DEVICE float exponential(u32 bits) {
     const float u = uniform(bits);

@@ -83,6 +83,7 @@ using Mass = u64;
 constexpr float kUnitMass = 0x1p42f;
 DEVICE Mass to_mass(float weight) { return __float2ull_rn(weight * kUnitMass); }
 DEVICE float from_mass(Mass mass) { return __ull2float_rn(mass) * (1 / kUnitMass); }
+DEVICE Mass share_of(Mass total, double share) { return max(1ull, __double2ull_ru(share * __ull2double_rz(total))); }
 
 struct Max {
   static DEVICE u32 in_warp(u32 x) { return __reduce_max_sync(kAllLanes, x); }
@@ -99,7 +100,8 @@ struct Sum {
     const u64 low = in_warp(static_cast<u32>(x) & kPiece), middle = in_warp(static_cast<u32>(x >> 22) & kPiece);
     return low + (middle << 22) + (static_cast<u64>(in_warp(static_cast<u32>(x >> 44))) << 44);
   }
-  static DEVICE float in_warp(float x) {
+  template <class Real>
+  static DEVICE Real in_warp(Real x) {
 #pragma unroll
     for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
     return x;

@@ -4,7 +4,7 @@
 // and is switched on. A feature with no traits of its own is therefore off every shortcut, and cannot be ignored.
 #pragma once
 
-#include "row/record.cuh"
+#include "row/history.cuh"
 #include "row/vectors.cuh"
 
 namespace trt_sampler {
@@ -22,6 +22,10 @@ struct Trait {
     kExpires = 256,       // has_expired(position) says that it no longer matters
     kFromColumns = 512,   // settle(vocab_size) says what its unchecked parameters amount to
     kColumnsOnly = 1024,  // no record has it
+    kInEngines = 2048,    // an engine's record of extra settings may have it
+    kPrepares = 4096,     // the whole block calls prepare() before the stream, and then passes a barrier
+    kRefines = 8192,      // refine(set) narrows the kept set that top-p left: see select/refine.cuh
+    kNeedsEntropy = 16384,
   };
 };
 
@@ -29,14 +33,14 @@ struct Trait {
 enum Use { kOff, kOn, kGreedy };
 
 // An edit's tally: how often the token counts towards presence and frequency, and these flags.
-constexpr u32 kCounted = 1, kCountMask = (1u << 28) - 1;
-constexpr u32 kSeen = 1u << 28, kBiased = 1u << 29, kBanned = 1u << 30, kAllowed = 1u << 31;
-constexpr int kBatch = 4;  // independent loads in flight a thread
+constexpr u32 kCounted = 1, kCountMask = (1u << 27) - 1;
+constexpr u32 kRepeats = 1u << 27, kSeen = 1u << 28, kBiased = 1u << 29, kBanned = 1u << 30, kAllowed = 1u << 31;
 
 // The usual kinds of feature.
 constexpr u32 kBan = Trait::kEdits;
 constexpr u32 kPenalty = Trait::kEdits | Trait::kPenalizes | Trait::kChangesValues;
 constexpr u32 kFilter = Trait::kWarps | Trait::kFilters;
+constexpr u32 kLateFilter = kFilter | Trait::kRefines | Trait::kFromColumns;
 
 // Features are numbered in the order in which features/all.cuh includes them.
 template <int kIndex>
@@ -56,9 +60,9 @@ struct Listing {
   static constexpr u32 kFlag = 1u << kIndex, kTraits = kTraits_;
   static constexpr int kOffset = (Listed<kIndex - 1>::kEnd + alignof(F) - 1) / alignof(F) * alignof(F);
   static constexpr int kEnd = kOffset + (std::is_empty_v<F> ? 0 : sizeof(F));
-  static constexpr bool kIsServed = kTraits & Trait::kColumnsOnly   ? kServesColumns
-                                    : kTraits & Trait::kFromColumns ? true
-                                                                    : kServesRecords;
+  static constexpr bool kIsServed = kTraits & Trait::kColumnsOnly                         ? kServesColumns
+                                    : kTraits & (Trait::kFromColumns | Trait::kInEngines) ? true
+                                                                                          : kServesRecords;
   static_assert(kIndex < 32 && kEnd <= kMaxParameterBytes);
 };
 

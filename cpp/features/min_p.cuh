@@ -1,7 +1,7 @@
 // Keeps the tokens that are at least `min_p` times as likely as the best.
 #pragma once
 
-#include "features/temperature.cuh"
+#include "features/feature.cuh"
 
 namespace trt_sampler {
 
@@ -14,7 +14,7 @@ struct MinP {
 
   // Rounding up makes `logit >= floor` the exact comparison.
   DEVICE Key floor(float top) const {
-    return floor_at(ordered(__fadd_ru(top, parameters<Temperature>().temperature * logf(min_p))));
+    return floor_at(ordered(__fadd_ru(top, row().filter_temperature * logf(min_p))));
   }
 };
 TRT_SAMPLER_FEATURE(MinP, "min_p",

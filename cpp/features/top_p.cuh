@@ -13,9 +13,7 @@ struct TopP {
   DEVICE Use settle(int) const { return !(top_p > 0) ? kGreedy : top_p < 1 ? kOn : kOff; }
 
   // A token is kept if the mass ahead of it is less than this.
-  DEVICE Mass target(Mass total) const {
-    return max(1ull, __double2ull_ru(static_cast<double>(top_p) * __ull2double_rz(total)));
-  }
+  DEVICE Mass target(Mass total) const { return share_of(total, top_p); }
 };
 TRT_SAMPLER_FEATURE(TopP, "top_p", kFilter | Trait::kSuitsShards | Trait::kFast | Trait::kFromColumns);
 

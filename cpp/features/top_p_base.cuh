@@ -2,6 +2,7 @@
 #pragma once
 
 #include "features/top_k.cuh"
+#include "features/top_n_sigma.cuh"
 #include "features/top_p.cuh"
 
 namespace trt_sampler {
@@ -16,7 +17,7 @@ struct TopPBase {
 TRT_SAMPLER_FEATURE(TopPBase, "top_p_base", kFilter | Trait::kFromColumns);
 
 DEVICE bool top_p_weighs_row() {
-  return has<TopPBase>() && (parameters<TopPBase>().top_p_base == MassBase::ROW || !has<TopK>());
+  return has<TopPBase>() && (parameters<TopPBase>().top_p_base == MassBase::ROW || !(has<TopK>() | has<TopNSigma>()));
 }
 
 }  // namespace trt_sampler

@@ -3,6 +3,7 @@
 
 #include "finish/beams.cuh"
 #include "finish/verdict.cuh"
+#include "select/refine.cuh"
 
 namespace trt_sampler {
 
@@ -12,10 +13,14 @@ DEVICE_CALL void lift_min_tokens(const Launch& launch) {
 
 // What only some rows need before their draw.
 DEVICE_CALL void do_preliminaries() {
-  if (UNLIKELY(has<TopPDecay>())) parameters<TopPDecay>().apply();
   if (!row().plan.streams) return;
   if (UNLIKELY(has<MinTokens>()) && parameters<MinTokens>().yields && streamed_error() == RowError::NOTHING_LEFT)
     lift_min_tokens(shared_launch());
+  if (UNLIKELY(has<TopNSigma>()) && !streamed_error()) {
+    const float deviation = deviation_by_pass();
+    if (threadIdx.x == 0) parameters<TopNSigma>().scale(deviation);
+    __syncthreads();
+  }
   sum_chunks();
 }
 
@@ -23,6 +28,11 @@ DEVICE_CALL void do_preliminaries() {
 DEVICE_CALL void finish_row(const Launch& launch) {
   if (kServesRecords && row().plan.is_beam) return finish_beam_row(launch);
   if (is_mode<Mode::NOMINATE>(launch)) return nominate(launch, row_error());
+  if (row().plan.refines && !streamed_error()) {
+    const int token = draw_refined();
+    if (threadIdx.x == 0) row().token = token;
+    __syncthreads();
+  }
   const bool is_verified = kServesDrafts && row().rule != Acceptance::STRICT;
   set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
   if (row().score_flags) {

@@ -52,10 +52,7 @@ struct Residual {
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
 };
 
-DEVICE_CALL bool passes(float chance) {
-  return (row().noise(row().at_depth(Purpose::ACCEPTANCE)).hash(0).x + 0.5) * 0x1p-32 <
-         chance;  // in double: never 0 or 1
-}
+DEVICE_CALL bool passes(float chance) { return row().noise(row().at_depth(Purpose::ACCEPTANCE)).passes(chance); }
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
 DEVICE float draft_ratio(const Residual& residual) {
@@ -103,9 +100,9 @@ struct Verified {
 // Rejection sampling and block verification, for a node with a draft and its kept set. Weighing stops at the ratio.
 DEVICE_CALL Verified verify_by_probability(const Launch& launch) {
   Residual residual{DraftDistribution::of_row(launch), row().softmax(), from_mass(row().kept.mass), 1};
-  residual.q.prefetch_kept();
-  const float ratio = draft_ratio(residual);
   const bool by_block = row().rule == Acceptance::BLOCK;
+  if (!by_block) residual.q.prefetch_kept();
+  const float ratio = draft_ratio(residual);
   if (weighs(launch)) {
     if (threadIdx.x == 0) ratios_of(launch, row().slot)[row().node] = ratio;
     return {};

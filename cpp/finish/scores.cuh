@@ -44,12 +44,8 @@ DEVICE_CALL int write_kept_set(const Launch& launch, int sorted) {
 }
 
 DEVICE_CALL void write_entropy(const Launch& launch) {
-  float entropy = row().raw_entropy;
-  if (row().score_flags & Score::PROCESSED) {
-    const Softmax softmax = Scored::of_row().softmax;
-    const Mass moment = sum_kept([&](float value, int) { return to_mass(-moment_of(softmax.bits(value))); });
-    entropy = softmax.log_sum + kLn2 * from_mass(moment) / from_mass(row().kept.mass);
-  }
+  const float entropy =
+      row().score_flags & Score::PROCESSED ? entropy_of(row().kept.mass, kept_moment()) : row().raw_entropy;
   if (threadIdx.x == 0) scores_at(launch, row().place)[ScoreColumn::ENTROPY] = __float_as_int(entropy);
 }
 

@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kThreads, 2) void elect_kernel(const __grid_constan
   }
   __syncthreads();
   admit_next_kernel();
-  if (has<TopPDecay>() && row().plan.active) parameters<TopPDecay>().apply();
+  if (row().plan.prepares) prepare_features();
   clear_outputs(launch);
   __syncthreads();
   if (!row().plan.active) return;

@@ -45,9 +45,10 @@ DEVICE void open_and_stream(const Launch& launch, const Columns* columns) {
   // long launch each SM's first block gets a head start on its second, and from then on they take turns.
   if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
     __nanosleep(launch.pacing.head_start_ns);
-  if ((launch.logits.dtype == kBfloat16) & !plan.adjusted)
-    return stream_from<kNone>(first_chunk, share, at.span.end_chunk(), load);
-  if (plan.adjusted & plan.has_edits) build_edits(shared_launch());
+  if ((launch.logits.dtype == kBfloat16) & !plan.adjusted & !plan.prepares)
+    return stream_from<kPlain>(first_chunk, share, at.span.end_chunk(), load);
+  if (plan.prepares) prepare_features();
+  if (row().plan.adjusted & row().plan.has_edits) build_edits(shared_launch());
   stream_row();
 }
 

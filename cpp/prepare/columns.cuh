@@ -5,7 +5,7 @@
 
 namespace trt_sampler {
 
-// By a warp, a column a lane, so that all of the loads are in flight at once. The fields must be 0 beforehand.
+// By a warp, a column a lane, so that all of the loads are in flight at once. Other fields stay as they are.
 DEVICE void read_columns(const Columns& columns, int entry, int slot) {
 #pragma unroll 1
   for (int index = lane(); index < static_cast<int>(columns.count); index += 32) {
@@ -21,8 +21,9 @@ DEVICE void read_columns(const Columns& columns, int entry, int slot) {
   }
 }
 
-// The flags come in as the features that have columns, and go out as those that are switched on. By one thread.
-DEVICE void settle_columns(const Launch& launch) {
+// The flags come in as the features that have columns, and go out as those that are switched on, among which are the
+// `extras` of the slot's record. By one thread.
+DEVICE void settle_columns(const Launch& launch, u32 extras) {
   u32& flags = row().header.flags;
   bool is_greedy = false;
   for_each_feature<Trait::kFromColumns>(flags, [&](auto& feature, u32 flag) {
@@ -30,6 +31,7 @@ DEVICE void settle_columns(const Launch& launch) {
     if (use == kOff) flags &= ~flag;
     is_greedy |= use == kGreedy;
   });
+  flags = (flags | extras) & ~(extras & kFlag<Penalties> ? kFlag<CountPenalties> : 0);
   if (is_greedy) flags &= ~kFlagsWith<Trait::kWarps>;
   row().purpose = row().header.epoch << 8;
 }

@@ -80,7 +80,7 @@ DEVICE void plan_verification(const Launch& launch) {
     return;
   const bool by_probability =
       launch.drafts.acceptance == Acceptance::REJECTION || launch.drafts.acceptance == Acceptance::BLOCK;
-  if (by_probability && (!has<Temperature>() || !find_draft_row(launch, 0))) return;
+  if (by_probability && (!has<Temperature>() || has<Watermark>() || !find_draft_row(launch, 0))) return;
   row().rule = launch.drafts.acceptance;
   if (row().node + 1 == row().num_active) return;
   const char* draft_row = by_probability ? find_draft_row(launch, row().node) : nullptr;

@@ -96,6 +96,22 @@ DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
   });
 }
 
+// DRY goes by each token's longest repeat, for which the tallies have room only now.
+DEVICE_CALL void penalize_repeats(int count, u32* tallies) {
+  __syncthreads();  // the tallies have been read
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
+  __syncthreads();
+  parameters<Dry>().for_each([=](u32 id, int repeat) {
+    if (row().span.holds(id)) atomicMax(tallies + edit_index(Tables::of_row(), id), repeat);
+  });
+  __syncthreads();
+  float* values = row().edit_values;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads)
+    if (tallies[index]) values[index] = parameters<Dry>().after_repeat(values[index], tallies[index]);
+}
+
 DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
   if (threadIdx.x == 0) {
     if (!row().lease) take_lease(launch);
@@ -107,6 +123,7 @@ DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
   for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
   __syncthreads();
   fill_edits<true>(Tables::of_row(), count, row().edit_values, tallies);
+  if (has<Dry>()) penalize_repeats(count, tallies);
 }
 
 // A barrier must follow.
@@ -127,8 +144,10 @@ DEVICE_CALL void build_edits(const Launch& launch) {
   });
   __syncthreads();
   const int count = index_edits(tables);
+  if (!count) return;
   if (count > shared_edits) return fill_edits_in_lease(launch, count);
   fill_edits<false>(tables, count, values, scratch().tallies);
+  if (has<Dry>()) penalize_repeats(count, scratch().tallies);
 }
 
 }  // namespace trt_sampler

@@ -55,17 +55,31 @@ struct Guess {
   static DEVICE Guess of(const Launch& launch, int slot) {
     return {slot, is_slot(launch, slot) ? record_of(launch, slot) : nullptr};
   }
-  DEVICE bool has_own_part() const { return (record != nullptr) & (lane() * sizeof(uint4) < kParametersEnd); }
-  DEVICE const uint4* own_part() const { return reinterpret_cast<const uint4*>(record) + lane(); }
-  DEVICE uint4 read() const { return has_own_part() ? __ldcg(own_part()) : uint4{}; }
+};
+
+// A lane's part of a record's header and parameters, or of zeros.
+struct Parts {
+  static constexpr int kCount = (kParametersEnd + sizeof(uint4) - 1) / sizeof(uint4);
+  static_assert(kCount > 32 && kCount <= 64);
+  uint4 first, second;
+
+  static DEVICE Parts of(const int* record) {
+    const uint4* own = reinterpret_cast<const uint4*>(record) + lane();
+    return {record ? __ldcg(own) : uint4{}, (record != nullptr) & (32 + lane() < kCount) ? __ldcg(own + 32) : uint4{}};
+  }
+  DEVICE void store() const {
+    uint4* own = reinterpret_cast<uint4*>(&row()) + lane();
+    own[0] = first;
+    if (32 + lane() < kCount) own[32] = second;
+  }
 };
 
 // This can run while the kernel before still does.
 DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
   const int slot = has_columns(launch) ? -1 : __ldcv(launch.batch.slots + at.entry);
   constexpr int kCopied = offsetof(Row, logits), kCleared = offsetof(Row, drafts);
-  static_assert(kCopied == 32 * sizeof(uint4) && kCleared - kCopied <= 32 * sizeof(uint4));
-  if (has_columns(launch)) reinterpret_cast<uint4*>(&row())[lane()] = {};
+  static_assert(kCleared - kCopied <= 32 * sizeof(uint4));
+  if (has_columns(launch)) Parts{}.store();
   if (lane() < (kCleared - kCopied) / sizeof(uint4)) reinterpret_cast<uint4*>(&row().logits)[lane()] = {};
   __syncwarp();
   if (lane() == 0) {
@@ -74,7 +88,7 @@ DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
     row().entry = at.entry, row().node = at.node, row().place = at.place;
   }
   const Guess guess = Guess::of(launch, slot);
-  if (guess.has_own_part()) prefetch(guess.own_part());
+  if ((guess.record != nullptr) & (2 * lane() < Parts::kCount)) prefetch(guess.record + 8 * lane());
   return guess;
 }
 
@@ -86,13 +100,13 @@ DEVICE void note_location(const Launch& launch, const Location& at) {
 }
 
 DEVICE void read_row_from_record(const Launch& launch, const Location& at, Guess guess) {
-  uint4 copy = guess.read();
+  Parts copy = Parts::of(guess.record);
   const int slot = __ldcg(launch.batch.slots + at.entry);
   if (lane() == 0) note_location(launch, at);
   if (kServesDrafts) read_drafts(launch, at.entry);
-  if (UNLIKELY(slot != guess.slot)) guess = Guess::of(launch, slot), copy = guess.read();
-  reinterpret_cast<uint4*>(&row())[lane()] = copy;
-  if (lane() == 0) row().slot = slot, row().record = guess.record;
+  if (UNLIKELY(slot != guess.slot)) guess = Guess::of(launch, slot), copy = Parts::of(guess.record);
+  copy.store();
+  if (lane() == 0) row().slot = slot, row().record = row().origin = guess.record;
   __syncwarp();
 }
 
@@ -101,13 +115,20 @@ DEVICE void read_row_from_columns(const Launch& launch, const Columns& columns, 
   const int slot = slots ? __ldcg(slots + (at.entry << launch.engine.slots_are_wide)) : at.entry;
   if (lane() == 0) note_location(launch, at);
   read_engine_drafts(launch, at.first_row, at.num_rows);
+  u32 extras = 0;
+  if (UNLIKELY(launch.table.records) && is_mode<Mode::ENGINE>(launch) && is_slot(launch, slot)) {
+    const Parts copy = Parts::of(record_of(launch, slot));
+    copy.store(), extras = copy.first.x;  // lane 0 has the flags
+    if (lane() == 0) row().origin = record_of(launch, slot);
+    __syncwarp();
+  }
   if (is_slot(launch, slot)) read_columns(columns, at.entry, slot);
   __syncwarp();
   if (lane() == 0) {
     row().slot = slot, row().num_rows = at.num_rows;
     row().header.length +=
         launch.engine.length_bias - (max(at.num_rows, 1) - 1);  // an engine's length counts the drafts
-    settle_columns(launch);
+    settle_columns(launch, extras);
   }
   __syncwarp();
 }

@@ -24,7 +24,8 @@ DEVICE Need plan_mode(const Launch& launch) {
   }
   if (is_mode<Mode::ENGINE>(launch)) {
     if (header.length + max(row().num_rows, 1) <= header.prefill_length) return kNothing;
-    if (row().processed) header.flags &= ~kAdjustingFlags;  // the engine has applied them
+    if (row().processed)
+      header.flags &= ~(kAdjustingFlags & kFlagsWith<Trait::kFromColumns>);  // the engine has applied its own
   }
   if (has<Beams>()) {
     if (proposes(launch) || weighs(launch)) return kNothing;
@@ -70,6 +71,11 @@ DEVICE bool keeps_whole_row(const Launch& launch, int scores) {
   return is_mode<Mode::ENGINE>(launch) && row().is_cold && scores & (Score::PROCESSED | Score::KEPT_IDS);
 }
 
+// Whether the kept set is needed after the draw.
+DEVICE bool reports_kept(int scores) {
+  return (scores & (Score::PROCESSED | Score::KEPT_IDS)) | (kServesDrafts && row().has_draft);
+}
+
 // By one thread, with `row()` cleared and the header in place. Bitwise `&` and `|` keep it free of branches.
 // kFast promises that has_fast_plan() holds, which lets most of this fold away.
 template <bool kFast>
@@ -80,7 +86,7 @@ DEVICE void plan_row(const Launch& launch) {
   const u32 flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
   const auto any = [=](u32 mask) { return (flags & mask) != 0; };
   const bool is_processed = processed_row(), has_bitmask = !kFast && launch.given.bitmask;
-  const bool has_draft = kServesDrafts && row().has_draft, is_given = kServesDrafts && row().is_given;
+  const bool is_given = kServesDrafts && row().is_given;
   const int scores = wanted_scores(launch, flags);
 
   const bool is_beam = any(kFlag<Beams>) & is_mode<Mode::SAMPLE>(launch);
@@ -89,14 +95,15 @@ DEVICE void plan_row(const Launch& launch) {
   const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed;
   const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
-  const bool needs_kept = (scores & (Score::PROCESSED | Score::KEPT_IDS)) | has_draft;
+  const bool refines = draws & any(kFlagsWith<Trait::kRefines>), needs_kept = reports_kept(scores) | refines;
   const bool scores_raw =
       (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 & !(scores & (Score::PROCESSED | Score::LOGITS));
   const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
                          (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
 
   const bool has_counts = any(kFlag<CountPenalties>);
-  const bool is_bounded = has_counts && !sums_kept && parameters<CountPenalties>().only_lowers();
+  const bool is_bounded =
+      has_counts && !sums_kept && !any(kFlag<TopNSigma>) && parameters<CountPenalties>().only_lowers();
   const bool shifted = is_beam & !is_processed & any(kFlagsWith<Trait::kChangesValues>);
   const bool has_edits = any(kFlagsWith<Trait::kEdits>);
   const bool is_dense = is_processed | shifted | any(kFlag<EmbeddingBias>) | has_counts & !is_bounded;
@@ -109,11 +116,15 @@ DEVICE void plan_row(const Launch& launch) {
   plan.sums_moment = scores_raw & ((scores & Score::ENTROPY) != 0);
   plan.sums_kept = sums_kept, plan.needs_kept = needs_kept, plan.draws = draws;
   plan.bounds = draws & is_wide & !needs_kept & !is_bounded;
-  plan.has_preliminaries = plan.sums_raw | sums_kept | any(kFlag<TopPDecay> | kFlag<MinTokens>);
-  plan.commits_at_once = draws & !scores & !has_other_nodes() & !is_bounded & !proposes(launch);
+  plan.has_preliminaries = plan.sums_raw | sums_kept | any(kFlag<TopNSigma> | kFlag<MinTokens>);
+  plan.refines = refines, plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
+  plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
+  plan.commits_at_once =
+      draws & !scores & !has_other_nodes() & !is_bounded & !proposes(launch) & !refines & !any(kFlag<Repetition>);
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
-  row().plan = plan, row().position = position, row().score_flags = scores;
-  row().inverse_temperature = inverse_temperature;
+  row().plan = plan, row().counter = row().position = position, row().score_flags = scores;
+  row().filter_temperature = any(kFlag<TemperatureLast>) ? 1 : parameters<Temperature>().temperature;
+  row().inverse_temperature = any(kFlag<TemperatureLast>) ? 1 : inverse_temperature;
   row().raw_inverse_temperature = scores & Score::TEMPERED ? inverse_temperature : 1;
   if (!kFast) row().header.flags = flags;
   if (wanted & !streams) row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;

@@ -48,14 +48,16 @@ DEVICE u32 masked_bits(u32 strip) {
 
 DEVICE bool is_masked(u32 id) { return masked_bits(id / kStrip) >> id % kStrip & 1; }
 
+DEVICE bool bans_unedited() { return row().header.flags & (kFlag<AllowedList> | kFlag<Forced>); }
+
 // What an engine's lists and count tables make of the tokens that have no edit.
 DEVICE float unedited_by_engine(float value, u32 id) {
-  if (has<AllowedList>()) return -INFINITY;
+  if (bans_unedited()) return -INFINITY;
   return has<CountPenalties>() ? parameters<CountPenalties>().penalize(id, value, 0) : value;
 }
 
 DEVICE Floats unedited_by_engine(Floats values, u32 first) {
-  if (has<AllowedList>()) return values.without(0xff);
+  if (bans_unedited()) return values.without(0xff);
   return has<CountPenalties>() ? parameters<CountPenalties>().penalize(values, first) : values;
 }
 
@@ -71,16 +73,21 @@ DEVICE_CALL Floats adjusted_values(u32 first) {
     for (int i = 0; i < kVector; ++i)
       if (edited >> i & 1) values.set(i, *edit++);
   }
-  return values;
+  return row().ceiling ? values.without(values.reaching(row().ceiling + 1, first)) : values;
 }
 
-DEVICE float adjusted_value(u32 id) {
+DEVICE float value_before_ceiling(u32 id) {
   const Tables tables = Tables::of_row();
   if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
     return row().edit_values[edit_index(tables, id)];
   if (is_masked(id)) return -INFINITY;
   return unedited_by_engine(UNLIKELY(row().plan.is_dense) ? dense_value(id) : load_float(row().logits, row().dtype, id),
                             id);
+}
+
+DEVICE float adjusted_value(u32 id) {
+  const float value = value_before_ceiling(id);
+  return row().ceiling && make_key(value, id) > row().ceiling ? -INFINITY : value;
 }
 
 // One view of the row, with what reading it takes held in registers.

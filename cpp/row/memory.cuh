@@ -13,7 +13,7 @@ constexpr int kBins = 1024;
 constexpr int kStripsPerChunk = kChunk / kStrip;
 constexpr int kMaxListedBounds = 4 * kListCapacity;     // they borrow the list up to a vocabulary of 262,144
 constexpr int kMaxSharedEdits = 2 * kListCapacity;      // their tallies borrow the list
-constexpr int kMaxParameterBytes = 32 * sizeof(uint4);  // with the header: what one load a lane brings
+constexpr int kMaxParameterBytes = 40 * sizeof(uint4);  // with the header
 
 // A token, with what commit needs to know about it.
 struct Pick {
@@ -72,7 +72,10 @@ struct Plan {
   u32 is_beam : 1;
   u32 has_preliminaries : 1;  // see finish/lead.cuh
   u32 streams_alone : 1;      // the first block makes a second pass, without the rest of its cluster
-  u32 is_bounded : 1;         // the tables hold upper bounds only: see features/count_penalties.cuh
+  u32 prepares : 1;           // some feature has to see to the row before the stream
+  u32 refines : 1;            // see select/refine.cuh
+  u32 sums_kept_moment : 1;
+  u32 is_bounded : 1;  // the tables hold upper bounds only: see features/count_penalties.cuh
 };
 
 // The kept set: the tokens with a key of `floor` or more.
@@ -107,6 +110,7 @@ struct alignas(16) Row {
   Span span;
   int dtype, num_chunks;
   int* record;  // null for padding, and for a row that has columns
+  int* origin;  // where the parameters were copied from: the record, an engine's record of extra settings, or null
   int slot, entry, node, place, logits_row;
   char* lease;
   int lease_index, error;
@@ -122,13 +126,16 @@ struct alignas(16) Row {
   alignas(16) u32 tops[2];  // by View, ordered
   Plan plan;
   int position;  // of its token
-  float inverse_temperature, raw_inverse_temperature;
+  u32 counter;   // what its noise takes for that
+  float filter_temperature, inverse_temperature, raw_inverse_temperature;
   int score_flags, purpose;
   Mass top_p_total;  // what top-p takes a share of, where that is not the mass of the tokens that it chooses among
   bool is_given;
   bool is_cold;  // greedy by its temperature, and not by a filter
   int token;
   Kept kept;
+  Key ceiling;  // unless it is 0, the tokens ahead of it count as banned
+  int forced;
 
   // Drafts.
   int depth;  // how many lead to this node, or -1
@@ -145,13 +152,13 @@ struct alignas(16) Row {
   int8_t parents[kMaxNodes], depths[kMaxNodes];  // by node; the depth is -1 where it is not active
 
   // What the finish has found.
-  Mass whole_mass;
+  Mass whole_mass, whole_moment;  // the second sums each weight times minus its log2
   Softmax raw;
   float raw_entropy;
   Verdict verdict;
 
   DEVICE u32 at_depth(int kind) const { return kind | depth << 8; }  // a Purpose, as this node's noise takes it
-  DEVICE Noise noise(u32 purpose) const { return {header.seed, u32(position), u32(header.sample), purpose}; }
+  DEVICE Noise noise(u32 purpose) const { return {header.seed, counter, u32(header.sample), purpose}; }
   DEVICE Softmax softmax() const { return {unordered(tops[kAdjusted]), inverse_temperature}; }
 };
 
@@ -191,7 +198,8 @@ DEVICE int depth() { return kServesDrafts ? row().depth : 0; }
 DEVICE const char* draft_row() { return kServesDrafts ? row().draft_row : nullptr; }
 DEVICE const float* processed_row() { return kServesDrafts ? row().processed : nullptr; }
 DEVICE bool has_other_nodes() { return kServesDrafts && row().num_active > 1; }
-DEVICE bool is_bounded() { return kServesColumns && row().plan.is_bounded; }
+
+DEVICE bool is_bounded() { return row().plan.is_bounded; }
 
 // Whether the logits that the draw sees differ from the raw ones.
 DEVICE bool is_adjusted() { return row().plan.adjusted | is_bounded(); }
@@ -206,7 +214,7 @@ struct Tables {
 
   static __host__ __device__ int chunks_of(int vocab_size) { return (vocab_size + kChunk - 1) / kChunk; }
   static __host__ __device__ int bytes(int chunks) {
-    return (chunks * (kBoundsAt + (chunks * kStripsPerChunk > kMaxListedBounds ? 64 : 0) + 4) + 15) / 16 * 16;
+    return (chunks * (kBoundsAt + (chunks * kStripsPerChunk > kMaxListedBounds ? 64 : 0) + 8) + 15) / 16 * 16;
   }
   static DEVICE Tables of_row() { return {kTablesSpill ? row().lease : sized_memory(), row().num_chunks}; }
 
@@ -218,8 +226,8 @@ struct Tables {
   DEVICE ChunkSummary* summaries() const { return at<ChunkSummary>(288); }
   // By strip, in fp16: how far its best score can be above its chunk's top. A race over strips needs no list.
   DEVICE u16* bounds() const { return bounds_fit() ? scratch().bounds : at<u16>(kBoundsAt); }
-  // By chunk: the sum of each raw weight times its log2.
-  DEVICE float* moments() const { return at<float>(kBoundsAt + (bounds_fit() ? 0 : 64)); }
+  // By chunk: the sum of each weight times its log2, for the adjusted row and for the raw one.
+  DEVICE float2* moments() const { return at<float2>(kBoundsAt + (bounds_fit() ? 0 : 64)); }
 
  private:
   static constexpr int kBoundsAt = 288 + sizeof(ChunkSummary);

@@ -20,14 +20,25 @@ DEVICE int token_at(int position) {
                                                 : row().path[position - committed];
 }
 
-// Whether the tokens up to this row's position end with these, which may not begin before position `from`.
-DEVICE bool ends_with(const int* tokens, int count, int from) {
-  const int start = row().position - count;
+// Whether the tokens before position `end` end with these, which may not begin before position `from`.
+DEVICE bool ends_with(const int* tokens, int count, int from, int end = row().position) {
+  const int start = end - count;
   if (start < from) return false;
 #pragma unroll 1
   for (int i = count - 1; i >= 0; --i)
     if (token_at(start + i) != __ldg(tokens + i)) return false;
   return true;
+}
+
+// The index of the first of these ascending ids that is `id` or more.
+DEVICE int lower_bound(const int* ids, int count, int id) {
+  int first = 0;
+#pragma unroll 1
+  for (int end = count; first < end;) {
+    const int middle = (first + end) / 2;
+    __ldg(ids + middle) < id ? first = middle + 1 : end = middle;
+  }
+  return first;
 }
 
 DEVICE Stop stop_at(int index) {

@@ -48,10 +48,18 @@ DEVICE void add_to_bin(int bin, Mass weight) {
   if (high) atomicAdd(&scratch().bins[kThreads + bin], high);
 }
 
+// An order of the tokens. rank(token) is a key, or 0, and no token below floor_for(low) has a rank of `low` or more.
+struct BestFirst {
+  DEVICE Key top(Strips strips) const { return make_key(strips.top, 0); }
+  DEVICE Key rank(Key token) const { return token; }
+  DEVICE Key floor_for(Key low) const { return low; }
+};
+
 // The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. Uses the list.
-DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass) {
+template <class Order = BestFirst>
+DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass, Order order = {}) {
   const Softmax softmax = row().softmax();
-  const Key top = make_key(strips.top, 0);
+  const Key top = order.top(strips);
   // Weights vanish 30 temperatures below the top, and logits rarely spread over more than 64.
   const float spread = fminf(by_mass ? 30 / softmax.inverse_temperature : 64, value_of(top) - value_of(floor));
   Binning binning = Binning::by_value(floor, top, spread);
@@ -62,11 +70,12 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass)
     Key greatest = 0, least_inverted = 0;
     Mass run = 0;  // neighbours often share a bin, and one add serves them all
     int run_bin = 0;
-    const auto count = [&](Key key) {
+    const auto count = [&](Key token) {
+      const Key key = order.rank(token);
       if (key < binning.low || key > binning.high) return false;
       const int bin = binning.bin(key);
       if (bin != run_bin && run) add_to_bin(run_bin, run), run = 0;
-      run_bin = bin, run += by_mass ? softmax.mass(value_of(key)) : 1;
+      run_bin = bin, run += by_mass ? softmax.mass(value_of(token)) : 1;
       greatest = max(greatest, key), least_inverted = max(least_inverted, ~key);
       return true;
     };
@@ -76,7 +85,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass)
       for (int index = threadIdx.x; index < listed; index += kThreads) count(scratch().list[index]);
     } else {
       bool overflowed = false;
-      for_vectors(strips, pick_afresh(strips, binning.low), [&](const Floats& values, u32 first) {
+      for_vectors(strips, pick_afresh(strips, order.floor_for(binning.low)), [&](const Floats& values, u32 first) {
 #pragma unroll
         for (int i = 0; i < kVector; ++i) {
           const Key key = make_key(values[i], first + i);

@@ -6,6 +6,9 @@
 
 namespace trt_sampler {
 
+// Verification has a race of its own, and the filters after top-p come before theirs.
+DEVICE bool races_later() { return draft_row() || row().plan.refines; }
+
 // One warp finds the kept set while four others score the list. Warp 0 gets the token.
 DEVICE int draw_from_short_list(u32 sorted) {
   sort_short_list(sorted);
@@ -27,13 +30,13 @@ DEVICE_CALL int draw_from_long_list(u32 count) {
   const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
   __syncthreads();
-  return draft_row() ? -1 : race_in_list(row().softmax(), row().purpose, NoHandicap{});
+  return races_later() ? -1 : race_in_list(row().softmax(), row().purpose, NoHandicap{});
 }
 
 DEVICE_CALL int draw_from_wide_kept() {
   __syncthreads();  // for what sum_chunks() found
   find_wide_kept();
-  return draft_row() ? -1 : race_in_kept(row().purpose, NoHandicap{});  // verification has a race of its own
+  return races_later() ? -1 : race_in_kept(row().purpose, NoHandicap{});
 }
 
 DEVICE int race_above(Key floor) { return race_in_strips(floor, row().purpose, NoHandicap{}); }
@@ -70,7 +73,7 @@ DEVICE int draw_from_unfiltered_list(int sorted) {
 #pragma unroll 1
   for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch().list[index] >= floor;
   trim_any_list(block_reduce<Sum>(reached), sorted, softmax, 0);
-  return draft_row() ? -1 : race_in_list(softmax, row().purpose, NoHandicap{});
+  return races_later() ? -1 : race_in_list(softmax, row().purpose, NoHandicap{});
 }
 
 DEVICE void keep_alone(Key best) {

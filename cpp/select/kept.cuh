@@ -13,6 +13,12 @@ DEVICE Key first_floor(float top) {
   return floor;
 }
 
+// What top-p takes a share of, but for top-k.
+DEVICE Key base_floor(float top) {
+  if (!has<TopPBase>()) return first_floor(top);
+  return has<TopNSigma>() && !top_p_weighs_row() ? max(kAnyFinite, parameters<TopNSigma>().floor(top)) : kAnyFinite;
+}
+
 // Top-p over the first `count` of the sorted list, by the whole block or, for a short list, by one warp. `total` is
 // the mass to renormalise by, or 0 for their own. `row().kept` has the result after the next barrier.
 template <bool kOneWarp>
@@ -60,7 +66,7 @@ DEVICE Mass mass_from(Key floor) {
 
 // Sets `row().kept` for any filters, but is slow for a top-k that fits the list. Its mass is only for `needs_kept`.
 DEVICE_CALL void find_wide_kept() {
-  Key floor = first_floor(row().softmax().top), base = has<TopPBase>() ? kAnyFinite : floor;
+  Key floor = first_floor(row().softmax().top), base = base_floor(row().softmax().top);
   if (has<TopK>()) {
     const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
     floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;
@@ -87,6 +93,16 @@ DEVICE Mass sum_kept(Term term) {
   for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
     sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
   return block_reduce<Sum>(sum);
+}
+
+// The sum of each kept token's weight times minus its log2.
+DEVICE_CALL Mass kept_moment() {
+  const Softmax softmax = row().softmax();
+  return sum_kept([&](float value, int) { return to_mass(-moment_of(softmax.bits(value))); });
+}
+
+DEVICE float entropy_of(Mass mass, Mass moment) {
+  return logf(from_mass(mass)) + kLn2 * from_mass(moment) / from_mass(mass);
 }
 
 }  // namespace trt_sampler

@@ -50,7 +50,7 @@ DEVICE Membership top_p_membership(Key key) {
   constexpr u32 kManyStrips = 4 * kFewStrips;  // as many as one round from behind reads
   const Strips strips = Strips::of(kAdjusted);
   const Softmax softmax = row().softmax();
-  const Key floor = has<TopPBase>() ? kAnyFinite : first_floor(softmax.top);  // of the tokens that top-p weighs
+  const Key floor = base_floor(softmax.top);
   const float total = from_mass(mass_from(floor)), target = parameters<TopP>().top_p * total;
   if (surely_kept(softmax.weight(value_of(key)), total)) return kKept;
   if (row().plan.sums_kept && surely_kept(weight_of_chunks_behind(key, softmax), total)) return kKept;

@@ -38,9 +38,9 @@ DEVICE void collect_moments(Tables tables, Span span, u32 blocks) {
 #pragma unroll 1
   for (u32 chunk = span.first_chunk() + threadIdx.x; chunk < span.end_chunk(); chunk += kThreads) {
     const u32 rank = Share::rank_for(chunk, blocks, span);
-    const uint4 four = Cluster::read(tables.moments() + chunk / 4 * 4, rank, rank);
-    const u32 reg = chunk & 2 ? (chunk & 1 ? four.w : four.z) : chunk & 1 ? four.y : four.x;
-    if (rank) tables.moments()[chunk] = __uint_as_float(reg);
+    const uint4 four = Cluster::read(tables.moments() + chunk / 2 * 2, rank, rank);
+    if (rank)
+      reinterpret_cast<uint2*>(tables.moments())[chunk] = chunk & 1 ? uint2{four.z, four.w} : uint2{four.x, four.y};
   }
 }
 
@@ -60,7 +60,7 @@ DEVICE void collect_tables(u32 blocks) {
       Parcel::fetch(tables, plan, span, blocks, strip + kRound).store(tables, plan);
     first.store(tables, plan);
   }
-  if (UNLIKELY(plan.sums_moment)) collect_moments(tables, span, blocks);
+  if (UNLIKELY(plan.sums_moment | plan.sums_kept_moment)) collect_moments(tables, span, blocks);
   if (other < blocks) atomicMax(&row().tops[view], view == kRaw ? tops.y : tops.x);
 }
 

@@ -106,6 +106,16 @@ DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax) {
   return sums[0] + sums[1];
 }
 
+// The same with the moment, in one walk, or the compiler would hold every weight for a second.
+template <class T>
+DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax, float& moment) {
+  float sums[2] = {};
+  for_own_tokens(chunk, [&](float value, int chain) {
+    sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value));
+  });
+  return sums[0] + sums[1];
+}
+
 // The clamp keeps a chunk that is all -inf from making NaNs.
 DEVICE Softmax below(u32 top, float inverse_temperature) {
   return {unordered(max(top, kOrderedLowest)), inverse_temperature};
@@ -129,7 +139,8 @@ struct Share {
   }
 };
 
-enum Adjustments { kNone, kSparse, kDense };
+// kPlain is kNone for a row that no feature prepares.
+enum Adjustments { kPlain, kNone, kSparse, kDense };
 
 struct Tops {
   u32 strip, chunk, raw_chunk;  // ordered
@@ -142,24 +153,21 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   u32 top = ordered(own_strip_top(chunk));
   ChunkSummary summary{};
   summary.top = summary.raw_top = Max::in_warp(top);
-  if (UNLIKELY(plan.sums_moment)) {  // in one walk with the sum, or the compiler would hold every weight for a second
-    const Softmax softmax = below(summary.raw_top, row().raw_inverse_temperature);
-    float sums[2] = {}, moment = 0;
-    for_own_tokens(chunk, [&](float value, int chain) {
-      sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value));
-    });
-    summary.raw_sum = Sum::in_warp(sums[0] + sums[1]), moment = Sum::in_warp(moment);
-    if (lane() == 0) tables.moments()[index] = moment;
+  if (UNLIKELY(plan.sums_moment)) {
+    float moment = 0;
+    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature), moment));
+    moment = Sum::in_warp(moment);
+    if (lane() == 0) tables.moments()[index].y = moment;
   } else if (plan.sums_raw) {
     summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature)));
   }
 
   // Edited and masked tokens drop out of the chunk, and each strip's edits come back in.
   const float *edits = nullptr, *edits_end = nullptr;
-  if constexpr (kAdjustments != kNone) {
+  if constexpr (kAdjustments > kNone) {
     tables.best(kRaw)[strip] = top >> 16;
     const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
-              dropped = has<AllowedList>() ? ~0u : edited | masked_bits(strip);
+              dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
 #pragma unroll
     for (int v = 0; v < kVectorsPerLane; ++v) {
       u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
@@ -179,10 +187,14 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   }
   if (plan.sums_kept) {
     const Softmax softmax = below(summary.top, row().inverse_temperature);
-    float sum = lane_sum(chunk, softmax);
+    const bool has_moment = kAdjustments != kPlain && UNLIKELY(plan.sums_kept_moment);
+    float moment = 0, sum = has_moment ? lane_sum(chunk, softmax, moment) : lane_sum(chunk, softmax);
 #pragma unroll 1
-    for (const float* edit = edits; edit != edits_end; ++edit) sum += softmax.weight(*edit);
+    for (const float* edit = edits; edit != edits_end; ++edit)
+      sum += softmax.weight(*edit), moment += moment_of(softmax.bits(*edit));
     summary.sum = Sum::in_warp(sum);
+    if (has_moment) moment = Sum::in_warp(moment);
+    if (has_moment && lane() == 0) tables.moments()[index].x = moment;
   }
   tables.best(kAdjusted)[strip] = top >> 16;
   if (lane() == 0) tables.summaries()[index] = summary;
@@ -198,7 +210,7 @@ DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
 #pragma unroll 1
   for (u32 index = share.first; index < end;) {
     // The tables' addresses would be spilled if kept, and the stream pushes spills out of the cache.
-    if constexpr (kAdjustments != kNone) asm volatile("" : "+r"(tables.chunks));
+    if constexpr (kAdjustments > kNone) asm volatile("" : "+r"(tables.chunks));
     const u32 strip = own_strip_in(index);
     const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
     index += share.stride;
@@ -212,7 +224,7 @@ DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
 
 template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream() {
-  const bool alone = kAdjustments != kNone && row().plan.streams_alone;
+  const bool alone = kAdjustments > kNone && row().plan.streams_alone;
   const Share share = alone ? Share::of(0, 1, row().span) : Share::of(Cluster().rank, Cluster().size, row().span);
   const Span span = row().span;
   const Streamer streamer = Streamer::of(shared_launch());
@@ -233,9 +245,7 @@ DEVICE_CALL void stream() {
 
 template <Adjustments kAdjustments>
 DEVICE void stream_any_dtype() {
-  if constexpr (kAdjustments != kNone) {  // the kernel streams unadjusted bf16 rows itself, with no call
-    if (row().dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>();
-  }
+  if (row().dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>();
   if (row().dtype == kFloat16) return stream<kAdjustments, __half>();
   stream<kAdjustments, float>();
 }

@@ -23,13 +23,26 @@ DEVICE float weight_of(ChunkSummary chunk, Softmax softmax) {
   return chunk.sum * softmax.weight(unordered(max(chunk.top, kOrderedLowest)));
 }
 
+// A chunk's moment, from weights relative to its own top to those of the row.
+DEVICE float rescaled_moment(float moment, float sum, u32 top, Softmax softmax) {
+  const float bits = softmax.bits(unordered(max(top, kOrderedLowest)));
+  return moment * fast_exp2(bits) + sum * moment_of(bits);
+}
+
 // These two are for one warp each.
 DEVICE void sum_whole_mass() {
   const Softmax softmax = row().softmax();
-  Mass mass = 0;
+  Mass mass = 0, moment = 0;
   for_summaries([&](ChunkSummary chunk, u32) { mass += to_mass(weight_of(chunk, softmax)); });
   mass = Sum::in_warp(mass);
   if (lane() == 0) row().whole_mass = mass, row().top_p_total = top_p_weighs_row() ? mass : 0;
+  if (LIKELY(!row().plan.sums_kept_moment)) return;
+  for_summaries([&](ChunkSummary chunk, u32 index) {
+    if (chunk.top)
+      moment += to_mass(-rescaled_moment(Tables::of_row().moments()[index].x, chunk.sum, chunk.top, softmax));
+  });
+  moment = Sum::in_warp(moment);
+  if (lane() == 0) row().whole_moment = moment;
 }
 
 DEVICE void sum_raw_softmax(u32 raw_top) {
@@ -40,7 +53,7 @@ DEVICE void sum_raw_softmax(u32 raw_top) {
     const float bits = softmax.bits(unordered(max(chunk.raw_top, kOrderedLowest)));
     sum += chunk.raw_sum * fast_exp2(bits);
     if (has_moments && chunk.raw_top)
-      moment += Tables::of_row().moments()[index] * fast_exp2(bits) + chunk.raw_sum * moment_of(bits);
+      moment += rescaled_moment(Tables::of_row().moments()[index].y, chunk.raw_sum, chunk.raw_top, softmax);
   });
   sum = fmaxf(Sum::in_warp(sum), 1.f);  // 0 only for a row that is all -inf
   softmax.log_sum = fast_log(sum);
@@ -62,6 +75,35 @@ DEVICE int streamed_error() {
 DEVICE void sum_chunks() {
   if (row().plan.sums_kept && is_warp(kWarps - 1)) sum_whole_mass();
   if (row().plan.sums_raw && is_warp(kWarps - 2)) sum_raw_softmax(row().tops[kRaw]);
+}
+
+// The population deviation of the finite adjusted logits, by a pass of this block alone.
+DEVICE_CALL float deviation_by_pass() {
+  const Reader reader(kAdjusted);
+#pragma unroll 1
+  for (float scale = 1;;) {
+    const float top = row().softmax().top * scale;
+    double sum = 0, squares = 0;
+    u32 count = 0;
+#pragma unroll 1
+    for (int chunk = row().span.end_chunk() - 1 - warp(); chunk >= 0; chunk -= kWarps) {  // the end is still in L2
+      float few = 0, few_squares = 0;
+      reader.for_four([&](int i) { return first_id_in(chunk, i); },
+                      [&](const auto& vector, int) {
+#pragma unroll
+                        for (int i = 0; i < kVector; ++i) {
+                          const float below_top = fmaf(vector[i], scale, -top);
+                          if (vector[i] > -INFINITY)
+                            ++count, few += below_top, few_squares = fmaf(below_top, below_top, few_squares);
+                        }
+                      });
+      sum += few, squares += few_squares;
+    }
+    count = block_reduce<Sum>(count), sum = block_reduce<Sum>(sum) / count,
+    squares = block_reduce<Sum>(squares) / count;
+    if ((squares < INFINITY && squares > 0x1p-80) || scale != 1) return sqrt(fmax(squares - sum * sum, 0.)) / scale;
+    scale = squares < 1 ? 0x1p80f : 0x1p-70f;  // for squares that fp32 cannot hold
+  }
 }
 
 // The softmax of some other row, by a pass of this block alone. A NaN in the row gives a NaN sum.

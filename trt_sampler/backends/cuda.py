@@ -178,6 +178,8 @@ class CudaBackend:
             for field, tensor in zip(fields, (*tensors, *read_outputs(out))):  # noqa: B905  a keyword is felt here
                 setattr(call, field, tensor.data_ptr())
             call.columns, call.table_num_slots = with_count(columns), inputs.num_slots
+            if (records := inputs.records) is not None:
+                call.table_records, call.table_record_ints = records.data_ptr(), records.shape[1]
             if weighs_first:
                 self._weigh(call)
             if error := launch(address):

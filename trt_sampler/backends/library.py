@@ -34,6 +34,7 @@ CONSTANTS = {
     "kMaxBeams": largest("max_beam_width"),
     "kMaxColumns": MAX_COLUMNS,
     "kStopsInHeader": STOPS_IN_HEADER,
+    "kWatermarkMemory": constants.WATERMARK_MEMORY,
 }
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps .` in the source tree."
 # Values of cudaError_t.

@@ -9,7 +9,7 @@ from trt_sampler.features.record import Record
 from trt_sampler.features.top_p import decays
 from trt_sampler.layout import MassBase
 
-BASES = {base.name.lower(): base for base in MassBase}
+BASES = {base.name.lower(): base.value for base in MassBase}
 
 
 class TopPBase(Feature):

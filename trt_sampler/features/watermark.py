@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import partial
+from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_WATERMARK_CONTEXT
@@ -9,10 +10,17 @@ from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
 
 
+def _key(name: str, value: Any) -> int:
+    try:
+        return checks.seed(name, value)
+    except ValueError:  # a mistyped key is still a secret
+        raise checks.WrongType(f"{name} must be an integer of at most 64 bits") from None
+
+
 class Watermark(Feature):
     stage = Stage.DRAW
     settings = (
-        Setting("watermark_key", checks.seed, "int", "mark the text with this secret of 64 bits", with_beams=()),
+        Setting("watermark_key", _key, "int", "mark the text with this secret of 64 bits", with_beams=()),
         Setting(
             "watermark_context",
             partial(checks.integer, low=1, high=MAX_WATERMARK_CONTEXT),

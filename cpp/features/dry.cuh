@@ -1,0 +1,65 @@
+// DRY: penalises the token that would extend a repeat, the more the longer that repeat is.
+#pragma once
+
+#include "features/feature.cuh"
+
+namespace trt_sampler {
+
+struct Dry {
+  // clang-format off
+#define FIELDS(X) \
+  X(List<u32>, breaker_bitmask) X(List<int>, breaker_lasts) X(List<int>, breaker_tokens) X(List<int>, breaker_offsets) \
+  X(int, num_breakers) X(float, dry_multiplier) X(float, dry_base) X(int, dry_allowed) X(int, dry_longest) \
+  X(int, dry_window)
+  // clang-format on
+  TRT_SAMPLER_FIELDS(FIELDS)
+#undef FIELDS
+
+  // Shortens `dry_longest` to the tokens after the latest breaker.
+  DEVICE void prepare() {
+    if (!breaker_bitmask.at && !num_breakers) return;
+    const int after = greatest_in_history(
+        window_start(min(dry_window, dry_longest)), row().position,
+        [&](int at, int token, u32 found) -> u32 { return !found && ends_breaker(at, token) ? at + 1 : 0; });
+    if (after && threadIdx.x == 0) dry_longest = row().position - after;
+  }
+
+  // Calls visit(id, repeat), at least for the longest repeat of each token that it penalises.
+  template <class Visit>
+  DEVICE void for_each(Visit visit) const {
+    if (dry_longest < dry_allowed) return;
+    for_each_repeat({window_start(dry_window), row().position, dry_allowed, dry_longest}, [=](int id, int repeat) {
+      if (!is_breaker(id)) visit(id, repeat);
+    });
+  }
+
+  template <class Touch>
+  DEVICE void mark(Touch touch) const {
+    for_each([=](int id, int) { touch(id, kRepeats); });
+  }
+
+  // The power is in double, so that it rounds as the reference's does.
+  DEVICE float after_repeat(float value, int repeat) const {
+    double penalty = dry_multiplier, factor = dry_base;
+#pragma unroll 1
+    for (int power = repeat - dry_allowed; power; power /= 2, factor *= factor) penalty *= power % 2 ? factor : 1;
+    return value > -INFINITY ? fmaxf(value - fminf(penalty, FLT_MAX), -FLT_MAX) : value;
+  }
+
+ private:
+  DEVICE bool is_breaker(u32 id) const {
+    return breaker_bitmask.at && __ldg(items(breaker_bitmask) + id / 32) >> id % 32 & 1;
+  }
+
+  DEVICE bool ends_breaker(int at, int token) const {
+    const int *lasts = items(breaker_lasts), *offsets = items(breaker_offsets);
+#pragma unroll 1
+    for (int i = lower_bound(lasts, num_breakers, token); i < num_breakers && lasts[i] == token; ++i)
+      if (ends_with(items(breaker_tokens) + offsets[i], offsets[i + 1] - offsets[i], window_start(dry_window), at))
+        return true;
+    return is_breaker(token);
+  }
+};
+TRT_SAMPLER_FEATURE(Dry, "dry", Trait::kEdits | Trait::kChangesValues | Trait::kPrepares | Trait::kInEngines);
+
+}  // namespace trt_sampler

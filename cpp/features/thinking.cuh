@@ -1,0 +1,57 @@
+// Forces the end of a thinking block whose budget is spent, or which loops.
+#pragma once
+
+#include "features/forced.cuh"
+
+namespace trt_sampler {
+
+DEVICE bool may_loop();
+DEVICE bool completes_loop(int position, int token);
+
+struct Thinking {
+  // clang-format off
+#define FIELDS(X) \
+  X(u64, latest_tag) X(List<int>, start_ids) X(List<int>, closing_ids) X(int, num_start_ids) X(int, num_closing_ids) \
+  X(int, num_end_ids) X(int, thinking_budget)
+  // clang-format on
+  TRT_SAMPLER_FIELDS(FIELDS)
+#undef FIELDS
+
+  // Leaves the latest tag itself in `latest_tag`.
+  DEVICE void prepare() {
+    const u32 tag =
+        greatest_by_memo(latest_tag, 0, [&](int at, int token, u32 found) { return tag_at(at, token, found); });
+    if (threadIdx.x == 0) latest_tag = tag;
+    const int position = row().position, opened = tag / 2 - 1 + num_start_ids;
+    bool is_due = position - opened >= thinking_budget;
+    if (!opens(tag) || has<Forced>() || !(is_due || may_loop())) return;
+    u32 done = 0;
+#pragma unroll 1
+    for (int count = 1 + threadIdx.x; count < num_closing_ids; count += kThreads)
+      if (ends_with(items(closing_ids), count, 0)) done = count;
+    done = block_reduce<Max>(done);
+#pragma unroll 1
+    for (int end = max(position - int(done), opened); end <= position && !is_due; ++end)  // forcing breaks the loop
+      is_due = completes_loop(end - 1, token_at(end - 1));
+    if (is_due) force(items(closing_ids)[done]);
+  }
+
+  DEVICE bool is_open_after(int token) const { return opens(tag_at(row().position, token, latest_tag)); }
+
+ private:
+  static DEVICE bool opens(u32 tag) { return tag && tag % 2 == 0; }
+
+  // The later of `tag` and one that this token completes. A tag is twice where it begins, plus 2, or 3 for an end.
+  DEVICE u32 tag_at(int at, int token, u32 tag) const {
+#pragma unroll
+    for (int is_end = 0; is_end < 2; ++is_end) {
+      const int others = (is_end ? num_end_ids : num_start_ids) - 1, own = 2 * (at - others) + 2 + is_end;
+      const int* ids = is_end ? items(closing_ids) + num_closing_ids - num_end_ids : items(start_ids);
+      if (__ldg(ids + others) == token && own > int(tag) && ends_with(ids, others, 0, at)) tag = own;
+    }
+    return tag;
+  }
+};
+TRT_SAMPLER_FEATURE(Thinking, "thinking", Trait::kPrepares | Trait::kInEngines);
+
+}  // namespace trt_sampler

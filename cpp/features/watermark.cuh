@@ -1,0 +1,27 @@
+// Keys the race's noise by a secret and the latest tokens. docs/watermark.md gives the layout, which is a stored
+// format.
+#pragma once
+
+#include "features/feature.cuh"
+
+namespace trt_sampler {
+
+struct Watermark {
+#define FIELDS(X) X(u64, watermark_key) X(int, watermark_context)
+  TRT_SAMPLER_FIELDS(FIELDS)
+#undef FIELDS
+
+  DEVICE void prepare() const {
+    const int end = row().position, earliest = max(row().header.prompt_length, end - kWatermarkMemory);
+    if (end - earliest < watermark_context || has_repeat({earliest, end, watermark_context}) || threadIdx.x) return;
+    u64 digest = 0;
+#pragma unroll 1
+    for (int at = end - watermark_context; at < end; ++at)
+      digest = (digest + token_at(at) + 1) * 0x9E3779B97F4A7C15ull, digest ^= digest >> 32;
+    row().header.seed = watermark_key, row().counter = digest, row().header.sample = digest >> 32;
+    row().purpose = Purpose::WATERMARK;
+  }
+};
+TRT_SAMPLER_FEATURE(Watermark, "watermark", Trait::kWarps | Trait::kPrepares | Trait::kInEngines);
+
+}  // namespace trt_sampler

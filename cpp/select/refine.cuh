@@ -1,0 +1,119 @@
+// The filters after top-p. Each goes by the probabilities within the kept set, and may give the set a ceiling.
+//
+// Idea: a ceiling is one more ban. The tables then hold upper bounds, which all that follows can work from.
+#pragma once
+
+#include "prepare/plan.cuh"
+#include "select/race.cuh"
+
+namespace trt_sampler {
+
+// The kept tokens, the nearest to a logit first. Ties share a rank.
+struct NearestFirst {
+  float top_logit, centre;  // the centre is counted from the top, which keeps its precision
+  Key floor;
+
+  DEVICE Key top(Strips) const { return make_key(0.f, 0); }
+  DEVICE Key rank(Key token) const {
+    return token >= floor ? make_key(-fabsf(value_of(token) - top_logit - centre), 0) : 0;
+  }
+  DEVICE Key floor_for(Key low) const {
+    return max(floor, floor_at(ordered(__fadd_rd(top_logit, (centre + value_of(low)) * 1.001f))));
+  }
+};
+
+// The best and the last of some tokens, or twice 0.
+struct Extent {
+  Key best, last;
+};
+
+// Of those whose rank is `low` or more.
+template <class Order>
+DEVICE_CALL Extent extent_of(Order order, Key low) {
+  const Strips strips = Strips::of(kAdjusted);
+  Key best = 0, last_inverted = 0;
+  for_vectors(strips, pick_afresh(strips, order.floor_for(low)), [&](const Floats& values, u32 first) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const Key token = make_key(values[i], first + i);
+      if (order.rank(token) >= low) best = max(best, token), last_inverted = max(last_inverted, ~token);
+    }
+  });
+  best = block_reduce<Max>(best);
+  return {best, best ? ~block_reduce<Max>(last_inverted) : 0};
+}
+
+// A mass of 0 in `row().kept` is one that has not been needed yet.
+DEVICE_CALL Mass kept_mass() {
+  if (row().kept.mass) return row().kept.mass;
+  const Softmax softmax = row().softmax();
+  const Mass mass = sum_kept([&](float value, int) { return softmax.mass(value); });
+  if (threadIdx.x == 0) row().kept.mass = mass;
+  __syncthreads();
+  return mass;
+}
+
+// What a feature's refine() gets. The whole block calls each method.
+struct KeptSet {
+  DEVICE float entropy() const {
+    const bool is_whole = row().kept.floor == kAnyFinite && !row().ceiling && row().plan.sums_kept_moment;
+    const Mass moment = is_whole ? row().whole_moment : kept_moment();
+    return entropy_of(kept_mass(), moment);
+  }
+
+  // The best token's ties always stay.
+  DEVICE void keep_from(float logprob) const { narrow(floor_for(fminf(below_top(logprob), 0)), 0); }
+
+  DEVICE void drop_all_but_last_from(float logprob) const {
+    const float distance = below_top(logprob);
+    const Extent likely = distance <= 0 ? extent_of(BestFirst{}, floor_for(distance)) : Extent{};
+    if (likely.last != likely.best) narrow(row().kept.floor, likely.last);
+  }
+
+  // Keeps the fewest tokens nearest to this logprob whose mass reaches a share, and their ties.
+  DEVICE void keep_nearest(float logprob, float share) const {
+    const NearestFirst order{row().softmax().top, fminf(below_top(logprob), 0), row().kept.floor};
+    const Mass target = share_of(kept_mass(), fmaxf(share, 0));
+    Key low = 0, cutoff = 0;
+#pragma unroll 1
+    for (float radius = 4; cutoff == low && radius <= 64; radius *= 2) {  // further out no token has any mass
+      low = floor_at(ordered(-radius * row().filter_temperature));
+      cutoff = find_cutoff(Strips::of(kAdjusted), low, target, true, order);
+    }
+    const Extent band = extent_of(order, cutoff);
+    narrow(band.last, band.best);
+  }
+
+  DEVICE void temper(float temperature) const {
+    __syncthreads();  // the set has been read
+    if (threadIdx.x == 0) row().inverse_temperature = __fdividef(1, temperature), row().kept.mass = 0;
+    __syncthreads();
+  }
+
+ private:
+  // The logit that has this logprob, less the best.
+  static DEVICE float below_top(float logprob) {
+    return (logprob + logf(from_mass(kept_mass()))) * row().filter_temperature;
+  }
+  static DEVICE Key floor_for(float distance) {
+    return max(row().kept.floor, floor_at(ordered(__fadd_ru(row().softmax().top, distance))));
+  }
+
+  static DEVICE void narrow(Key floor, Key ceiling) {
+    __syncthreads();  // the set has been read
+    if (threadIdx.x == 0) {
+      row().kept = {floor};
+      if (ceiling) row().ceiling = ceiling, row().tops[kAdjusted] = ceiling >> 32, row().plan.is_bounded = true;
+    }
+    __syncthreads();
+  }
+};
+
+// From what top-p left to the token.
+DEVICE_CALL int draw_refined() {
+  for_each_feature<Trait::kRefines>(row().header.flags, [](const auto& filter, u32) { filter.refine(KeptSet{}); });
+  if (reports_kept(row().score_flags)) kept_mass();
+  return draft_row() ? -1 : race_in_kept(row().purpose, NoHandicap{});
+}
+
+}  // namespace trt_sampler
