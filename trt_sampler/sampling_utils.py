@@ -13,6 +13,7 @@ from trt_sampler.ops.arguments import seed_and_offset as seed_and_offset
 from trt_sampler.ops.drawer import FlashInferDrawer as FlashInferDrawer
 from trt_sampler.ops.gate import flashinfer_version as flashinfer_version
 from trt_sampler.ops.gate import require_flashinfer as require_flashinfer
+from trt_sampler.ops.rejection import get_rejected_indices, sample_rejected
 from trt_sampler.ops.stages import (
     compute_probs_from_logits,
     filter_logits,
@@ -28,6 +29,7 @@ from trt_sampler.ops.torch_only import (
 )
 from trt_sampler.ops.unified import (
     sampling_batch_spec_dec_one_model,
+    sampling_batch_spec_dec_one_model_for_rejection,
     sampling_from_probs_op,
     top_k_sampling_from_probs_op,
     top_k_top_p_sampling_from_logits_op,
@@ -40,9 +42,12 @@ __all__ = [
     "GREEDY_TEMPERATURE_THRESHOLD",
     "compute_probs_from_logits",
     "filter_logits",
+    "get_rejected_indices",
     "greedy_search_sampling_batch",
     "safely_apply_temperature_inplace",
+    "sample_rejected",
     "sampling_batch_spec_dec_one_model",
+    "sampling_batch_spec_dec_one_model_for_rejection",
     "sampling_from_probs_op",
     "sanitize_top_k",
     "softmax_op",

@@ -3,6 +3,7 @@ import torch
 
 from trt_sampler import Request, SamplingParams, TorchSampler, backends
 from trt_sampler import sampling_utils as ops
+from trt_sampler.ops import distribution, flashinfer, twins
 from trt_sampler.speculative import SpecWorkerBase
 
 NINJA = """Ninja build failed. Ninja output:
@@ -72,7 +73,7 @@ def test_running_out_of_memory_is_no_build_failure(build):
 
 
 def test_an_op_called_directly_raises_the_same_error(build, mocker):
-    mocker.patch.object(torch.Tensor, "is_cuda", True)
+    mocker.patch.object(distribution, "TWINS", distribution.Bodies(twins, flashinfer))
     with pytest.raises(RuntimeError, match="libcurand-dev"):
         ops.sampling_from_probs_op(torch.ones(1, 4))
 
@@ -129,13 +130,16 @@ def test_after_the_warning_the_sampler_does_without_flashinfer(build):
 
 
 @pytest.mark.gpu
-def test_auto_launches_the_sampling_module_and_builds_no_other(mocker):
-    softmax = mocker.spy(ops.require_flashinfer().sampling.get_sampling_module(), "softmax")
-    others = [mocker.patch("flashinfer.topk.get_topk_module"), mocker.patch("trt_sampler.ops.cake._cake")]
-    mocker.patch("flashinfer.sampling._supports_blackwell_softmax", return_value=False, create=True)
-    TorchSampler(make_args())
-    assert softmax.call_args.args[1].shape[1] == 70_000
-    assert not any(other.called for other in others)
+@pytest.mark.parametrize("backend", ["auto", "flashinfer"])
+def test_construction_launches_only_what_its_backend_can_reach(mocker, backend):
+    module = ops.require_flashinfer().sampling.get_sampling_module()
+    spies = {name: mocker.spy(module, name) for name in vars(module)}
+    top_k_module, cake = mocker.patch("flashinfer.topk.get_topk_module"), mocker.patch("trt_sampler.ops.cake._cake")
+    TorchSampler(make_args(backend=backend))
+    assert [name for name, spy in spies.items() if spy.called] == ["sampling_from_probs"]
+    assert spies["sampling_from_probs"].call_args.args[0].shape[1] == 70_000
+    assert not top_k_module.called
+    assert backend == "flashinfer" or not cake.called
 
 
 @pytest.mark.gpu

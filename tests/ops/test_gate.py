@@ -93,6 +93,7 @@ def test_only_deprecation_warnings_of_the_import_are_dropped(install):
         ("top_p_sampling_from_probs_op", (0.5,)),
         ("top_k_top_p_sampling_from_logits_op", (2, 0.5)),
         ("sampling_batch_spec_dec_one_model", (1.0, 2, 0.5)),
+        ("sampling_batch_spec_dec_one_model_for_rejection", (1.0, 2, 0.5)),
         ("top_k_mask_logits_op", (2,)),
         ("softmax_op", (1.0,)),
         ("top_p_renorm_probs_op", (0.5,)),

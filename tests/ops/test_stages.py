@@ -4,7 +4,7 @@ import torch
 from tests.ops.helpers import INF, NAN, assert_rows, captured, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
-from trt_sampler.ops import flashinfer
+from trt_sampler.ops import distribution, flashinfer
 from trt_sampler.ops import twins as reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -140,6 +140,23 @@ def test_top_k_mask_keeps_values_ties_and_dtype(device, dtype):
     assert masked.tolist() == [[-INF, 3, -INF, -INF, -INF], [-INF, 3, 2, 2, -INF], [1, 3, 2, 2, 0]]
 
 
+@pytest.mark.parametrize("top_k", [None, 2, [2, 0, 2, 0, 0]], ids=str)
+@pytest.mark.parametrize("vocab", [4, 70_001])
+def test_top_k_mask_blanks_bad_rows_whether_or_not_it_is_on(device, vocab, top_k):
+    logits = seeded_logits(5, vocab, device)
+    top_k = torch.tensor(top_k, device=device) if isinstance(top_k, list) else top_k
+    expected = ops.top_k_mask_logits_op(logits, top_k)
+    logits[0, -1], logits[1, 1], logits[2, 0], logits[3], expected[:4] = NAN, NAN, INF, -INF, -INF
+    assert torch.equal(ops.top_k_mask_logits_op(logits, top_k), expected)
+
+
+def test_a_row_too_wide_for_the_fused_kernel_is_filtered_by_the_stages(device):
+    logits = torch.full((1, (1 << 20) + 4), -9.0, device=device)
+    logits[0, [5, 1 << 20, -1]] = torch.tensor([3.0, 3, 1], device=device)
+    assert ops.filter_logits(logits, 3, 0.5).isfinite().nonzero()[:, 1].tolist() == [5, 1 << 20]
+    assert ops.sampling_batch_spec_dec_one_model(logits, 1.0, 1, None).tolist() == [5]
+
+
 def test_top_p_renorm(device):
     rows = [[0.1, 0.5, 0.3, 0.1], [1, 5, 3, 1], [1, 5, 3, 1], [0, 0, 0, 0], [1, NAN, 1, 1], [2, -1, 3, 1]]
     top_p = torch.tensor([0.7, 0.7, 0, 0.7, 0.7, 0.7], device=device)
@@ -193,10 +210,11 @@ def test_a_bad_top_k_max_is_named():
         ops.filter_logits(torch.zeros(2, 4), 2, 0.5, top_k_max=0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
+stages = pytest.mark.parametrize(
     "stage",
     [
+        pytest.param(lambda x, k, p: ops.softmax_op(x, p), id="softmax"),
+        pytest.param(lambda x, k, p: ops.top_k_mask_logits_op(x, k), id="mask"),
         pytest.param(lambda x, k, p: ops.compute_probs_from_logits(x, 0.8, k, p), id="probs"),
         pytest.param(lambda x, k, p: ops.compute_probs_in_torch(x, 0.8, k, p), id="torch"),
         pytest.param(lambda x, k, p: ops.filter_logits(x, k, p), id="filter"),
@@ -204,6 +222,19 @@ def test_a_bad_top_k_max_is_named():
         pytest.param(lambda x, k, p: ops.top_p_renorm_probs_op(x.exp(), p), id="renorm"),
     ],
 )
+
+
+@stages
+def test_stages_compile_to_one_graph(device, stage):
+    logits = seeded_logits(40, 3, device).T
+    top_k, top_p = torch.tensor([5, 1, 20], device=device), torch.tensor([0.9, 0.5, 1], device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(stage, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(logits, top_k, top_p), stage(logits, top_k, top_p))
+
+
+@pytest.mark.gpu
+@stages
 def test_stages_never_sync_and_a_graph_follows_its_inputs(stage):
     logits = seeded_logits(3, 128_256, "cuda", torch.bfloat16)
     top_k, top_p = torch.full((3,), 50, device="cuda"), torch.full((3,), 0.9, device="cuda")
@@ -235,7 +266,8 @@ def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker):
     mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=False)
     kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().top_k_mask_logits
     kernel.side_effect = lambda logits, top_k, *_: reference.mask_top_k(logits, top_k)
-    masked = flashinfer.mask_top_k(torch.tensor([[1.0, 3, 2]] * 2), torch.tensor([2, 3], dtype=torch.int32))
+    mocker.patch.object(distribution, "TWINS", distribution.Bodies(reference, flashinfer))
+    masked = ops.top_k_mask_logits_op(torch.tensor([[1.0, 3, 2]] * 2), torch.tensor([2, 3]))
     assert masked.tolist() == [[-INF, 3, 2], [1, 3, 2]]
     assert kernel.call_args.args[1].tolist() == [2, 1]
 
@@ -244,7 +276,7 @@ def test_softmax_brings_its_own_scratch_in_every_version(mocker):
     mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=True)
     kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().softmax
     for _ in range(2):
-        flashinfer.softmax(torch.zeros(1, 8), torch.ones(1))
+        flashinfer.softmax(torch.zeros(1, 8))
     first, second = (call.args[0] for call in kernel.call_args_list)
     assert first.data_ptr() != second.data_ptr()
 
@@ -254,6 +286,7 @@ def test_a_gpu_of_few_sms_never_meets_flashinfers_top_k_mask(mocker):
     logits, top_k = seeded_logits(2, 128_256, "cuda"), torch.tensor([50, 128_256], dtype=torch.int32, device="cuda")
     expected = flashinfer.mask_top_k(logits, top_k)
     mocker.patch("torch.cuda.get_device_properties").return_value.multi_processor_count = 16
+    mocker.patch.object(flashinfer, "_has_few_sms", flashinfer._has_few_sms.__wrapped__)
     mocker.patch.object(flashinfer, "_sampling", side_effect=AssertionError)
     assert torch.equal(flashinfer.mask_top_k(logits, top_k), expected)
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.ops.helpers import INF, NAN, assert_drawn_from, captured, randomness, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
+from trt_sampler.ops import distribution
 
 DRAWS = 8000
 PROBS = [0.05, 0.4, 0.0, 0.25, 0.2, 0.1]
@@ -69,6 +71,63 @@ def test_seed_and_offset_win_over_a_generator_and_nothing_is_written(case):
     assert torch.equal(rows, case.rows(64))
 
 
+def test_valid_rows_give_the_same_tokens_without_the_guard(case):
+    probs = torch.tensor([1, 8, 0, 4, 2, 1], device=case.device).div(16).repeat(64, 1)  # their sum is exact
+    rows, source = probs.log() if case.takes_logits else probs, randomness(case.device, offset=3)
+    assert torch.equal(case(rows, check_nan=False, **source), case(rows, **source))
+    with pytest.raises(ValueError, match="check_nan must be True or False"):
+        case(rows, check_nan=None)
+
+
+def test_without_the_guard_no_pass_is_made_but_parameters_keep_their_meaning(device, mocker):
+    probs, zeros = torch.tensor(PROBS, device=device).repeat(DRAWS, 1), torch.zeros(DRAWS, device=device)
+    mocker.patch.object(distribution.bodies_for(probs).guard, "normalize", side_effect=AssertionError)
+    source = randomness(device) | {"check_nan": False}
+    assert_drawn_from(ops.top_k_sampling_from_probs_op(probs, zeros.int(), **source), PROBS)
+    assert ops.top_p_sampling_from_probs_op(probs, zeros, **source).unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("varied", [("seed",), ("offset",), ("seed", "offset")], ids="+".join)
+def test_a_row_draws_by_its_own_seed_and_offset(case, varied):
+    rows, odd = case.rows(64), torch.arange(64, device=case.device) % 2
+    source = randomness(case.device, 5, 5) | dict.fromkeys(varied, (5 + odd).repeat_interleave(2)[::2])
+    if Version(ops.flashinfer_version()) < Version("0.7.2"):
+        with pytest.raises(ValueError, match=r"for each row needs FlashInfer 0\.7\.2"):
+            case(rows, **source)
+        return
+    shared = [
+        case(rows, **randomness(case.device, **{"seed": 5, "offset": 5} | dict.fromkeys(varied, n))) for n in (5, 6)
+    ]
+    assert not torch.equal(shared[0][1::2], shared[1][1::2])
+    assert torch.equal(case(rows, **source), shared[1].where(odd == 1, shared[0]))
+
+
+@pytest.mark.parametrize("version", ["0.6.4", "0.7.1"])
+@pytest.mark.parametrize("name", OPS)
+def test_a_flashinfer_that_reads_only_the_first_seed_is_refused_one_for_each_row(mocker, name, version):
+    mocker.patch.object(ops.require_flashinfer(), "__version__", version)
+    case = Case(name, "cpu")
+    with pytest.raises(ValueError, match=rf"0\.7\.2 or later, since {version} reads only the first"):
+        case(case.rows(2), seed=torch.tensor([1]), offset=torch.tensor([0, 1]))
+
+
+def test_the_op_for_rejection_returns_the_rows_that_it_drew_from(device):
+    logits = seeded_logits(64, 300, device, torch.bfloat16)
+    logits[1, 7] = NAN
+    parameters = [[0.7, 1.0, 0.0, 1.5], [50, 0, 0, 1], [0.9, 1.0, 0.5, 0.8]]
+    parameters = [torch.tensor(values, device=device).repeat(16) for values in parameters]
+    tokens, probs = ops.sampling_batch_spec_dec_one_model_for_rejection(logits, *parameters, **randomness(device))
+    torch.testing.assert_close(probs, ops.compute_probs_in_torch(logits, *parameters), rtol=1e-3, atol=1e-9)
+    assert torch.equal(tokens, ops.sampling_batch_spec_dec_one_model(logits, *parameters, **randomness(device)))
+    assert probs.gather(1, tokens.long()[:, None]).min() > 0
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(1, None), (None, 0.0)])
+def test_without_a_temperature_the_narrowest_filter_still_keeps_ties(device, top_k, top_p):
+    logits = torch.tensor([0.0, 2.0, 2.0], device=device).expand(DRAWS, 3)
+    assert_drawn_from(ops.top_k_top_p_sampling_from_logits_op(logits, top_k, top_p, **randomness(device)), [0, 1, 1])
+
+
 def test_a_generator_repeats_and_advances(case):
     rows, generator = case.rows(64), torch.Generator(case.device)
     first, second = case(rows, generator=generator.manual_seed(3)), case(rows, generator=generator)
@@ -84,7 +143,7 @@ def test_a_generator_repeats_and_advances(case):
         ({"seed": None}, "seed=None"),
         ({"seed": 3}, "seed=3"),
         ({"seed": torch.tensor(3)}, r"seed=.* shape \[\]"),
-        ({"offset": torch.tensor([3, 4])}, r"offset=.* shape \[2\]"),
+        ({"offset": torch.tensor([3, 4, 5])}, r"\[1\] or \[2\] .* offset=.* shape \[3\]"),
         ({"offset": torch.tensor([3], dtype=torch.int32)}, "offset=.*int32"),
         ({"seed": torch.tensor([3], device="meta")}, "seed=.* on meta"),
     ],
@@ -162,8 +221,8 @@ def test_the_registered_operators_pass_opcheck(device):
     top_k, half = torch.full((4,), 5, dtype=torch.int32, device=device), torch.full((4,), 0.5, device=device)
     source = randomness(device).values()
     operators = torch.ops.trt_sampler
-    torch.library.opcheck(operators.draw_from_probs, (logits.softmax(1), top_k, None, *source))
-    torch.library.opcheck(operators.draw_from_logits, (logits, half, top_k, half, half > 1, *source))
+    torch.library.opcheck(operators.draw_from_probs, (logits.softmax(1), half, top_k, None, *source, True))
+    torch.library.opcheck(operators.draw_from_logits, (logits, half, top_k, half, *source, True))
 
 
 @pytest.mark.gpu

@@ -1,10 +1,11 @@
-"""The arguments of the ops: checked on the host, and brought into the ranges that the kernels survive.
+"""The arguments of the ops, as the host checks them.
 
-A number is checked. A tensor's values cannot be without a sync, so every value is given a meaning.
+A number is checked. A tensor's values cannot be without a sync, so the guards give every value a meaning.
 """
 
 import math
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,20 +18,57 @@ TopK = int | Tensor | None
 TopP = float | Tensor | None
 Temperature = float | Tensor | None
 
-# FlashInfer's rejection loop never ends at p = 0, and its kernels flush denormals to 0.
-MIN_TOP_P = 1e-20
-# At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes
-# spends at most twice the row's mass, so this p is never reached.
-_TOP_P_OFF = 16.0
+_REAL_DTYPES = (*checks.FLOAT_DTYPES, torch.float64)
+
+
+class Settings(NamedTuple):
+    """Each is a checked number, or a tensor [rows] with any stride and any values. None is off.
+
+    A tensor is fp32, or for `top_k` int32 or int64. Numbers stay numbers, since making a tensor takes a launch.
+    """
+
+    temperature: float | Tensor = 1.0
+    top_k: TopK = None
+    top_p: TopP = None
+
+    def as_tensors(self, rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        def full(value: float | Tensor, dtype: torch.dtype) -> Tensor:
+            return value if isinstance(value, Tensor) else rows.new_full(rows.shape[:1], value, dtype=dtype)
+
+        return (
+            full(self.temperature, torch.float32),
+            None if self.top_k is None else full(self.top_k, torch.int32),
+            None if self.top_p is None else full(self.top_p, torch.float32),
+        )
+
+
+class Limits(NamedTuple):
+    """What a guard makes of the filters and the offset: dense tensors whose values FlashInfer's kernels survive.
+
+    top_k:  int32 [rows], in [1, vocab].
+    top_p:  fp32 [rows], between 0 and 1, or far above 1 where it is off.
+    offset: int64 [1] or [rows], as the draw of the same bodies takes it.
+    """
+
+    top_k: Tensor | None = None
+    top_p: Tensor | None = None
+    offset: Tensor | None = None
 
 
 def checked_rows(name: str, rows: Tensor) -> Tensor:
     """`rows` without its autograd history, or ValueError if no op can take it."""
     if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.shape[1] == 0:
         raise ValueError(f"{name} must be a tensor of shape [rows, vocab >= 1], got {_describe(rows)}")
-    if rows.dtype not in checks.FLOAT_DTYPES or rows.device.type not in ("cpu", "cuda"):
+    if rows.dtype not in checks.FLOAT_DTYPES or not (rows.is_cuda or rows.is_cpu):
         raise ValueError(f"{name} must be bfloat16, float16 or float32 on cpu or cuda, got {_describe(rows)}")
-    return rows.detach()
+    return rows.detach() if rows.requires_grad else rows
+
+
+def checked_settings(rows: Tensor, temperature: Temperature = None, top_k: TopK = None, top_p: TopP = None) -> Settings:
+    t = 1.0 if temperature is None else _checked_real("temperature", temperature, rows, math.inf)
+    k = None if top_k is None else _checked_top_k(top_k, rows)
+    p = None if top_p is None else _checked_real("top_p", top_p, rows, 1.0)
+    return Settings(t, k, None if isinstance(p, float) and p == 1 else p)
 
 
 def sanitize_top_k(top_k: Tensor, vocab_size: int) -> Tensor:
@@ -40,40 +78,10 @@ def sanitize_top_k(top_k: Tensor, vocab_size: int) -> Tensor:
     return torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).to(torch.int32)
 
 
-def top_k_per_row(top_k: TopK, rows: Tensor) -> Tensor | None:
-    """int32 [rows] in [1, vocab], or None if the host can tell that top-k is off."""
-    vocab_size = rows.shape[1]
-    if isinstance(top_k, Tensor):
-        return sanitize_top_k(checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES), vocab_size)
-    if top_k is None:
-        return None
-    if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
-        raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {top_k!r}")
-    if not top_k_or_off(top_k, vocab_size):
-        return None
-    return rows.new_full(rows.shape[:1], top_k, dtype=torch.int32)
-
-
-def top_p_per_row(top_p: TopP, rows: Tensor) -> Tensor | None:
-    """fp32 [rows], in [MIN_TOP_P, 1) or far above 1; None if the host can tell that top-p is off."""
-    if top_p is None:
-        return None
-    values = _floats_per_row("top_p", top_p, rows, 1.0)
-    if not isinstance(top_p, Tensor) and top_p == 1:
-        return None
-    return torch.where(values < 1, values.clamp(min=MIN_TOP_P), _TOP_P_OFF)
-
-
-def temperature_per_row(temperature: Temperature, rows: Tensor) -> Tensor:
-    """fp32 [rows], finite and not negative. None is 1, and NaN is 0."""
-    values = _floats_per_row("temperature", 1.0 if temperature is None else temperature, rows, math.inf)
-    return values.nan_to_num(0.0).clamp_(0.0, MAX_TEMPERATURE)
-
-
 def seed_and_offset(
-    device: torch.device, generator: torch.Generator | None, seed: Tensor | None, offset: Tensor | None
+    device: torch.device, generator: torch.Generator | None, seed: Tensor | None, offset: Tensor | None, rows: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """The caller's pair once it is checked, or else a pair drawn from the generator."""
+    """The caller's pair once it is checked, or else a pair drawn from the generator. Each has 1 or `rows` values."""
     if seed is None and offset is None:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise ValueError(
@@ -81,7 +89,7 @@ def seed_and_offset(
             )
         pair = torch.randint(1 << 62, (2,), generator=checked_generator(generator, device), device=device)
         return pair[:1], pair[1:]
-    return _checked_counter("seed", seed, device), _checked_counter("offset", offset, device)
+    return _checked_counter("seed", seed, device, rows), _checked_counter("offset", offset, device, rows)
 
 
 def checked_generator(generator: torch.Generator | None, device: torch.device) -> torch.Generator | None:
@@ -90,20 +98,32 @@ def checked_generator(generator: torch.Generator | None, device: torch.device) -
     return generator
 
 
-def _checked_counter(name: str, value: Tensor | None, device: torch.device) -> Tensor:
-    if not isinstance(value, Tensor) or (value.dtype, value.shape, value.device) != (torch.int64, (1,), device):
-        raise ValueError(
-            f"seed and offset must both be int64 tensors of shape [1] on {device}, got {name}={_describe(value)}"
-        )
-    return value
+def _checked_counter(name: str, value: Tensor | None, device: torch.device, rows: int) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype == torch.int64 and value.device == device:
+        shape = value.shape
+        if len(shape) == 1 and (shape[0] == 1 or shape[0] == rows):
+            return value
+    shapes = "[1]" if rows == 1 else f"[1] or [{rows}]"
+    raise ValueError(
+        f"seed and offset must both be int64 tensors of shape {shapes} on {device}, got {name}={_describe(value)}"
+    )
 
 
-def _floats_per_row(name: str, value: float | Tensor, rows: Tensor, most: float) -> Tensor:
+def _checked_top_k(top_k: int | Tensor, rows: Tensor) -> TopK:
+    if isinstance(top_k, Tensor):
+        return checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES)
+    if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
+        raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {top_k!r}")
+    return top_k_or_off(int(top_k), rows.shape[1]) or None
+
+
+def _checked_real(name: str, value: float | Tensor, rows: Tensor, most: float) -> float | Tensor:
     if isinstance(value, Tensor):
-        return checks.floats_per_row(name, value, rows)
+        checks.per_row(name, value, rows, _REAL_DTYPES)
+        return value if value.dtype == torch.float32 and not value.requires_grad else value.detach().float()
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
         raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {value!r}")
-    return rows.new_full(rows.shape[:1], min(value, MAX_TEMPERATURE), dtype=torch.float32)
+    return float(min(value, MAX_TEMPERATURE))
 
 
 def _describe(value: object) -> str:

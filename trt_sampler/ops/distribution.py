@@ -1,8 +1,4 @@
-"""From any rows to probabilities that every kernel can take, by the same steps on either set of bodies.
-
-A bad row comes out certain of token 0. So no kernel meets a NaN, and a token drawn from the result is
-always one to which the result gives mass.
-"""
+"""From checked rows and settings to distributions and tokens, by the same steps on either set of bodies."""
 
 from types import ModuleType
 from typing import NamedTuple
@@ -10,66 +6,96 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
-from trt_sampler.ops import flashinfer
-from trt_sampler.ops import twins as reference
-from trt_sampler.ops.arguments import MIN_TOP_P
+from trt_sampler.backends.slotless import backend_for
+from trt_sampler.common.constants import MAX_VOCAB_SIZE
+from trt_sampler.features import flags_of
+from trt_sampler.layout import Ties
+from trt_sampler.ops import flashinfer, guard, twins
+from trt_sampler.ops.arguments import Limits, Settings
 from trt_sampler.ops.gate import require_flashinfer
+from trt_sampler.step import columns
 
-_CERTAIN_LEAD = 1e4  # a logit this far ahead leaves the others exactly no mass in fp32
-
-
-class Distribution(NamedTuple):
-    probs: Tensor  # fp32 [rows, vocab], dense
-    bad: Tensor  # bool [rows]
+_FLAGS = columns.constant("flags", flags_of(lambda feature: feature.name in Settings._fields))
+_TOP_K_OFF, _TOP_P_OFF = columns.constant("top_k", 0), columns.constant("top_p", 1)
 
 
-def bodies_for(rows: Tensor) -> ModuleType:
-    """FlashInfer's kernels or their torch twins. The gate holds for both."""
+class Bodies(NamedTuple):
+    guard: ModuleType
+    flashinfer: ModuleType
+
+
+KERNELS, TWINS = Bodies(guard, flashinfer), Bodies(twins, twins)
+
+
+def bodies_for(rows: Tensor) -> Bodies:
+    """The kernels or their torch twins. The gate holds for both."""
     require_flashinfer()
-    return flashinfer if rows.is_cuda and len(rows) else reference
+    return KERNELS if rows.is_cuda and rows.shape[0] else TWINS
 
 
-def is_bad(peak: Tensor) -> Tensor:
-    """From the rows' maxima: a NaN or +inf in the row, or nothing but -inf."""
-    return ~peak.isfinite()
+def masked_logits(bodies: Bodies, logits: Tensor, settings: Settings) -> tuple[Tensor, Limits]:
+    """The logits after FlashInfer's top-k mask, with -inf throughout a bad row."""
+    masked, limits = _raw_mask(bodies, logits, settings)
+    return bodies.guard.mend(logits, logits.new_empty(logits.shape) if masked is None else masked, settings), limits
 
 
-def is_greedy(temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None) -> Tensor:
-    greedy = temperature < GREEDY_TEMPERATURE_THRESHOLD
-    if top_k is not None:
-        greedy |= top_k == 1
-    if top_p is not None:
-        greedy |= top_p <= MIN_TOP_P
-    return greedy
+def staged_probs(bodies: Bodies, logits: Tensor, settings: Settings, ties: Ties = Ties.KEPT) -> Tensor:
+    """FlashInfer's top-k mask, softmax and top-p, one after another."""
+    masked, limits = _raw_mask(bodies, logits, settings)
+    probs = bodies.flashinfer.softmax(bodies.guard.scale(logits, masked, settings, ties is Ties.KEPT))
+    return probs if limits.top_p is None else bodies.flashinfer.renorm_top_p(probs, limits.top_p)
 
 
-def from_logits(
-    bodies: ModuleType,
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor | None,
-    greedy: Tensor | None = None,
-) -> Distribution:
-    """Top-k, then softmax. The rows marked in `greedy` are certain of their lowest best id."""
-    peak, best = logits.max(1, keepdim=True)
-    bad = is_bad(peak)
-    certain = bad if greedy is None else bad | greedy[:, None]
-    if top_k is not None:
-        logits = bodies.mask_top_k(logits, top_k)
-    # With the peak at 0 no temperature can overflow a row. A bad row turns all NaN here, then all 0.
-    shifted = logits.new_empty(logits.shape, dtype=torch.float32)
-    torch.sub(logits, peak.float().masked_fill(bad, torch.nan), out=shifted)
-    shifted.nan_to_num_(0.0, neginf=-torch.inf)
-    shifted.scatter_(1, best.masked_fill(bad, 0), certain.float() * _CERTAIN_LEAD)
-    return Distribution(bodies.softmax(shifted, temperature.masked_fill(certain[:, 0], 1.0)), bad[:, 0])
+def filtered_logits(bodies: Bodies, logits: Tensor, settings: Settings) -> Tensor:
+    """The logits that top-k and top-p keep, with all their ties, and -inf elsewhere."""
+    if _fuses(bodies, logits):
+        return _fused_filter(logits, settings, Ties.ALL_KEPT, None, as_probs=False)[0]
+    masked, limits = masked_logits(bodies, logits, settings)
+    if limits.top_p is None:
+        return masked
+    probs = bodies.flashinfer.renorm_top_p(staged_probs(bodies, masked, Settings()), limits.top_p)
+    # Where top-p is off, a token whose probability underflows to 0 must stay.
+    return masked.masked_fill_((probs == 0) & (limits.top_p[:, None] < 1), -torch.inf)
 
 
-def from_weights(weights: Tensor) -> Tensor:
-    """Each row over its sum, in fp32. Bad here is a NaN, an infinity, a negative weight or all zeros."""
-    total = weights.sum(1, keepdim=True, dtype=torch.float32)
-    bad = ~(total.isfinite() & (total > 0) & (weights.amin(1, keepdim=True) >= 0))
-    probs = weights.new_empty(weights.shape, dtype=torch.float32)
-    torch.div(weights, total.masked_fill(bad, torch.nan), out=probs).nan_to_num_(0.0)
-    probs[:, :1].masked_fill_(bad, 1.0)
-    return probs
+def draw_from_logits(
+    bodies: Bodies, logits: Tensor, settings: Settings, ties: Ties, seed: Tensor, offset: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The tokens that FlashInfer draws from the filtered probabilities, and those probabilities."""
+    if _fuses(bodies, logits):
+        probs, limits = _fused_filter(logits, settings, ties, offset, as_probs=True)
+    else:
+        probs, limits = staged_probs(bodies, logits, settings, ties), bodies.guard.limit(logits, Settings(), offset)
+    return bodies.flashinfer.draw(probs, None, None, seed, limits.offset), probs
+
+
+def _raw_mask(bodies: Bodies, logits: Tensor, settings: Settings) -> tuple[Tensor | None, Limits]:
+    """Rows that are bad or whose k is off may hold anything: `guard.scale` and `guard.mend` pass them over."""
+    if settings.top_k is None:
+        return None, bodies.guard.limit(logits, settings)
+    limits = bodies.guard.limit(logits, settings, top_k_if_off=bodies.flashinfer.top_k_if_off())
+    return bodies.flashinfer.mask_top_k(logits, limits.top_k), limits
+
+
+def _fuses(bodies: Bodies, logits: Tensor) -> bool:
+    return bodies is KERNELS and logits.shape[1] <= MAX_VOCAB_SIZE
+
+
+def _fused_filter(
+    logits: Tensor, settings: Settings, ties: Ties, offset: Tensor | None, *, as_probs: bool
+) -> tuple[Tensor, Limits]:
+    """The fused kernel finds bad rows itself. Its rules for values out of range differ, so it gets the guard's."""
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    limits, temperature = guard.limit(logits, settings, offset, top_p_if_zero=0.0), settings.temperature
+    fields = (
+        _FLAGS
+        + (_TOP_K_OFF if limits.top_k is None else columns.values("top_k", limits.top_k))
+        + (_TOP_P_OFF if limits.top_p is None else columns.values("top_p", limits.top_p))
+    )
+    if isinstance(temperature, Tensor):
+        fields += columns.values("temperature", temperature)
+    else:
+        fields += columns.constant("temperature", temperature)
+    out = torch.empty_like(logits, dtype=torch.float32 if as_probs else None, memory_format=torch.contiguous_format)
+    backend_for(logits.device, logits.shape[1]).filter_rows(logits, fields, out, ties, as_probs=as_probs)
+    return out, limits

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from trt_sampler.layout import Ties
 from trt_sampler.ops import cake, distribution
-from trt_sampler.ops.arguments import checked_rows, sanitize_top_k, temperature_per_row, top_p_per_row
-from trt_sampler.ops.flashinfer import NUMBERS_PER_DRAW
+from trt_sampler.ops.arguments import Settings, checked_rows, checked_settings
 from trt_sampler.ops.warm_up import launch_and_wait, warm_up_flashinfer
 
 _SETTING = 'backend="flashinfer"'
 _FIRST_CAKE_OFFSET = 1 << 62  # Cake counts on the host, far from where the device's count will ever be
+_NUMBERS_PER_CAKE_DRAW = 256  # more than it consumes
 
 
 class FlashInferDrawer:
@@ -32,12 +33,14 @@ class FlashInferDrawer:
             self._seed = torch.full((1,), self._cake_seed, dtype=torch.int64, device=device)
             self._offset = torch.zeros_like(self._seed)
         if device.type == "cuda":
-            launch_and_wait(self._warm_up_cake, device, _SETTING)
+            launch_and_wait(self._warm_up, device, _SETTING)
 
     def draw(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, *, top_k_max: int | None
     ) -> Tensor:
-        """One token a row, as int32 [rows]; -1 for a bad row (NaN, +inf or all -inf).
+        """One token a row, as int32 [rows], or -1 where the step's own kernel is to look at the row.
+
+        That is a row certain of token 0, which is also what the guards make of a bad one (NaN, +inf or all -inf).
 
         logits:      [rows <= max_rows, vocab_size] in bf16, fp16 or fp32, any strides, read only.
         temperature: fp32 [rows]. No row may be greedy.
@@ -51,38 +54,37 @@ class FlashInferDrawer:
             raise ValueError(
                 f"logits must have shape [<= {self._max_rows}, {self._vocab_size}], got {list(logits.shape)}"
             )
-        bodies = distribution.bodies_for(logits)
-        t, p = temperature_per_row(temperature, logits), top_p_per_row(top_p, logits)
-        k = sanitize_top_k(top_k, self._vocab_size)
+        bodies, settings = distribution.bodies_for(logits), checked_settings(logits, temperature, top_k, top_p)
         if (
             top_k_max is not None
             and self._workspace is not None
             and not torch.cuda.is_current_stream_capturing()
             and cake.serves(logits, top_k_max)
         ):
-            probs, bad = distribution.from_logits(bodies, logits, t, None)
+            probs = distribution.staged_probs(bodies, logits, Settings(settings.temperature))
+            limits = bodies.guard.limit(logits, settings)
             tokens = cake.draw(
                 probs,
-                k,
-                p,
+                limits.top_k,
+                limits.top_p,
                 top_k_max=top_k_max,
                 workspace=self._workspace,
                 seed=self._cake_seed,
                 offset=self._cake_offset,
             )
-            self._cake_offset += NUMBERS_PER_DRAW
+            self._cake_offset += _NUMBERS_PER_CAKE_DRAW
         else:
-            probs, bad = distribution.from_logits(bodies, logits, t, k)
-            tokens = bodies.draw(probs, None, p, self._seed, self._offset)
+            tokens, probs = distribution.draw_from_logits(bodies, logits, settings, Ties.KEPT, self._seed, self._offset)
             self._offset += 1
-        return tokens.masked_fill_(bad, -1)
+        return tokens.masked_fill_(probs[:, 0] == 1, -1)
 
-    def _warm_up_cake(self) -> None:
+    def _warm_up(self) -> None:
         logits = self._seed.new_zeros(1, self._vocab_size, dtype=torch.float32)
+        half = logits.new_full((1,), 0.5)
+        self.draw(logits, half, logits.new_zeros(1, dtype=torch.int32), half, top_k_max=None)
         if not cake.serves(logits, 1):
             return
         self._workspace = cake.Workspace.for_rows(self._max_rows, logits.device)
-        half = logits.new_full((1,), 0.5)
         for top_k_max in (2, cake.MAX_TOP_K):  # a small k takes one kernel, a large one may take two
             top_k = logits.new_full((1,), top_k_max, dtype=torch.int32)
             self.draw(logits, half, top_k, half, top_k_max=top_k_max)

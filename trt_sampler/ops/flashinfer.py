@@ -1,6 +1,6 @@
 """Every call into FlashInfer's `sampling` module.
 
-Rows are CUDA tensors and are never written; parameters come from `ops/arguments.py`. Except in
+Rows are CUDA tensors and are never written; parameters come from a guard. Except in
 `mask_top_k`, rows are fp32 and none is bad: a NaN makes some of these kernels spin or read out of bounds.
 `top_k_top_p_sampling_from_logits` is left alone on purpose. It takes its softmax in the logits' dtype,
 and at some sizes it turns to the `topk` module, which has another rule for ties and a build of its own.
@@ -9,6 +9,7 @@ and at some sizes it turns to the `topk` module, which has another rule for ties
 import functools
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -28,7 +29,6 @@ _SCRATCH_BYTES = 1 << 20
 _SCRATCH_LOCK = threading.Lock()  # from that version on, two threads that allocate a stream's scratch at once fail
 _FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
 
-NUMBERS_PER_DRAW = 256  # more than a rejection loop consumes, so that consecutive offsets share none
 _NUMBERS_PER_CHUNK = 1 << 48
 
 
@@ -38,34 +38,39 @@ def build() -> None:
         _sampling().get_sampling_module()
 
 
+def top_k_if_off() -> int:
+    """The k that `mask_top_k` must get for a row whose top-k is off, or 0 where the vocabulary's size will do.
+
+    Old versions may skip a row with k >= vocab by clearing a histogram that other blocks still read for the row
+    before. So there such a row is masked like any other, and a guard then puts it back.
+    """
+    return 0 if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION) else 1
+
+
 def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
-    """The logits in their own dtype, with -inf below each row's k-th largest."""
+    """Dense logits in their own dtype, with -inf below each row's k-th largest."""
 
     def launch(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
-        if logits.is_cuda and torch.cuda.get_device_properties(logits.device).multi_processor_count <= _FEW_SMS:
+        if logits.is_cuda and _has_few_sms(logits.get_device()):
             return twins.mask_top_k(logits, top_k)
         if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
             with _SCRATCH_LOCK:
                 return _sampling().top_k_mask_logits(logits, top_k)
         scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
-        # These versions may also skip a row with k >= vocab by clearing a histogram that other blocks still read
-        # for the row before. So such a row is masked like any other, and then put back.
-        off = top_k >= logits.shape[1]
-        masked = _sampling().get_sampling_module().top_k_mask_logits(logits, top_k.masked_fill(off, 1), 0, scratch)
-        return torch.where(off[:, None], logits, masked)
+        return _sampling().get_sampling_module().top_k_mask_logits(logits, top_k, 0, scratch)
 
     return _in_chunks(launch, logits, top_k)
 
 
-def softmax(logits: Tensor, temperature: Tensor) -> Tensor:
-    """softmax(logits / temperature). No quotient may overflow to +inf."""
+def softmax(scaled: Tensor) -> Tensor:
+    """Of rows that peak at 0."""
 
-    def launch(_: int, logits: Tensor, temperature: Tensor) -> Tensor:
+    def launch(_: int, scaled: Tensor) -> Tensor:
         # The public function shares scratch between streams on some GPUs, and builds a module of its own there.
-        scratch = logits.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
-        return _sampling().get_sampling_module().softmax(scratch, logits, temperature, 0.0, False)
+        scratch = scaled.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
+        return _sampling().get_sampling_module().softmax(scratch, scaled, None, 1.0, False)
 
-    return _in_chunks(launch, logits, temperature)
+    return _in_chunks(launch, scaled)
 
 
 def renorm_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
@@ -78,25 +83,31 @@ def renorm_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
 
 
 def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor) -> Tensor:
-    """int32 [rows], drawn from rows that sum to 1, under at most one of the two filters."""
-    first_number = offset * NUMBERS_PER_DRAW
+    """int32 [rows], drawn from rows that sum to 1, under at most one of the two filters.
 
-    def launch(chunk: int, *arguments: Tensor) -> Tensor:
-        if top_k is not None:
-            kernel = _sampling().top_k_sampling_from_probs
-        elif top_p is not None:
-            kernel = _sampling().top_p_sampling_from_probs
-        else:
-            kernel = _sampling().sampling_from_probs
-        # A row's noise follows its number within the call, which starts again in each chunk.
-        start = first_number + chunk * _NUMBERS_PER_CHUNK if chunk else first_number
-        return kernel(*arguments, deterministic=True, seed=seed, offset=start)
+    `offset` counts random numbers. It and `seed` each have one value, or one for each row.
+    """
+    if top_k is not None:
+        return _in_chunks(_draw, probs, seed, offset, top_k, "top_k_sampling_from_probs")
+    if top_p is not None:
+        return _in_chunks(_draw, probs, seed, offset, top_p, "top_p_sampling_from_probs")
+    return _in_chunks(_draw, probs, seed, offset, None, "sampling_from_probs")
 
-    return _in_chunks(launch, probs, *(limit for limit in (top_k, top_p) if limit is not None))
+
+def _draw(chunk: int, probs: Tensor, seed: Tensor, offset: Tensor, limit: Tensor | None, kernel: str) -> Tensor:
+    # A row's noise follows its number within the call, which starts again in each chunk.
+    start = offset + chunk * _NUMBERS_PER_CHUNK if chunk else offset
+    arguments = (probs,) if limit is None else (probs, limit)
+    return getattr(_sampling(), kernel)(*arguments, deterministic=True, seed=seed.contiguous(), offset=start)
 
 
 def _sampling() -> ModuleType:
-    return importlib.import_module("flashinfer.sampling")
+    return sys.modules.get("flashinfer.sampling") or importlib.import_module("flashinfer.sampling")
+
+
+@functools.cache
+def _has_few_sms(device: int) -> bool:
+    return torch.cuda.get_device_properties(device).multi_processor_count <= _FEW_SMS
 
 
 @functools.cache
@@ -107,14 +118,26 @@ def _repeatable(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
-def _in_chunks(launch: Callable[..., Tensor], rows: Tensor, *per_row: Tensor) -> Tensor:
-    """Join `launch(chunk number, rows, *per_row)` over runs of rows that the kernels can address."""
-    step = min(_MAX_ROWS, MAX_ELEMENTS // rows.shape[1])
+def _in_chunks(launch: Callable[..., Tensor], rows: Tensor, *others: object) -> Tensor:
+    """Join `launch(chunk number, rows, *others)` over runs of rows that the kernels can address.
+
+    Those of `others` that have a value for each row are split with the rows.
+    """
+    count, width = rows.shape
+    step = min(_MAX_ROWS, MAX_ELEMENTS // width)
+
+    def part(value: object, start: int) -> object:
+        return value[start : start + step] if isinstance(value, Tensor) and len(value) == count else value
+
     with diagnose_build_failure():
-        if len(rows) <= step:
-            return launch(0, _dense(rows), *per_row)
-        chunks = zip(*(tensor.split(step) for tensor in (rows, *per_row)), strict=True)
-        return torch.cat([launch(i, _dense(part), *rest) for i, (part, *rest) in enumerate(chunks)])
+        if count <= step:
+            return launch(0, _dense(rows), *others)
+        return torch.cat(
+            [
+                launch(chunk, _dense(rows[start : start + step]), *(part(value, start) for value in others))
+                for chunk, start in enumerate(range(0, count, step))
+            ]
+        )
 
 
 def _dense(rows: Tensor) -> Tensor:

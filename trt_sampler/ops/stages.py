@@ -6,23 +6,13 @@ They raise ValueError on a wrong shape, dtype, device or number, ImportError wit
 RuntimeError if its kernels do not build.
 """
 
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
 from trt_sampler.ops import cake, distribution
-from trt_sampler.ops import twins as reference
-from trt_sampler.ops.arguments import (
-    Temperature,
-    TopK,
-    TopP,
-    checked_rows,
-    temperature_per_row,
-    top_k_per_row,
-    top_p_per_row,
-)
+from trt_sampler.ops.arguments import Settings, Temperature, TopK, TopP, checked_rows, checked_settings
+from trt_sampler.ops.operators import fake_logits, fake_probs, operator
 
 
 def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:
@@ -31,7 +21,8 @@ def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:
     top_k: an integer or an integer tensor [rows]. None, 0, -1 and k >= vocab switch it off.
     A bad row (NaN, +inf or all -inf) comes out all -inf. No sync; graph-safe.
     """
-    return filter_logits(logits, top_k, None)
+    logits = checked_rows("logits", logits)
+    return _mask_top_k(logits, checked_settings(logits, top_k=top_k))
 
 
 def softmax_op(logits: Tensor, temperature: Temperature = None) -> Tensor:
@@ -50,9 +41,7 @@ def top_p_renorm_probs_op(probs: Tensor, top_p: TopP) -> Tensor:
     A bad row (NaN, infinite, negative or all 0) is one-hot at 0. No sync; graph-safe.
     """
     probs = checked_rows("probs", probs)
-    bodies, p = distribution.bodies_for(probs), top_p_per_row(top_p, probs)
-    probs = distribution.from_weights(probs)
-    return probs if p is None else bodies.renorm_top_p(probs, p)
+    return _renorm_top_p(probs, checked_settings(probs, top_p=top_p))
 
 
 def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
@@ -63,12 +52,13 @@ def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: 
     and a bad row (NaN, +inf or all -inf) at 0. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _compute_probs(distribution.bodies_for(logits), logits, temperatures, top_k, top_p)
+    return _compute_probs(logits, checked_settings(logits, temperatures, top_k, top_p))
 
 
 def compute_probs_in_torch(logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
     """`compute_probs_from_logits` without FlashInfer, on any device. Each filter sorts the rows."""
-    return _compute_probs(reference, checked_rows("logits", logits), temperatures, top_k, top_p)
+    logits = checked_rows("logits", logits)
+    return distribution.staged_probs(distribution.TWINS, logits, checked_settings(logits, temperatures, top_k, top_p))
 
 
 def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | None = None) -> Tensor:
@@ -82,27 +72,32 @@ def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | 
     """
     logits = checked_rows("logits", logits)
     top_k_max = None if top_k_max is None else checks.integer("top_k_max", top_k_max, low=1)
+    return _filter_logits(logits, checked_settings(logits, None, top_k, top_p), top_k_max)
+
+
+@operator("mask_top_k", fake_logits)
+def _mask_top_k(logits: Tensor, settings: Settings) -> Tensor:
+    return distribution.masked_logits(distribution.bodies_for(logits), logits, settings)[0]
+
+
+@operator("renorm_top_p", fake_probs)
+def _renorm_top_p(weights: Tensor, settings: Settings) -> Tensor:
+    bodies = distribution.bodies_for(weights)
+    probs, limits = bodies.guard.normalize(weights, settings)
+    return probs if limits.top_p is None else bodies.flashinfer.renorm_top_p(probs, limits.top_p)
+
+
+@operator("compute_probs", fake_probs)
+def _compute_probs(logits: Tensor, settings: Settings) -> Tensor:
+    return distribution.staged_probs(distribution.bodies_for(logits), logits, settings)
+
+
+@operator("filter_logits", fake_logits, ", int? top_k_max")
+def _filter_logits(logits: Tensor, settings: Settings, top_k_max: int | None) -> Tensor:
     bodies = distribution.bodies_for(logits)
-    k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
-
-    def probs_of(rows: Tensor) -> Tensor:
-        return distribution.from_logits(bodies, rows, temperature_per_row(None, rows), None).probs
-
-    dropped = distribution.is_bad(logits.amax(1, keepdim=True))
-    if k is not None and top_k_max is not None and cake.serves(logits, top_k_max):
-        ids = cake.kept_ids(probs_of(logits), k, p, top_k_max=top_k_max)
-        values = logits.gather(1, ids).masked_fill_(dropped, -torch.inf)
-        return logits.new_full(logits.shape, -torch.inf).scatter_(1, ids, values)
-    if k is not None:
-        logits = bodies.mask_top_k(logits, k)
-    if p is not None:
-        # Where top-p is off, a token whose probability underflows to 0 must stay.
-        dropped = dropped | ((bodies.renorm_top_p(probs_of(logits), p) == 0) & (p[:, None] < 1))
-    return logits.masked_fill(dropped, -torch.inf)
-
-
-def _compute_probs(bodies: ModuleType, logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
-    t = temperature_per_row(temperatures, logits)
-    k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
-    probs = distribution.from_logits(bodies, logits, t, k, distribution.is_greedy(t, k, p)).probs
-    return probs if p is None else bodies.renorm_top_p(probs, p)
+    if settings.top_k is None or top_k_max is None or not cake.serves(logits, top_k_max):
+        return distribution.filtered_logits(bodies, logits, settings)
+    top_k, top_p, _ = bodies.guard.limit(logits, settings)
+    ids = cake.kept_ids(distribution.staged_probs(bodies, logits, Settings()), top_k, top_p, top_k_max=top_k_max)
+    kept = logits.new_full(logits.shape, -torch.inf).scatter_(1, ids, logits.gather(1, ids))
+    return bodies.guard.mend(logits, kept, Settings(top_k=top_k_max))

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from trt_sampler.ops import distribution
-from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_generator, checked_rows, temperature_per_row
+from trt_sampler.ops import twins
+from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_generator, checked_rows, checked_settings
 from trt_sampler.ops.stages import compute_probs_in_torch
 
 
@@ -16,7 +16,7 @@ def greedy_search_sampling_batch(logits: Tensor, *, return_probs: bool = True) -
     """
     logits = checked_rows("logits", logits)
     peak, tokens = logits.max(1)
-    tokens.masked_fill_(distribution.is_bad(peak), 0)
+    tokens.masked_fill_(twins.is_bad(peak), 0)
     if not return_probs:
         return tokens, None
     return tokens, logits.new_zeros(logits.shape, dtype=torch.float32).scatter_(1, tokens[:, None], 1.0)
@@ -45,8 +45,7 @@ def safely_apply_temperature_inplace(logits: Tensor, temperature: Temperature) -
     logit would overflow the dtype is first shifted to peak at 0, which leaves its softmax the same.
     """
     rows = checked_rows("logits", logits)
-    t = temperature_per_row(temperature, rows)
-    divisor = t.masked_fill(distribution.is_greedy(t), 1.0)[:, None]
+    divisor = twins.divisor(checked_settings(rows, temperature).as_tensors(rows)[0])[0][:, None]
     peak = rows.amax(1, keepdim=True)
     overflows = (peak / divisor).to(rows.dtype).isinf() & peak.isfinite()
     rows.sub_(peak.masked_fill(~overflows, 0.0)).div_(divisor)

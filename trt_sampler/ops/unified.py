@@ -1,22 +1,15 @@
-"""The ops that draw tokens through FlashInfer, with one way to give them randomness.
+"""The ops that draw tokens through FlashInfer, with one way to give them randomness."""
 
-The work is done by two registered operators, so that `torch.compile` sees each op as a single call.
-"""
-
-import torch
 from torch import Generator, Tensor
 
+from trt_sampler.common import checks
+from trt_sampler.layout import Ties
 from trt_sampler.ops import distribution
-from trt_sampler.ops.arguments import (
-    Temperature,
-    TopK,
-    TopP,
-    checked_rows,
-    seed_and_offset,
-    temperature_per_row,
-    top_k_per_row,
-    top_p_per_row,
-)
+from trt_sampler.ops.arguments import Settings, Temperature, TopK, TopP, checked_rows, checked_settings, seed_and_offset
+from trt_sampler.ops.gate import flashinfer_is_at_least, flashinfer_version
+from trt_sampler.ops.operators import fake_probs, fake_tokens, operator
+
+_SEED_PER_ROW_VERSION = "0.7.2"  # earlier ones accept a seed and an offset for each row, and read only the first
 
 
 def sampling_from_probs_op(
@@ -25,20 +18,23 @@ def sampling_from_probs_op(
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
+    check_nan: bool = True,
 ) -> Tensor:
     """Draw one token from each row of `probs`. Returns int32 [rows].
 
     probs:        [rows, vocab] in bf16, fp16 or fp32, any strides, read only. A row need not sum to 1.
                   A bad row (NaN, infinite, negative or all 0) gives token 0.
-    seed, offset: int64 [1] on the device of `probs`, both or neither, read only. The same pair gives the
-                  same tokens; add 1 to `offset` for new ones. They win over `generator`.
+    seed, offset: int64 [1] or [rows] on the device of `probs`, both or neither, read only. The same pair gives
+                  the same tokens; add 1 to `offset` for new ones. They win over `generator`.
     generator:    used without them; None is the device's default generator.
+    check_nan:    False promises that every row is valid and sums to 1, and skips the guard's pass over the rows.
+                  FlashInfer may hang or read out of bounds on a row that breaks the promise.
     Never syncs. With `seed` and `offset` it can be captured in a CUDA graph and compiled.
-    Raises ValueError on a wrong shape, dtype, device or number, and in a capture without `seed` and
-    `offset`; ImportError without FlashInfer; RuntimeError if its kernels do not build.
+    Raises ValueError on a wrong shape, dtype, device or number, in a capture without `seed` and `offset`, and on
+    a seed or an offset for each row where FlashInfer is too old to read them; ImportError without FlashInfer;
+    RuntimeError if its kernels do not build.
     """
-    probs = checked_rows("probs", probs)
-    return _draw_from_probs(probs, None, None, *seed_and_offset(probs.device, generator, seed, offset))
+    return _from_probs(probs, None, None, generator, seed, offset, check_nan)
 
 
 def top_k_sampling_from_probs_op(
@@ -48,14 +44,13 @@ def top_k_sampling_from_probs_op(
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
+    check_nan: bool = True,
 ) -> Tensor:
     """`sampling_from_probs_op` among each row's k most likely tokens and their ties.
 
     top_k: an integer or an integer tensor [rows]. None, 0, -1 and k >= vocab switch it off.
     """
-    probs = checked_rows("probs", probs)
-    k = top_k_per_row(top_k, probs)
-    return _draw_from_probs(probs, k, None, *seed_and_offset(probs.device, generator, seed, offset))
+    return _from_probs(probs, top_k, None, generator, seed, offset, check_nan)
 
 
 def top_p_sampling_from_probs_op(
@@ -65,14 +60,13 @@ def top_p_sampling_from_probs_op(
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
+    check_nan: bool = True,
 ) -> Tensor:
     """`sampling_from_probs_op` among each row's most likely tokens whose mass reaches p, and their ties.
 
     top_p: a number or a float tensor [rows]. None and 1 switch it off; 0 keeps the most likely alone.
     """
-    probs = checked_rows("probs", probs)
-    p = top_p_per_row(top_p, probs)
-    return _draw_from_probs(probs, None, p, *seed_and_offset(probs.device, generator, seed, offset))
+    return _from_probs(probs, None, top_p, generator, seed, offset, check_nan)
 
 
 def top_k_top_p_sampling_from_logits_op(
@@ -83,16 +77,16 @@ def top_k_top_p_sampling_from_logits_op(
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
+    check_nan: bool = True,
 ) -> Tensor:
     """Top-k, an fp32 softmax, top-p, then a draw as in `sampling_from_probs_op`. Both filters keep ties.
 
     logits:       [rows, vocab] in bf16, fp16 or fp32, any strides, read only. -inf bans a token.
                   A bad row (NaN, +inf or all -inf) gives token 0.
     top_k, top_p: None (off), a number or a tensor [rows].
+    check_nan:    changes nothing here, since the pass that filters the rows also finds the bad ones.
     """
-    logits = checked_rows("logits", logits)
-    t, k, p = temperature_per_row(None, logits), top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
-    return _draw_from_logits(logits, t, k, p, None, *seed_and_offset(logits.device, generator, seed, offset))
+    return _from_logits(logits, None, top_k, top_p, False, generator, seed, offset, check_nan)[0]
 
 
 def sampling_batch_spec_dec_one_model(
@@ -104,41 +98,92 @@ def sampling_batch_spec_dec_one_model(
     generator: Generator | None = None,
     seed: Tensor | None = None,
     offset: Tensor | None = None,
+    check_nan: bool = True,
 ) -> Tensor:
     """Draw int32 [rows] from `compute_probs_from_logits(logits, temperatures, top_k, top_p)`.
 
     Greedy and sampled rows mix freely, and no branch depends on a tensor's values, so one captured graph
     serves every mix. Randomness and errors are those of `sampling_from_probs_op`.
     """
-    logits = checked_rows("logits", logits)
-    t = temperature_per_row(temperatures, logits)
-    k, p = top_k_per_row(top_k, logits), top_p_per_row(top_p, logits)
-    greedy = distribution.is_greedy(t, k, p)
-    return _draw_from_logits(logits, t, k, p, greedy, *seed_and_offset(logits.device, generator, seed, offset))
+    return _from_logits(logits, temperatures, top_k, top_p, True, generator, seed, offset, check_nan)[0]
 
 
-@torch.library.custom_op("trt_sampler::draw_from_probs", mutates_args=())
-def _draw_from_probs(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor) -> Tensor:
-    bodies = distribution.bodies_for(probs)
-    return bodies.draw(distribution.from_weights(probs), top_k, top_p, seed, offset)
-
-
-@torch.library.custom_op("trt_sampler::draw_from_logits", mutates_args=())
-def _draw_from_logits(
+def sampling_batch_spec_dec_one_model_for_rejection(
     logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
-    greedy: Tensor | None,
-    seed: Tensor,
-    offset: Tensor,
+    temperatures: Temperature,
+    top_k: TopK,
+    top_p: TopP,
+    *,
+    generator: Generator | None = None,
+    seed: Tensor | None = None,
+    offset: Tensor | None = None,
+    check_nan: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The tokens of `sampling_batch_spec_dec_one_model`, and the fp32 [rows, vocab] that they were drawn from."""
+    return _from_logits(logits, temperatures, top_k, top_p, True, generator, seed, offset, check_nan)
+
+
+def _from_probs(
+    probs: Tensor,
+    top_k: TopK,
+    top_p: TopP,
+    generator: Generator | None,
+    seed: Tensor | None,
+    offset: Tensor | None,
+    check_nan: bool,
 ) -> Tensor:
-    bodies = distribution.bodies_for(logits)
-    probs = distribution.from_logits(bodies, logits, temperature, top_k, greedy).probs
-    return bodies.draw(probs, None, top_p, seed, offset)
+    probs = checked_rows("probs", probs)
+    settings, check_nan = checked_settings(probs, None, top_k, top_p), checks.boolean("check_nan", check_nan)
+    seed, offset = seed_and_offset(probs.device, generator, seed, offset, probs.shape[0])
+    return _draw_from_probs(probs, settings, seed, offset, check_nan)
 
 
-@_draw_from_probs.register_fake
-@_draw_from_logits.register_fake
-def _one_token_a_row(rows: Tensor, *_: Tensor | None) -> Tensor:
-    return rows.new_empty(rows.shape[:1], dtype=torch.int32)
+def _from_logits(
+    logits: Tensor,
+    temperature: Temperature,
+    top_k: TopK,
+    top_p: TopP,
+    filters_make_greedy: bool,
+    generator: Generator | None,
+    seed: Tensor | None,
+    offset: Tensor | None,
+    check_nan: bool,
+) -> tuple[Tensor, Tensor]:
+    logits = checked_rows("logits", logits)
+    settings = checked_settings(logits, temperature, top_k, top_p)
+    checks.boolean("check_nan", check_nan)
+    seed, offset = seed_and_offset(logits.device, generator, seed, offset, logits.shape[0])
+    return _draw_from_logits(logits, settings, seed, offset, filters_make_greedy)
+
+
+@operator("draw_from_probs", fake_tokens, ", Tensor seed, Tensor offset, bool check_nan")
+def _draw_from_probs(probs: Tensor, settings: Settings, seed: Tensor, offset: Tensor, check_nan: bool) -> Tensor:
+    bodies = _bodies_for(probs, seed, offset)
+    if check_nan:
+        probs, limits = bodies.guard.normalize(probs, settings, offset)
+    else:
+        limits = bodies.guard.limit(probs, settings, offset)
+    return bodies.flashinfer.draw(probs, limits.top_k, limits.top_p, seed, limits.offset)
+
+
+@operator(
+    "draw_from_logits",
+    lambda logits: (fake_tokens(logits), fake_probs(logits)),
+    ", Tensor seed, Tensor offset, bool filters_make_greedy",
+    "(Tensor, Tensor)",
+)
+def _draw_from_logits(
+    logits: Tensor, settings: Settings, seed: Tensor, offset: Tensor, filters_make_greedy: bool
+) -> tuple[Tensor, Tensor]:
+    ties = Ties.KEPT if filters_make_greedy else Ties.ALL_KEPT
+    return distribution.draw_from_logits(_bodies_for(logits, seed, offset), logits, settings, ties, seed, offset)
+
+
+def _bodies_for(rows: Tensor, seed: Tensor, offset: Tensor) -> distribution.Bodies:
+    if (seed.numel() > 1 or offset.numel() > 1) and not flashinfer_is_at_least(_SEED_PER_ROW_VERSION):
+        raise ValueError(
+            f"a seed or an offset for each row needs FlashInfer {_SEED_PER_ROW_VERSION} or later, since "
+            f"{flashinfer_version()} reads only the first. Upgrade it, give tensors of shape [1], or call "
+            "sample_logits, which takes a seed for each row with every version."
+        )
+    return distribution.bodies_for(rows)

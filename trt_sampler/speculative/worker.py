@@ -1,6 +1,5 @@
 """`SpecWorkerBase`: drawing drafts and verifying them, with no sync and nothing frozen into a graph."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -38,12 +37,7 @@ class SpecWorkerBase:
             raise ValueError("give draft_to_target to the TorchSampler, which verifies with it")
         self.sampler = sampler
         self._core = sampler.core
-        self._widened: Tensor | None = None
         self._mode = Mode.PROPOSE_TEMPERED  # of the latest drafts, unless some of them were drawn in another
-        if sampler.draft_vocabulary is not None:
-            with torch.inference_mode(False):  # columns that the drafter lacks stay -inf for good
-                shape = (sampler.args.max_num_sequences, sampler.vocab_size)
-                self._widened = torch.full(shape, -math.inf, dtype=torch.float32, device=sampler.device)
 
     @ranged
     def sample_draft_tokens(
@@ -64,7 +58,7 @@ class SpecWorkerBase:
 
         Returns int32 tokens [B] (0 for padding or a bad row), and probabilities or None:
         - With `return_probs`, the draft is drawn from the fp32 [B, width] that come back: the logits under the
-          request's temperature, top-k and top-p. Verify with `draft_probs`.
+          request's temperature, top-k and top-p, with their ties kept. Verify with `draft_probs`.
         - Else under "rejection" and "block", from softmax(logits / T). Verify with `draft_logits`.
         - Else under all of the request's settings, racing on the target's own noise. Verify with neither.
 
@@ -79,22 +73,26 @@ class SpecWorkerBase:
                 f"logits has {logits.shape[1]} columns, fewer than vocab_size={sampler.vocab_size}: "
                 "a drafter with another vocabulary needs a draft_to_target map"
             )
-        logits, probs = logits.detach()[:, : sampler.vocab_size], None
         if return_probs:
-            probs = self._probabilities(logits, slots)
-            logits, mode = probs.log(), Mode.PROPOSE_UNTEMPERED
+            mode = Mode.PROPOSE_FILTERED
         elif wants_distributions(sampler.args):
             mode = Mode.PROPOSE_TEMPERED
         else:
             mode = Mode.PROPOSE_SHARED
-        if vocabulary is not None and self._widened is not None:
-            checks.within_limit("slots", len(slots), "max_num_sequences", len(self._widened))
-            logits = self._widened[: len(slots)].index_copy_(1, vocabulary.target_ids, logits.float())
-        batch = StepInputs(logits=logits, slots=slots, bitmask=bitmask, draft_ids=_as_ids(earlier_drafts))
-        batch = check_inputs(batch, sampler.args, sampler.device, one_row_each=True)
+        batch = StepInputs(
+            logits=logits,
+            slots=slots,
+            bitmask=bitmask,
+            draft_ids=_as_ids(earlier_drafts),
+            logits_map=None if vocabulary is None else vocabulary.map,
+        )
+        if logits.shape[1] > sampler.vocab_size:
+            batch.logits = logits[:, : sampler.vocab_size]
+        batch = check_inputs(batch, sampler.args, sampler.device, proposing=True)
         tokens = torch.empty_like(slots)
+        probs = logits.new_empty(batch.logits.shape, dtype=torch.float32) if return_probs else None
         self._core.require_sound()
-        self._core.backend.propose(mode, batch, tokens)
+        self._core.backend.propose(mode, batch, tokens, probs)
         if batch.draft_ids is None or not batch.draft_ids.shape[1] or mode is not Mode.PROPOSE_TEMPERED:
             self._mode = mode
         return tokens, probs
@@ -171,12 +169,6 @@ class SpecWorkerBase:
         if len(out.new_tokens) > (size := len(slots)):
             return out.accepted_tokens[:size], out.counts[:size]
         return out.accepted_tokens, out.counts
-
-    def _probabilities(self, logits: Tensor, slots: Tensor) -> Tensor:
-        temperature, top_k, top_p = self._core.table.read(slots, "temperature", "top_k", "top_p")
-        works = self.sampler.flashinfer_works
-        compute = sampling_utils.compute_probs_from_logits if works else sampling_utils.compute_probs_in_torch
-        return compute(logits, temperature.clamp(min=DISABLE_TEMP_VAL), top_k, top_p)
 
 
 def wants_distributions(args: Args) -> bool:

@@ -24,7 +24,7 @@ def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch
 
 
 def check_inputs(
-    batch: StepInputs, args: Args, device: torch.device, *, shard: bool = False, one_row_each: bool = False
+    batch: StepInputs, args: Args, device: torch.device, *, shard: bool = False, proposing: bool = False
 ) -> StepInputs:
     """Returns the inputs as the kernels take them; `batch` itself is not changed."""
     checks.instance("batch", batch, StepInputs)
@@ -35,14 +35,16 @@ def check_inputs(
         checks.within_limit("draft_ids", batch.draft_ids.shape[1], "max_draft_len", args.max_draft_len)
     rows = None
     if batch.logits_rows is None:
-        rows = size if one_row_each else size * batch.num_nodes
+        rows = size if proposing else size * batch.num_nodes
     else:
         checks.tensor("logits_rows", batch.logits_rows, (size,), device)
     if shard:
         checks.integer("vocab_offset", batch.vocab_offset)
     elif batch.vocab_offset:
         raise ValueError(f"vocab_offset={batch.vocab_offset} marks a shard, which only nominate() takes")
-    logits = check_logits(batch.logits, rows, 0 if shard else args.vocab_size, device)
+    if batch.logits_map is not None and not proposing:
+        raise ValueError("logits_map is for a drafter's logits, which only sample_draft_tokens() takes")
+    logits = check_logits(batch.logits, rows, 0 if shard or batch.logits_map else args.vocab_size, device)
     if batch.bitmask is not None:
         check_bitmask(batch.bitmask, len(logits), args.vocab_size, device)
     check_processed(batch.processed_logits, batch.processed_rows, logits.shape[0], args.vocab_size, device)

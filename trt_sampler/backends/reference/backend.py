@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from trt_sampler.backends.protocol import BackendConfig, Serve
-from trt_sampler.backends.reference import beams, engine, shards, verify
+from trt_sampler.backends.reference import beams, engine, filtered, shards, verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
-from trt_sampler.backends.reference.draw import keep, keep_all, race
+from trt_sampler.backends.reference.draw import keep, race
 from trt_sampler.backends.reference.node import Node, Rows
 from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
 from trt_sampler.features import HEADER_INTS, Flag
-from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow
+from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow, Ties
 from trt_sampler.state import SlotTable
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
@@ -28,7 +28,7 @@ from trt_sampler.step.engine_tensors import EngineInputs
 _PROPOSED_UNDER = {  # a draft is only a guess, so it needs no processor
     Mode.PROPOSE_SHARED: ~Flag.PROCESSORS,
     Mode.PROPOSE_TEMPERED: Flag.TEMPERATURE,
-    Mode.PROPOSE_UNTEMPERED: 0,
+    Mode.PROPOSE_FILTERED: filtered.FILTERED_UNDER,
 }
 
 
@@ -61,8 +61,14 @@ class ReferenceBackend:
                     _commit(tree, self._emissions(inputs, entry, tree, given), entry, out)
 
     @torch.inference_mode()
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
         tokens.zero_()
+        if probs is not None:
+            probs.zero_()[:, 0] = 1
+        columns = torch.arange(self._vocab_size, device="cpu")
+        if inputs.logits_map is not None:
+            columns = inputs.logits_map.columns.long()
+            inputs = replace(inputs, logits=inputs.logits[:, columns].masked_fill(columns < 0, -torch.inf))
         for entry, slot in self._running(inputs.slots.tolist()):
             path = [] if inputs.draft_ids is None else inputs.draft_ids[entry].tolist()
             if slot.header.flags & Flag.BEAMS or not all(0 <= token < self._vocab_size for token in path):
@@ -72,8 +78,11 @@ class ReferenceBackend:
                 if mode is Mode.PROPOSE_SHARED:
                     tokens[entry] = node.draw()
                 else:
-                    kept = keep(node.raw, node.context) if mode is Mode.PROPOSE_TEMPERED else keep_all(node.raw, 1.0)
+                    ties = Ties.KEPT if mode is Mode.PROPOSE_FILTERED else Ties.SPLIT
+                    kept = filtered.keep_with_ties(node.raw, node.context, ties)
                     tokens[entry] = race(kept.ids, kept.logprobs, node.noise(Purpose.DRAFT))
+                    if probs is not None:
+                        probs[entry].zero_()[columns[kept.ids]] = kept.logprobs.exp().float()
             except BadRow:
                 pass  # token 0 is a draft like any other
 
@@ -102,7 +111,7 @@ class ReferenceBackend:
         out = _cleared(out)
         assert out.status is not None
         for row in range(len(logits)):
-            node = Node(Rows(self._vocab_size, logits), read_slot(columns, row, row, self._vocab_size), [], row, row)
+            node = self._node_without_slot(logits, columns, row)
             try:
                 token = self._draw(node, given)
                 _ = node.kept  # a bad row fails even if its token is given
@@ -110,6 +119,11 @@ class ReferenceBackend:
                 out.new_tokens[row], out.status[StatusRow.COUNT, row] = token, 1
             except BadRow as bad:
                 out.status[StatusRow.FINISH, row], out.status[StatusRow.ERROR, row] = FinishReason.ERROR, bad.error
+
+    @torch.inference_mode()
+    def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
+        for row in range(len(logits)):
+            filtered.write_row(self._node_without_slot(logits, columns, row), ties, out[row], as_probs=as_probs)
 
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
@@ -167,6 +181,9 @@ class ReferenceBackend:
         )
         first = entry * nodes if inputs.logits_rows is None else int(inputs.logits_rows[entry])
         return Node(rows, slot, path, first + index if first >= 0 else -1, entry * nodes + index, mask)
+
+    def _node_without_slot(self, logits: Tensor, columns: Columns, row: int) -> Node:
+        return Node(Rows(self._vocab_size, logits), read_slot(columns, row, row, self._vocab_size), [], row, row)
 
     def _tree(self, inputs: StepInputs, entry: int, slot: Slot) -> verify.Tree:
         drafts = [] if inputs.draft_ids is None else inputs.draft_ids[entry].tolist()
