@@ -98,7 +98,7 @@ class EngineSampler:
         self.max_slots = checks.integer("max_slots", max_slots, 1, largest("max_num_sequences"))
         self.max_drafts = checks.integer("max_drafts", max_drafts, 0, largest("max_draft_len"))
         self._logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
-        self._top_p_base = BASES[checks.choice("top_p_base", top_p_base, BASES)]
+        self._top_p_base = checks.choice("top_p_base", top_p_base, BASES)
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
         self._max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
         history = self._max_seq_len and self._max_seq_len + self.max_drafts + 1  # with a forced token
@@ -143,7 +143,7 @@ class EngineSampler:
             vocab_size=self.vocab_size,
             max_seq_len=self._max_seq_len,
             max_ids=checks.integer("max_ids", max_ids, 0, largest("max_forced_tokens")),
-            top_p_base=self._top_p_base.name.lower(),
+            top_p_base=self._top_p_base,
         )
         return Extras(limits, self.max_slots, self.device)
 
@@ -155,7 +155,8 @@ class EngineSampler:
         Raises ValueError on a wrong shape, dtype, stride or device.
         """
         checks.instance("state", state, EngineState)
-        bound, num_slots = bind_columns(state, self.vocab_size, self.device, self._top_p_base, self._max_list_ids)
+        base = BASES[self._top_p_base]
+        bound, num_slots = bind_columns(state, self.vocab_size, self.device, base, self._max_list_ids)
         records = None if extras is None else self._check_extras(extras, state)
         return Binding(state, min(num_slots, self.max_slots), bound, records)
 
@@ -292,7 +293,7 @@ class EngineSampler:
     def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
         """Returns their records."""
         limits = checks.instance("extras", extras, Extras).limits
-        made_for = limits.vocab_size, limits.max_seq_len, BASES[limits.top_p_base], len(extras.records)
+        made_for = limits.vocab_size, limits.max_seq_len, limits.top_p_base, len(extras.records)
         if made_for != (self.vocab_size, self._max_seq_len, self._top_p_base, self.max_slots):
             raise ValueError("extras must come from this sampler's make_extras")
         checks.tensor("extras", extras.records, (None, None), self.device)

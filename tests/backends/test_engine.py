@@ -166,7 +166,9 @@ def test_records_that_edit_more_tokens_than_the_lists_can(kernel_device):
         for edit in edits
         for top_k in (None, 50)
     ]
-    check_step(kernel_device, vocab, entries, row.expand(4, -1), options={"logprobs": 3}, max_seq_len=history)
+    check_step(
+        kernel_device, vocab, entries, row.expand(4, -1), sizes=(4,), options={"logprobs": 3}, max_seq_len=history
+    )
 
 
 @pytest.mark.parametrize("max_drafts", [0, 2])

@@ -1,7 +1,8 @@
 """Alternates vLLM's own sampler, ours and a free one, which returns ready tensors, in one running engine.
 
-Verifying drafts needs an engine of its own, with the n-gram drafter. Admission is the host's time in the sampler over a
-step that admits the whole batch, less that of a step that admits nothing.
+Verifying drafts needs an engine of its own, with the n-gram drafter, and so do thinking tags. vLLM's sampler ignores
+`extra_args`, so that workload sets ours with them against vLLM's without. Admission is the host's time in the sampler
+over a step that admits the whole batch, less that of a step that admits nothing.
 """
 
 import itertools
@@ -16,22 +17,27 @@ from tests.benchmarks.in_engine import FILTERS, PENALTIES
 from tests.engines.vllm_engines import running, worker_of
 
 DRAFTS = 3
+THINK, STOP_THINKING = 7, 8
 # For each: the settings of every request, and more of the first one.
 WORKLOADS = {
     "top-k-top-p": (FILTERS, {}),
     "one-seeded": (FILTERS, {"seed": 1}),
     "penalties-logprobs": (FILTERS | PENALTIES | {"logprobs": 5}, {}),
     "greedy": ({"temperature": 0}, {}),
+    "extra-args": (FILTERS | {"extra_args": {"dry_multiplier": 0.8, "typical_p": 0.9, "watermark_key": 1}}, {}),
+    "thinking-budget": (FILTERS | {"thinking_token_budget": 32}, {}),
     "verify": (FILTERS, {}),
 }
+OWN_ENGINES = {"thinking-budget": "thinking", "verify": "drafts"}
 
 
 def main(argv=None):
     options = in_engine.parse_options(__doc__, WORKLOADS, argv)
     with tempfile.TemporaryDirectory() as folder, (options.out / "vllm.jsonl").open("w") as results:
         in_engine.save_model(Path(folder), options)
-        for drafts, workloads in itertools.groupby(options.workloads, lambda name: DRAFTS * (name == "verify")):
-            with running(folder, **engine_arguments(options, drafts)) as llm:
+        for kind, workloads in itertools.groupby(options.workloads, OWN_ENGINES.get):
+            drafts = DRAFTS * (kind == "drafts")
+            with running(folder, **engine_arguments(options, drafts, kind == "thinking")) as llm:
                 board = worker_of(llm).board
                 board.prepare(in_engine.realistic_logits(options, max(options.batches) * (1 + drafts)))
                 print(in_engine.HEADING)
@@ -47,7 +53,7 @@ def main(argv=None):
     return 0
 
 
-def engine_arguments(options, drafts):
+def engine_arguments(options, drafts, thinks):
     length, rows = options.prompt_length + options.tokens + drafts, max(options.batches)
     arguments = {
         "worker_cls": "tests.engines.vllm_probe.Worker",
@@ -58,6 +64,8 @@ def engine_arguments(options, drafts):
     }
     if drafts:
         arguments["speculative_config"] = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3}
+    if thinks:
+        arguments["reasoning_config"] = thinking_tags()
     if options.device == "cpu":
         arguments |= {"enforce_eager": True, "dtype": "float32", "block_size": 16, "kv_cache_memory_bytes": 2**24}
     else:
@@ -67,11 +75,24 @@ def engine_arguments(options, drafts):
     return arguments | options.engine
 
 
+def thinking_tags():
+    """vLLM takes them as strings, but this model has no tokenizer."""
+    from vllm.config import ReasoningConfig
+
+    config = ReasoningConfig()
+    config._reasoning_start_token_ids = [THINK]
+    config._reasoning_end_token_ids = config._natural_reasoning_end_token_ids = [STOP_THINKING]
+    return config
+
+
 def measure(llm, board, options, workload, batch):
     from vllm import SamplingParams
 
     of_all, of_first = WORKLOADS[workload]
-    prompts = [{"prompt_token_ids": prompt} for prompt in in_engine.prompts(options, batch)]
+    prompts = in_engine.prompts(options, batch)
+    if workload == "thinking-budget":
+        prompts = [[*prompt[:-1], THINK] for prompt in prompts]
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
     common = of_all | {"max_tokens": options.tokens, "ignore_eos": True}
     settings = [SamplingParams(**common | ({} if row else of_first)) for row in range(batch)]
     sides = ("stock", "ours") if workload == "verify" else ("stock", "ours", "free")

@@ -62,12 +62,12 @@ def on_table(llm, mode="raw_logprobs"):
     worker = worker_of(llm)
     worker.reinstall(mode)
     worker.seen.clear()
-    model_config = worker.vllm_config.model_config
-    worker.table, model_config.logprobs_mode = TABLE, mode
+    worker.table = TABLE
     try:
         yield worker
     finally:
-        worker.table, model_config.logprobs_mode = None, "raw_logprobs"
+        worker.table = None
+        worker.reinstall("raw_logprobs")
 
 
 def own_tokens(prompt, params):

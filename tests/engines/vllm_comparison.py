@@ -36,7 +36,7 @@ class Worker(gpu_worker.Worker):
     def reinstall(self, logprobs_mode):
         runner = self.model_runner
         runner.sampler, runner.rejection_sampler = self.stock
-        runner.sampler.logprobs_mode = logprobs_mode
+        runner.sampler.logprobs_mode = self.vllm_config.model_config.logprobs_mode = logprobs_mode
         install(self)
         self.ours = runner.sampler, runner.rejection_sampler
         self.generator = torch.Generator().manual_seed(0)

@@ -96,7 +96,7 @@ _EDIT_LISTS = ("bias_ids", "allowed_ids", "early_ids", "bad_offsets")  # each it
 
 
 def bind_columns(
-    state: EngineState, vocab_size: int, device: torch.device, top_p_base: MassBase, max_list_ids: int
+    state: EngineState, vocab_size: int, device: torch.device, top_p_base: int, max_list_ids: int
 ) -> tuple[columns.Columns, int]:
     """Checks the state. Returns its columns, and how many slots all of its tensors have."""
     given = {name: tensor for name in EngineState.__slots__ if (tensor := getattr(state, name)) is not None}
@@ -120,7 +120,7 @@ def bind_columns(
         bound += columns.constant("temperature", 1.0)
     if "output_counts" in given and "repetition_penalty" not in given:
         bound += columns.constant("count_repetition", 1.0)
-    if top_p_base is not MassBase.FILTERED and "top_p" in given:
+    if top_p_base != MassBase.FILTERED and "top_p" in given:
         flags |= NAMED["top_p_base"].flag
         bound += columns.constant("top_p_base", top_p_base)
     num_slots = min([tensor.shape[0] for tensor in given.values()], default=checks.INT32_MAX)
