@@ -16,7 +16,10 @@ def parse(name: str, value: Any) -> int:
             value = int(text, 16 if text.startswith("0x") else 10)
         return SETTINGS["watermark_key"].check(name, value)
     except ValueError:
-        raise ValueError(f"{name} must be an integer of at most 64 bits, in decimal or as 0x and hex digits") from None
+        form = (
+            "and a float has lost digits: use a string" if isinstance(value, float) else "in decimal or as 0x and hex"
+        )
+        raise ValueError(f"{name} must be an integer of at most 64 bits, {form}") from None
 
 
 def from_environment() -> int:

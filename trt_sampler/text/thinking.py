@@ -1,5 +1,7 @@
 """Finds the tokens with which a model opens and closes its thinking."""
 
+from typing import Any
+
 from trt_sampler.text.vocabulary import Vocabulary
 
 _TAGS = (
@@ -13,7 +15,7 @@ _TAGS = (
 )
 
 
-def thinking_tags(vocabulary: Vocabulary) -> dict[str, list[int]]:
+def thinking_tags(vocabulary: Vocabulary) -> dict[str, Any]:
     """`thinking_start_ids` and `thinking_end_ids`, as keywords of `SamplingParams`. Raises ValueError if it has none.
 
     Each tag must be one token. The ids of a longer one vary with the text around it, so a block's end could be missed.
