@@ -7,23 +7,29 @@ import cProfile
 import ctypes
 import gc
 import pstats
+import random
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from statistics import median
+from typing import NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 
 from tests.benchmarks.grid import BATCHES, MAIN_VOCAB
 from tests.benchmarks.options import make_parser, parse
 from tests.benchmarks.ours import Subject, require_running
-from tests.benchmarks.results import hardware
+from tests.benchmarks.results import hardware, ratio
 from tests.benchmarks.rows import Rows
 from tests.benchmarks.targets import Target, save_targets
 from tests.benchmarks.timing import Timer, describe
 from tests.benchmarks.workloads import HISTORY, PENALTIES, PROMPT, TOP_K_50, WORKLOADS
 from tests.support import make_sampler, no_sync
 from trt_sampler import Request, SamplingParams, StepInputs
+from trt_sampler.layout import StatusRow
 
 EVERYTHING = {
     **PENALTIES,
@@ -40,14 +46,30 @@ EVERYTHING = {
     "logprob_token_ids": [1, 2, 3],
     "return_entropy": True,
 }
-# The settings, and whether one request leaves and another joins before each step.
+
+
+class Mix(NamedTuple):
+    """unchanged:  for a batch that one request leaves and another joins before each step, the mix that it is held to.
+    overlapped: whether a step is still in flight then.
+    shuffled:   whether all requests also change places.
+    """
+
+    settings: dict
+    unchanged: str | None = None
+    overlapped: bool = False
+    shuffled: bool = False
+
+
 MIXES = {
-    "plain": (TOP_K_50, False),
-    "all-settings": (EVERYTHING, False),
-    "kept-sets": ({**TOP_K_50, "return_kept_ids": True}, False),
-    "changing": (TOP_K_50, True),
-    "changing-all-settings": (EVERYTHING, True),
+    "plain": Mix(TOP_K_50),
+    "all-settings": Mix(EVERYTHING),
+    "kept-sets": Mix({**TOP_K_50, "return_kept_ids": True}),
+    "changing": Mix(TOP_K_50, "plain"),
+    "changing-overlapped": Mix(TOP_K_50, "plain", overlapped=True),
+    "changing-shuffled": Mix(TOP_K_50, "plain", shuffled=True),
+    "changing-all-settings": Mix(EVERYTHING, "all-settings"),
 }
+LONG_HISTORY = 128_000
 LAUNCH_LIMITS = {
     "top-k-50": 1,
     "penalties": 1,
@@ -70,40 +92,55 @@ class Host:
         self._rows = Rows(None, options.vocab, options.device)
 
     def steps(self):
-        options, figures = self._options, []
-        sampler = self._sampler(options.vocab, max(options.batches), 8192)
+        options, totals = self._options, {}
+        with _stubbed_launch() if options.stub else nullcontext():
+            sampler = self._sampler(options.vocab, max(options.batches), 8192)
         print(f"sample_async + update_requests, median us, at batch {options.batches}:")
         for name in options.mixes:
-            settings, changing = MIXES[name]
-            params, requests, times = SamplingParams(**settings), [], []
+            params, requests, times = SamplingParams(**MIXES[name].settings), [], []
             for batch in options.batches:
                 requests += [_added(sampler, params) for _ in range(batch - len(requests))]
-                logits = self._rows.logits("real", batch)
-                launch, update = self._time_steps(sampler, requests, logits, changing)
+                run = partial(self._time_steps, sampler, requests, self._rows.logits("real", batch), MIXES[name])
+                launch, update = run()
                 times.append(f"{launch:.0f}+{update:.0f}")
-                figures.append((f"{name} b{batch}", launch + update, 60 + 0.4 * batch))
+                totals[name, batch] = launch + update
                 if options.profile and batch in (min(options.batches), max(options.batches)):
                     with cProfile.Profile() as profile:
-                        self._time_steps(sampler, requests, logits, changing)
+                        run()
                     _print_profile(f"{name} b{batch}", profile, options.steps)
             print(f"  {name}: {' '.join(times)}")
             for request in requests:
                 sampler.cancel(request)
-        return [Target("host time of a step, <= 60 us + 0.4 us a request", False, figures)]
+        each = [(f"{name} b{batch}", time, 60 + 0.4 * batch) for (name, batch), time in totals.items()]
+        changing = [
+            (f"{name} b{batch}", ratio(time, totals.get((MIXES[name].unchanged, batch))), 2)
+            for (name, batch), time in totals.items()
+            if MIXES[name].unchanged
+        ]
+        return [
+            Target("host time of a step, <= 60 us + 0.4 us a request", False, each),
+            Target("host time with a batch that changes each step, <= 2x an unchanged one", False, changing),
+        ]
 
     def admission(self):
-        sampler, figures = self._sampler(self._options.vocab, 4, 8192), []
-        prompt = self._rows.histories()[0].tolist()
-        for name, settings in (("plain", TOP_K_50), ("penalties", PENALTIES), ("all-settings", EVERYTHING)):
-            builds, adds = [], []
-            for _ in range(self._options.steps):
+        sampler, figures = self._sampler(self._options.vocab, 4, LONG_HISTORY + 128), []
+        prompt, long = (self._rows.histories(length)[0].tolist() for length in (HISTORY, LONG_HISTORY))
+        for name, settings, tokens, output in (
+            ("plain", TOP_K_50, prompt, None),
+            ("penalties", PENALTIES, prompt, None),
+            ("all-settings", EVERYTHING, prompt, None),
+            (f"penalties, a prompt of {len(long):,}", PENALTIES, long, None),
+            (f"penalties, resumed from {len(long):,}", PENALTIES, PROMPT, long),
+        ):
+            builds, adds, is_usual = [], [], tokens is prompt
+            for _ in range(self._options.steps if is_usual else min(self._options.steps, 5)):
                 with Stopwatch(builds):
-                    request = Request(prompt, SamplingParams(**settings))
+                    request = Request(tokens, SamplingParams(**settings), output_ids=output)
                 with self._no_sync(), Stopwatch(adds):
                     sampler.add_request(request)
                 sampler.cancel(request)
             print(f"{name}: add_request {median(adds):.0f} us; building the Request {median(builds):.0f} us")
-            figures.append((name, median(adds), 100))
+            figures += [(name, median(adds), 100)] if is_usual else []
         return [Target(f"add_request with a {HISTORY:,}-token prompt, <= 100 us and no sync", False, figures)]
 
     def memory(self):
@@ -161,20 +198,25 @@ class Host:
         require_running(out)
         return microseconds, size
 
-    def _time_steps(self, sampler, requests, logits, changing):
-        launches, updates = [], []
+    def _time_steps(self, sampler, requests, logits, mix):
+        launches, updates, rng = [], [], random.Random(0)
+        in_flight = [sampler.sample_async(requests, logits)] if mix.overlapped else []
         for _ in range(self._options.steps):
-            if changing:
-                leaving = requests.pop(0)
+            if mix.unchanged:
+                leaving = requests.pop(rng.randrange(len(requests)))
                 sampler.cancel(leaving)
                 requests.append(_added(sampler, leaving.params))
+            if mix.shuffled:
+                rng.shuffle(requests)
             with Stopwatch(launches):
-                state = sampler.sample_async(requests, logits)
+                in_flight.append(sampler.sample_async(requests, logits))
             if self._on_gpu:
                 torch.cuda.synchronize()
             with Stopwatch(updates):
-                sampler.update_requests(state)
-        require_running(state.outputs)
+                sampler.update_requests(in_flight.pop(0))
+        sampler.drain()
+        if any(request.finished for request in requests):
+            raise AssertionError("a request has finished, and so cost nothing")
         return median(launches), median(updates)
 
     def _sampler(self, vocab, slots, length):
@@ -205,6 +247,36 @@ class Stopwatch:
 
     def __exit__(self, *_):
         self._times.append((time.perf_counter() - self._start) * 1e6)
+
+
+class StubBackend:
+    """Launches nothing, and is its own mailbox: each entry emits token 1000 at once."""
+
+    def __init__(self, *_):
+        self._results = {}
+
+    def sample(self, inputs, out, given=None):
+        self._size = out.new_tokens.shape[0]
+
+    def make_mailbox(self, size):
+        self._room = size
+        return self
+
+    def post(self, buffer):
+        if self._size not in self._results:
+            results = self._results[self._size] = np.zeros(self._room, np.int32)
+            results[: self._size] = 1000
+            results[self._size :][StatusRow.COUNT * self._size :][: self._size] = 1
+
+    def collect(self):
+        return self._results[self._size]
+
+    def wait_for_launches(self, own_stream):
+        pass
+
+
+def _stubbed_launch():
+    return mock.patch("trt_sampler.sampler.core.make_backend", StubBackend)
 
 
 def _added(sampler, params, prompt=PROMPT):
@@ -239,6 +311,7 @@ def main(argv):
     parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
     parser.add_argument("--vocab", type=int, default=MAIN_VOCAB)
     parser.add_argument("--steps", type=int, default=60, help="for each median")
+    parser.add_argument("--stub", action="store_true", help="steps launch nothing: for profiling without a GPU")
     parser.add_argument("--profile", action="store_true", help="print where the steps' time goes")
     options = parse(parser, argv)
     options.batches = sorted(options.batches)

@@ -16,6 +16,8 @@ from trt_sampler.request.scores import UNSEEN, TokenScores
 from trt_sampler.request.state import LogitsProcessor, RequestState
 from trt_sampler.request.token_array import token_array
 
+_NO_TOKENS = np.empty(0, np.int32)
+
 
 class Request:
     """One prompt with its settings.
@@ -41,8 +43,8 @@ class Request:
         processors = () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
         if not all(map(callable, processors)):
             raise checks.wrong_type("logits_processors", logits_processors, "a list of callables")
-        earlier = [] if output_ids is None else token_array("output_ids", output_ids).tolist()
-        if earlier and (params.num_slots > 1 or params.use_beam_search):
+        earlier = _NO_TOKENS if output_ids is None else token_array("output_ids", output_ids)
+        if len(earlier) and (params.num_slots > 1 or params.use_beam_search):
             raise ValueError("output_ids is for one sample: resume others by adding the preempted request again")
         if params.num_slots > (most := largest("max_num_sequences")):
             raise ValueError(f"n and best_of must be at most {most}, got {params.num_slots}")
@@ -51,7 +53,9 @@ class Request:
         self.slots: tuple[int, ...] = ()
         self.finished = False
         self.error: str | None = None
-        self.internals = RequestState(prompt, params, processors, earlier)
+        self.internals = RequestState(prompt, params, processors)
+        if len(earlier):
+            self.internals.samples[0].resume_from(earlier)
         self._views: list[SequenceOutput] = []
 
     def __repr__(self) -> str:

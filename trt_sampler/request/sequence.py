@@ -1,5 +1,6 @@
 """What one sample has generated. Steps append to it, and callers see it through a `SequenceOutput`."""
 
+from array import array
 from typing import Protocol
 
 import numpy as np
@@ -36,6 +37,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "_packed",
         "_raw_sum",
         "_scores",
         "beam",
@@ -58,6 +60,7 @@ class Sequence:
         self.slot, self.is_scored = -1, params.wants_scores
         self.score_rows, self.kept_rows = [b""] * len(tokens), [b""] * len(tokens)
         self._scores = scores or []  # of the tokens that have been decoded
+        self._packed = array("i")
         self._raw_sum = (0, 0.0)  # how many tokens it covers, and their sum
 
     def __len__(self) -> int:
@@ -72,6 +75,17 @@ class Sequence:
 
     def kept_ids_from(self, start: int) -> list[list[int]]:
         return [np.frombuffer(row, np.int32).tolist() for row in self.kept_rows[start:]]
+
+    def packed(self) -> "array[int]":
+        """The tokens as int32, which the caller must not change. Only those since the last call are converted."""
+        if len(self._packed) < len(self.tokens):
+            self._packed = self._packed + array("i", self.tokens[len(self._packed) :])
+        return self._packed
+
+    def resume_from(self, tokens: np.ndarray) -> None:
+        """For an empty one: takes over int32 tokens that were generated elsewhere."""
+        self.adopt(tokens.tolist())
+        self._packed = array("i", tokens.tobytes())
 
     def raw_sum(self) -> float:
         """The sum of the raw logprobs, which `best_of` ranks by."""

@@ -63,12 +63,11 @@ class RequestState:
         prompt: np.ndarray,
         params: SamplingParams,
         processors: tuple[LogitsProcessor, ...],
-        output_ids: list[int],
     ) -> None:
         self.prompt, self.params, self.processors = prompt, params, processors
         self.prompt_scores = PromptScores(params.prompt_logprobs or 0)
         self.beams = BeamLog(params) if params.use_beam_search else None
-        self.samples = [] if params.use_beam_search else [Sequence(params, 0, output_ids)]
+        self.samples = [] if params.use_beam_search else [Sequence(params, 0, [])]
         self.live = self.samples.copy()
         self.drafts = Drafts()
         self.accepted: tuple[list[int], int] = ([], 0)
@@ -97,7 +96,7 @@ class RequestState:
             return self.beams.progress()
         if self.num_unmade:
             return Progress([()] * self.params.num_slots)
-        return Progress([s.tokens for s in self.samples], [s.finish_reason or 0 for s in self.samples])
+        return Progress([s.packed() for s in self.samples], [s.finish_reason or 0 for s in self.samples])
 
     def draft_paths(self) -> list[list[int]]:
         """For each draft, those that lead up to it and itself, as valid ids. It waits for drafts on the device."""

@@ -48,7 +48,7 @@ def to_state(plain: Plain) -> RequestState:
             f"and this release reads up to {VERSION}: upgrade trt-sampler"
         )
     params = SamplingParams(**plain["params"]) if isinstance(plain["params"], dict) else plain["params"]
-    state = RequestState(np.array(plain["prompt_ids"], np.int32), params, plain["logits_processors"], [])
+    state = RequestState(np.array(plain["prompt_ids"], np.int32), params, plain["logits_processors"])
     known = {at: TokenScores(**scores) for at, scores in plain["prompt_scores"].items()}
     state.prompt_scores = PromptScores(params.prompt_logprobs or 0, known)
     state.samples = [to_sequence(params, sample) for sample in plain["samples"]]

@@ -41,9 +41,7 @@ def before_delivery(flight: Flight, holders: Mapping[int, Admission], table: Slo
     """Fills in what came before this step. It waits for the device only where something did."""
     assert flight.before is not None
     status, batch = flight.results()["status"], flight.batch
-    for entry, (slot, sample, (length, finish)) in enumerate(
-        zip(batch.host_slots, batch.sequences, flight.before.T.tolist(), strict=True)
-    ):
+    for entry, (slot, (length, finish)) in enumerate(zip(batch.host_slots, flight.before.T.tolist(), strict=True)):
         if slot in flight.dropped:
             continue
         state = holders[slot].state
@@ -53,6 +51,7 @@ def before_delivery(flight: Flight, holders: Mapping[int, Admission], table: Slo
                 status[:, entry] = 0, FinishReason.ERROR, RowError.MISPLACED, 0
                 flight.failures[entry] = _BEAMS_LOST
             continue
+        sample = holders[slot].samples[slot]
         if count > len(sample):
             sample.adopt(table.fetch(slot)[0][:count])
         if finish and sample.finish_reason is None:

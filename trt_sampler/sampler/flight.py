@@ -1,7 +1,7 @@
 """A step in flight, and how its results reach the requests."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, compress
 from typing import Any
 
@@ -20,6 +20,7 @@ Appends = Iterator[None]  # lazy calls of list methods
 Ended = dict[Admission, FinishReason | None]  # with the reason to give whatever of the request still runs
 
 _COUNT, _FINISH = int(StatusRow.COUNT), int(StatusRow.FINISH)  # numpy takes three times as long over an enum
+_FEW_IN = 8  # up to one entry in so many is quicker to send to a throwaway list than to filter out
 _run_all = deque[None](maxlen=0).extend
 
 
@@ -32,7 +33,7 @@ class Flight:
 
     before: Tensor | None = None
     drained = False
-    _outcome: tuple[bool, Ended] | None = None
+    _outcome: tuple[list[Admission], Ended] | None = None
 
     def __init__(self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str]) -> None:
         self.batch, self._buffer, self._mailbox, self.failures = batch, buffer, mailbox, failures
@@ -43,8 +44,7 @@ class Flight:
         """Waits for this step alone."""
         results = self._buffer.split(self._mailbox.collect())
         if self.dropped:
-            entries = self.batch.entry_of_slot
-            results["status"][:, [entries[slot] for slot in self.dropped if slot in entries]] = 0
+            results["status"][:, self.batch.entries_in(self.dropped)] = 0
         return results
 
     def tokens_of(self, slot: int) -> list[int]:
@@ -62,8 +62,8 @@ class Flight:
             return []
         return [_beam_step(self.results(), self.batch.entry_of_slot[slots[0]], len(slots))]
 
-    def deliver(self, holders: Mapping[int, Admission]) -> tuple[bool, Ended]:
-        """Appends the results. Returns whether any sequence finished, and the requests that must now end.
+    def deliver(self, holders: Mapping[int, Admission]) -> tuple[list[Admission], Ended]:
+        """Appends the results. Returns the requests that go on with fewer samples, and those that must now end.
 
         It may be repeated after an interrupt.
         """
@@ -81,9 +81,8 @@ class Flight:
             self._note_accepted(results, holders)
         ended = self._ended_beams(status) if batch.beams else {}
         (finished,) = status[_FINISH].nonzero()
-        if any_finished := len(finished) > 0:
-            self._finish_samples(finished.tolist(), status, holders, ended)
-        self._outcome = any_finished, ended
+        shrunk = self._finish_samples(finished.tolist(), status, holders, ended) if len(finished) else []
+        self._outcome = shrunk, ended
         return self._outcome
 
     def _append_one(self, results: Results) -> list[Appends]:
@@ -144,14 +143,14 @@ class Flight:
 
     def _finish_samples(
         self, entries: list[int], status: np.ndarray, holders: Mapping[int, Admission], ended: Ended
-    ) -> None:
+    ) -> list[Admission]:
         touched = {}
         for entry in entries:
-            admission = holders[self.batch.host_slots[entry]]
+            admission = holders[slot := self.batch.host_slots[entry]]
             if admission.state.beams is not None:
                 continue
             touched[admission] = admission.state
-            reason = self.batch.sequences[entry].finish_reason = FinishReason(status[_FINISH, entry])
+            reason = admission.samples[slot].finish_reason = FinishReason(status[_FINISH, entry])
             if reason is FinishReason.ERROR:
                 admission.request.error = admission.request.error or self._message(entry, status)
                 if entry in self.failures:
@@ -160,6 +159,7 @@ class Flight:
             state.live = [sample for sample in state.live if sample.finish_reason is None]
             if not state.live:
                 ended.setdefault(admission, None)
+        return [admission for admission in touched if admission not in ended]
 
     def _raised(self, status: np.ndarray, admission: Admission, first: int) -> list[int]:
         """The beams that failed because a processor raised."""
@@ -173,10 +173,15 @@ def _failed(status: np.ndarray, admission: Admission, first: int) -> list[int]:
     return (first + status[StatusRow.ERROR, first : first + len(admission.slots)].nonzero()[0]).tolist()
 
 
-def _append_each(lists: Iterable[list[Any]], items: Iterable[Any], wanted: np.ndarray) -> Appends:
-    if np.count_nonzero(wanted) < len(wanted):
+def _append_each(lists: list[list[Any]], items: list[Any], wanted: np.ndarray) -> Appends:
+    num_skipped = len(wanted) - np.count_nonzero(wanted)
+    if num_skipped > len(wanted) // _FEW_IN:
         mask = wanted.tolist()
-        lists, items = compress(lists, mask), compress(items, mask)
+        return map(list.append, compress(lists, mask), compress(items, mask))
+    if num_skipped:
+        lists = lists.copy()
+        for entry in (wanted == 0).nonzero()[0].tolist():
+            lists[entry] = []
     return map(list.append, lists, items)
 
 

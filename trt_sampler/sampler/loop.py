@@ -24,6 +24,7 @@ from trt_sampler.sampler import catch_up, changes
 from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core, Run
+from trt_sampler.sampler.roster import Roster
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.state.table import Rewrite
 from trt_sampler.step import StepInputs
@@ -33,8 +34,8 @@ class StepLoop:
     def __init__(self, args: Args, core: Core, mailbox_size: int) -> None:
         self._args, self._core, self._table = args, core, core.table
         self._mailboxes = [core.backend.make_mailbox(mailbox_size) for _ in range(args.max_steps_in_flight)]
-        self._admitted: dict[Request, Admission] = {}
-        self._holders: dict[int, Admission] = {}  # by slot
+        self._roster = Roster(args.max_num_sequences)
+        self._admitted = self._roster.admitted
         self._in_flight: deque[SampleState] = deque()
         self._batch: Batch | None = None
         self._num_launched = self._num_added = 0
@@ -104,7 +105,7 @@ class StepLoop:
         requests = requests if type(requests) is list else checks.items("requests", requests)
         if self._batch is not None and self._batch.requests == requests:
             return self._batch
-        batch = Batch(requests.copy(), self._admitted, self._args.max_kept_ids, self._core.device)
+        batch = Batch(requests.copy(), self._roster, self._args.max_kept_ids, self._core.device)
         self._batch = batch if batch.is_regular else None
         return batch
 
@@ -120,8 +121,10 @@ class StepLoop:
         run(inputs, out)
         mailbox.post(buffer)
         if not batch.is_regular:
-            for admission in batch.admissions:
+            for admission in batch.irregular:
                 admission.note_launch()
+                if admission.is_regular:
+                    self._roster.irregular.discard(admission.request)
         state = SampleState(batch, out, layout, mailbox, failures)
         if before is not None:
             state.internals.before = before
@@ -149,8 +152,9 @@ class StepLoop:
             self._change(self._core.repair)
         self._change(self._deliver_all)
 
-    def forget_batch(self) -> None:
+    def note_irregular(self, request: Request) -> None:
         self._batch = None
+        self._roster.irregular.add(request)
 
     def pending_tokens(self, slot: int) -> list[int]:
         self._core.require_sound()
@@ -175,10 +179,9 @@ class StepLoop:
 
     def _open(self, admission: Admission, record: Record, seed: int, num_added: int) -> None:
         self._table.take(admission.slots, record)
-        self._admitted[admission.request] = admission
-        self._holders.update(dict.fromkeys(admission.slots, admission))
         self._num_added, admission.request.seed = num_added, seed
         admission.open()
+        self._roster.enter(admission)
 
     def _close(self, request: Request) -> None:
         admission = self._admitted.get(request)
@@ -187,11 +190,9 @@ class StepLoop:
         self._batch = None
         admission.close()
         self._table.release(admission.slots)
-        for slot in admission.slots:
-            self._holders.pop(slot, None)
         for state in self._in_flight:
             state.internals.dropped.update(admission.slots)
-        del self._admitted[request]
+        self._roster.leave(admission)
 
     def _end(self, request: Request, reason: FinishReason | None) -> None:
         request.internals.end(reason)
@@ -207,6 +208,7 @@ class StepLoop:
         if not state.live:
             self._end(request, None)
         elif request.slots:
+            self._roster.refresh(self._admitted[request])
             self._table.finish(sample.slot, FinishReason.STOP_WORDS)
             for launched in self._in_flight:
                 launched.internals.dropped.add(sample.slot)
@@ -236,11 +238,12 @@ class StepLoop:
     def _deliver(self, state: SampleState) -> None:
         flight = state.internals
         if flight.before is not None:
-            catch_up.before_delivery(flight, self._holders, self._table)
+            catch_up.before_delivery(flight, self._roster.holders, self._table)
             flight.before = None
-        any_finished, ended = flight.deliver(self._holders)
-        if any_finished:
+        shrunk, ended = flight.deliver(self._roster.holders)
+        for admission in shrunk:
             self._batch = None
+            self._roster.refresh(admission)
         for admission, reason in ended.items():
             self._end(admission.request, reason)
         if self._in_flight and self._in_flight[0] is state:
@@ -257,11 +260,10 @@ class StepLoop:
     def _take_back(self, batch: Batch) -> None:
         """Undoes a step that may or may not have been launched, by writing its records again from the requests."""
         self._deliver_all()
-        for admission in batch.admissions:
-            if admission.request in self._admitted:
-                state, seed = admission.state, admission.request.seed
-                assert seed is not None
-                state.forget_flight()
-                progress = state.progress()
-                record = self._table.encode(state.params, state.prompt, progress, bool(state.processors))
-                self._table.write(admission.slots, record, state.params, seed, progress)
+        for admission in filter(None, map(self._admitted.get, batch.requests)):
+            state, seed = admission.state, admission.request.seed
+            assert seed is not None
+            state.forget_flight()
+            progress = state.progress()
+            record = self._table.encode(state.params, state.prompt, progress, bool(state.processors))
+            self._table.write(admission.slots, record, state.params, seed, progress)

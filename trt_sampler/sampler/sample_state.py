@@ -34,7 +34,7 @@ class SampleState:
 
     @property
     def slots(self) -> list[int]:
-        return self.internals.batch.host_slots.copy()
+        return self.internals.batch.host_slots.tolist()
 
     @property
     def parents(self) -> Tensor:

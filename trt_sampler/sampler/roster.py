@@ -1,0 +1,101 @@
+"""The requests that a sampler holds, indexed so that a new batch is laid out with no Python-level loop over them."""
+
+from array import array
+from itertools import filterfalse, repeat
+from operator import itemgetter
+
+import numpy as np
+
+from trt_sampler.common import checks
+from trt_sampler.request import Request
+from trt_sampler.sampler.admission import Admission
+
+
+class Roster:
+    """Each call that changes it may be repeated after an interrupt.
+
+    holders:   the admission that has each slot.
+    irregular: the requests with beams, processors or drafts.
+    scored:    the requests that want scores.
+
+    These are by slot, and a beam has no lists:
+    token_lists, score_lists, kept_lists: what a step appends to.
+    score_needs: a row each for whether it wants scores, how many top and named logprobs, and whether kept ids.
+    """
+
+    def __init__(self, num_slots: int) -> None:
+        self.admitted: dict[Request, Admission] = {}
+        self.holders: dict[int, Admission] = {}
+        self.irregular: set[Request] = set()
+        self.scored: set[Request] = set()
+        self.token_lists, self.score_lists, self.kept_lists = np.empty((3, num_slots), object)
+        self.score_needs = np.zeros((4, num_slots), np.int32)
+        self._stepping: dict[Request, bytes] = {}  # the int64 slots that take part in each one's next step
+
+    def enter(self, admission: Admission) -> None:
+        request, params = admission.request, admission.state.params
+        self.admitted[request] = admission
+        self.holders.update(dict.fromkeys(admission.slots, admission))
+        for slot, sample in admission.samples.items():
+            self.token_lists[slot], self.score_lists[slot] = sample.tokens, sample.score_rows
+            self.kept_lists[slot] = sample.kept_rows
+        if params.wants_scores:
+            self.scored.add(request)
+            needs = 1, params.logprobs or 0, len(params.logprob_token_ids or ()), params.return_kept_ids
+            for slot in admission.slots:
+                self.score_needs[:, slot] = needs
+        if not admission.is_regular:
+            self.irregular.add(request)
+        self.refresh(admission)
+
+    def refresh(self, admission: Admission) -> None:
+        """For when one of its samples has finished."""
+        state = admission.state
+        slots = [sample.slot for sample in state.live] if state.beams is None else admission.slots
+        self._stepping[admission.request] = array("q", slots).tobytes()
+
+    def leave(self, admission: Admission) -> None:
+        request = admission.request
+        for slot in admission.slots:
+            self.holders.pop(slot, None)
+            self.token_lists[slot] = self.score_lists[slot] = self.kept_lists[slot] = None
+            if request in self.scored:
+                self.score_needs[:, slot] = 0
+        self.scored.discard(request)
+        self.irregular.discard(request)
+        self._stepping.pop(request, None)
+        del self.admitted[request]
+
+    def slots_of(self, requests: list[Request]) -> tuple["array[int]", np.ndarray]:
+        """The entries' slots, and a view of them. Raises ValueError for a request that is foreign, or there twice."""
+        stepping, is_several = self._stepping, len(requests) > 1
+        try:  # `itemgetter` takes half the time of `map`, but gives a tuple only for several
+            parts = itemgetter(*requests)(stepping) if is_several else [stepping[request] for request in requests]
+        except (KeyError, TypeError):
+            self._check_absent(requests)
+            parts = list(map(stepping.get, requests, repeat(b"")))
+        slots = array("q", b"".join(parts))
+        index = np.frombuffer(slots, np.int64)
+        if is_several and np.count_nonzero(np.bincount(index)) < len(slots):
+            _refuse_repeats(requests)
+        return slots, index
+
+    def _check_absent(self, requests: list[Request]) -> None:
+        """One that the sampler does not hold must have finished."""
+        try:
+            absent = list(filterfalse(self._stepping.__contains__, requests))
+        except TypeError:
+            absent = requests
+        if not all(map(isinstance, absent, repeat(Request))):
+            raise checks.wrong_type("requests", requests, "a list of Request") from None
+        for request in absent:
+            if not request.finished:
+                raise ValueError(f"requests[{requests.index(request)}] has not been added to this sampler") from None
+        if len(set(absent)) < len(absent):
+            _refuse_repeats(requests)
+
+
+def _refuse_repeats(requests: list[Request]) -> None:
+    firsts: dict[Request, int] = {}
+    twice = next(at for at, request in enumerate(requests) if firsts.setdefault(request, at) != at)
+    raise ValueError(f"requests[{twice}] is in the batch twice") from None
