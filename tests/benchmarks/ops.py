@@ -1,8 +1,8 @@
 """Times the ops, `backend="flashinfer"` and a drafter's draws, each beside the call that it is held to.
 
-Logits are bf16 and probabilities fp32. Settings are per-row tensors: temperature 0.8, top-k 50 and top-p 0.95. Device
-time is that of a CUDA graph's replay, and host time is that of an eager call. Prints a table and the targets, writes
-both to ops.md, and exits with 1 if a call of ours failed.
+Probabilities are fp32. Settings are per-row tensors: temperature 0.8, top-k 50 and top-p 0.95. Device time is that of a
+CUDA graph's replay, and host time is that of an eager call. Prints a table and the targets, writes both to ops.md, and
+exits with 1 if a call of ours failed.
 """
 
 import inspect
@@ -18,7 +18,7 @@ import torch
 
 from tests.benchmarks import peers
 from tests.benchmarks.options import make_parser, parse
-from tests.benchmarks.rows import Rows
+from tests.benchmarks.rows import DTYPES, Rows
 from tests.benchmarks.timing import Timer
 from trt_sampler import Request, SamplingParams, StepInputs, TorchSampler
 from trt_sampler import sampling_utils as ops
@@ -96,7 +96,7 @@ def op_cases(x, probs):
         return getattr(fi, name)(probs, *limit, **rng)
 
     def vllm_filter():
-        return vllm.apply_top_k_top_p_triton(x.float(), k, p, has_topp_only_rows=False)
+        return vllm.apply_top_k_top_p_triton(x.to(torch.float32, copy=True), k, p, has_topp_only_rows=False)
 
     def case(op, arguments, keywords, target, other, note=""):
         return Case(f"`{op.__name__}`{note}", target, lambda: (partial(op, *arguments, **keywords), other))
@@ -212,10 +212,10 @@ def run(options, cells):
     wide, narrow = (Rows(options.logits, vocab, options.device) for vocab in (options.vocab, options.draft_width))
     timer = Timer(options.device)
     for batch in options.batches:
-        x = wide.logits("real", batch)
+        x = wide.logits("real", batch, options.dtype)
         probs = (x.float() / TEMPERATURE).softmax(1)
         floors = measure_floors(probs, timer)
-        for case in (*op_cases(x, probs), *draft_cases(x, narrow.logits("real", batch))):
+        for case in (*op_cases(x, probs), *draft_cases(x, narrow.logits("real", batch, options.dtype))):
             cells.append(Cell(case, batch, floors))
             if time.monotonic() < deadline:
                 measure(cells[-1], timer, options.device)
@@ -251,11 +251,13 @@ def main(argv):
     parser = make_parser(__doc__)
     parser.add_argument("--logits", type=Path, help="real rows, from `python -m tests.benchmarks.capture`")
     parser.add_argument("--batches", nargs="+", type=int, default=(1, 32, 256))
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of the logits")
     parser.add_argument("--vocab", type=int, default=128_256)
     parser.add_argument("--draft-width", type=int, default=32_000)
     options, cells = parse(parser, argv), []
     machine = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    title = f"{machine}, FlashInfer {ops.flashinfer_version()}, {options.vocab:,} tokens. µs: ours / the other call."
+    setup = f"{machine}, FlashInfer {ops.flashinfer_version()}, {options.vocab:,} {options.dtype} logits a row"
+    title = f"{setup}. Microseconds, ours / the other call; the host's are at batch {options.batches[0]}."
     try:
         run(options, cells)
     finally:

@@ -125,19 +125,15 @@ def _in_chunks(launch: Callable[..., Tensor], rows: Tensor, *others: object) -> 
     """
     count, width = rows.shape
     step = min(_MAX_ROWS, MAX_ELEMENTS // width)
-
-    def part(value: object, start: int) -> object:
-        return value[start : start + step] if isinstance(value, Tensor) and len(value) == count else value
-
     with diagnose_build_failure():
         if count <= step:
             return launch(0, _dense(rows), *others)
-        return torch.cat(
-            [
-                launch(chunk, _dense(rows[start : start + step]), *(part(value, start) for value in others))
-                for chunk, start in enumerate(range(0, count, step))
-            ]
-        )
+        results = []
+        for chunk, start in enumerate(range(0, count, step)):
+            run = slice(start, start + step)
+            parts = [each[run] if isinstance(each, Tensor) and len(each) == count else each for each in others]
+            results.append(launch(chunk, _dense(rows[run]), *parts))
+        return torch.cat(results)
 
 
 def _dense(rows: Tensor) -> Tensor:

@@ -4,8 +4,6 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 
 import torch
@@ -63,18 +61,19 @@ def flashinfer_is_at_least(version: str) -> bool:
     return _is_at_least(flashinfer_version(), version)
 
 
-@contextmanager
-def diagnose_build_failure() -> Iterator[None]:
-    """Turn whatever a FlashInfer call raises into a KernelBuildError that names the fix.
+class diagnose_build_failure:
+    """A context that turns whatever a FlashInfer call raises into a KernelBuildError that names the fix.
 
-    Any call may be the one that compiles, and arguments are checked before this point.
+    Any call may be the one that compiles, and arguments are checked before this point. Every op enters it, and a
+    class costs a quarter of `contextmanager`'s time.
     """
-    try:
-        yield
-    except (KernelBuildError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise KernelBuildError(_diagnosis(error)) from error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, KernelBuildError | torch.OutOfMemoryError):
+            raise KernelBuildError(_diagnosis(error)) from error
 
 
 def _import_flashinfer() -> ModuleType:

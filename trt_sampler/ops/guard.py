@@ -72,19 +72,17 @@ def _launch(
     top_k_if_off: int = 0,
     top_p_if_zero: float = MIN_TOP_P,
 ) -> None:
-    device, (count, width) = rows.get_device(), rows.shape
-    temperature, top_k, top_p = settings
+    device, (count, width), (temperature, top_k, top_p) = rows.get_device(), rows.shape, settings
+    offsets = (0, 0, 0) if offset is None else (offset.data_ptr(), offset.stride()[0], offset.numel())
     guard = _GUARD.pack(
-        *(job, device, torch._C._cuda_getCurrentRawStream(device)),
-        *(count, width, rows.data_ptr(), rows.stride(0), DTYPES[rows.dtype]),
-        *(_address(masked), _address(out), filters_make_greedy),
-        *_per_row(temperature),
-        *_per_row(0 if top_k is None else top_k),
-        *_per_row(1 if top_p is None else top_p),
-        *(top_k_if_off or width, top_p_if_zero),
-        *((0, 0, 0) if offset is None else (offset.data_ptr(), offset.stride(0), offset.numel())),
-        *map(_address, limits),
-    )
+        job, device, torch._C._cuda_getCurrentRawStream(device),
+        count, width, rows.data_ptr(), rows.stride()[0], DTYPES[rows.dtype],
+        _address(masked), _address(out), filters_make_greedy,
+        *_per_row(temperature), *_per_row(0 if top_k is None else top_k), *_per_row(1 if top_p is None else top_p),
+        top_k_if_off or width, top_p_if_zero,
+        *offsets,
+        _address(limits.top_k), _address(limits.top_p), _address(limits.offset),
+    )  # fmt: skip
     if error := _function()(guard):
         name = torch.cuda.get_device_name(device)
         raise RuntimeError(f"the CUDA extension failed on {name}: {load_extension().explain(error)}")
@@ -106,20 +104,30 @@ def _per_row(value: float | Tensor) -> tuple[int, int, int, float]:
     if isinstance(value, (int, float)):  # a union would be built at every call
         return 0, 0, 0, value
     size = value.element_size()
-    return value.data_ptr(), value.stride(0) * size, size, 0
+    return value.data_ptr(), value.stride()[0] * size, size, 0
 
 
 def _empty_floats(rows: Tensor) -> Tensor:
-    return torch.empty_like(rows, dtype=torch.float32, memory_format=torch.contiguous_format)
+    if rows.dtype is torch.float32 and rows.stride() == (rows.shape[1], 1):
+        return torch.empty_like(rows)  # without keywords it takes half the time
+    return rows.new_empty(rows.shape, dtype=torch.float32)
 
 
 def _empty_limits(rows: Tensor, settings: Settings, offset: Tensor | None) -> Limits:
-    count = rows.shape[0]
     return Limits(
-        None if settings.top_k is None else rows.new_empty(count, dtype=torch.int32),
-        None if settings.top_p is None else rows.new_empty(count, dtype=torch.float32),
-        None if offset is None else torch.empty_like(offset, memory_format=torch.contiguous_format),
+        _empty_per_row(settings.top_k, rows, torch.int32),
+        _empty_per_row(settings.top_p, rows, torch.float32),
+        None if offset is None else torch.empty_like(offset),
     )
+
+
+def _empty_per_row(value: float | Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Like `empty_like` of any tensor with one dimension, it is contiguous."""
+    if value is None:
+        return None
+    if isinstance(value, Tensor) and value.dtype is dtype:
+        return torch.empty_like(value)
+    return rows.new_empty(rows.shape[0], dtype=dtype)
 
 
 def _readable(rows: Tensor) -> Tensor:
