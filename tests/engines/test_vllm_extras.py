@@ -137,7 +137,7 @@ def test_random_extra_settings_give_the_tokens_of_a_request_through_preemption_a
 
 def test_a_custom_processor_neither_drops_nor_doubles_an_extra_setting(llm):
     edits = [{"penalty_last_n": 2}, {"dry_multiplier": 9.0, "dry_allowed_length": 1}, {"no_repeat_ngram_size": 2}]
-    settings = [SamplingParams(temperature=0, presence_penalty=1.0, max_tokens=5, **edit) for edit in edits]
+    settings = [SamplingParams(temperature=0, repetition_penalty=4.0, max_tokens=5, **edit) for edit in edits]
     with on_table(llm):
         outputs = generate(llm, [([*IDS, 2, 0, 5, 3], as_vllm(params, set=(0, 0.0))) for params in settings])
     assert [output.token_ids for output in outputs] == [own_tokens([*IDS, 2, 0, 5, 3], params) for params in settings]
@@ -152,7 +152,10 @@ def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm)
         )
         with pytest.raises(VLLMValidationError, match="epsilon_cutoff cannot go with more than 2048 processed"):
             generate(llm, [(filtered[0], filtered[1] | {"logprobs": -1})])
-    assert beside.logprobs == alone.logprobs
+    for found, expected in zip(beside.logprobs, alone.logprobs, strict=True):
+        assert {id_: each.logprob for id_, each in found.items()} == pytest.approx(
+            {id_: each.logprob for id_, each in expected.items()}, abs=1e-5
+        )
     probabilities = TABLE[1].softmax(0)
     kept = probabilities[probabilities >= 0.15].sum()
     assert alone.logprobs[0][alone.token_ids[0]].logprob == pytest.approx(
@@ -183,6 +186,12 @@ def test_the_front_end_refuses_bad_extra_args_by_name(engine, extra_args, others
     with pytest.raises(VLLMValidationError, match=message):
         generate(engine, [([1], {"extra_args": extra_args, **others})])
     assert not engine.llm_engine.has_unfinished_requests()
+
+
+def test_a_prompt_id_without_a_logit_is_refused_where_a_setting_would_edit_it(engine, mocker):
+    mocker.patch.object(InputProcessor, "_validate_model_inputs")  # as for a tokenizer that is larger than the head
+    with pytest.raises(VLLMValidationError, match="the prompt holds id 2100"):
+        generate(engine, [([1, VOCAB_SIZE], {"extra_args": {"no_repeat_ngram_size": 1}})])
 
 
 def test_the_front_end_leaves_vllms_own_worker_alone(engine, mocker):

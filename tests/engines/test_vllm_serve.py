@@ -97,8 +97,8 @@ def test_extra_settings_come_through_vllm_xargs(client):
 
 
 def test_a_bad_extra_setting_is_refused_and_the_server_goes_on(client):
-    for stream in (False, True):
-        with pytest.raises(openai.APIError, match=r"typical_p must be in \[0, 1\]"):
+    for stream, error in ((False, openai.BadRequestError), (True, openai.APIError)):  # a stream has begun by then
+        with pytest.raises(error, match=r"typical_p must be in \[0, 1\]"):
             list(client.completions.create(model=MODEL, prompt=PROMPT, stream=stream, extra_body=BAD))
     assert streamed(client, temperature=0)
 
