@@ -6,7 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from trt_sampler import sampling_utils
-from trt_sampler.backends import Backend, BackendConfig, make_backend, resolve_device
+from trt_sampler.backends.slotless import backend_for as backend_for
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
 from trt_sampler.features import FIELD_TYPES, NAMED, SETTINGS, WARPERS, Flag
@@ -17,7 +17,6 @@ from trt_sampler.layout import Score, ScoreColumn, StatusRow
 from trt_sampler.step import StepOutputs, columns
 
 _LOGPROBS, _ENTROPY, _KEPT_IDS = int(Score.LOGPROBS), int(Score.ENTROPY), int(Score.KEPT_IDS)
-_backends: dict[tuple[torch.device, int], Backend] = {}
 
 
 class SampledTuple(NamedTuple):
@@ -153,18 +152,6 @@ def score_rows(logits: Tensor, tokens: Tensor, temperature: Tensor, score_flags:
     """The scores of given tokens, unchecked."""
     settings = scoring_columns(temperature, score_flags, num_top)
     return _outputs(_run(logits, settings, score_flags, num_top, tokens=tokens), num_top)
-
-
-def backend_for(device: torch.device, vocab_size: int) -> Backend:
-    """A backend without slots, built at its first use."""
-    backend = _backends.get((device, vocab_size))
-    if backend is None:
-        device = resolve_device(device)
-        backend = make_backend(BackendConfig(vocab_size=vocab_size), device)
-        # A workspace allocated during a capture belongs to that graph.
-        if device.type == "cpu" or not torch.cuda.is_current_stream_capturing():
-            _backends[device, vocab_size] = backend
-    return backend
 
 
 def _score_columns(score_flags: int, num_top: int) -> columns.Columns:

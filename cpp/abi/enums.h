@@ -25,8 +25,9 @@ using i64 = long long;
   ENUM(MassBase, X(FILTERED, 0) X(TOP_K, 1) X(ROW, 2))                                                                 \
   ENUM(Purpose, X(TARGET, 0) X(DRAFT, 1) X(ACCEPTANCE, 2) X(RESIDUAL, 3) X(XTC, 4) X(WATERMARK, 5))                    \
   ENUM(Acceptance, X(STRICT, 0) X(REJECTION, 1) X(BLOCK, 2) X(RELAXED, 3))                                             \
-  ENUM(Mode, X(SAMPLE, 0) X(PROPOSE_SHARED, 1) X(PROPOSE_TEMPERED, 2) X(PROPOSE_UNTEMPERED, 3) X(NOMINATE, 4)          \
-             X(ELECT, 5) X(STATELESS, 6) X(ENGINE, 7))                                                                 \
+  ENUM(Mode, X(SAMPLE, 0) X(PROPOSE_SHARED, 1) X(PROPOSE_TEMPERED, 2) X(PROPOSE_FILTERED, 3) X(NOMINATE, 4)            \
+             X(ELECT, 5) X(STATELESS, 6) X(ENGINE, 7) X(FILTER, 8))                                                    \
+  ENUM(Ties, X(SPLIT, 0) X(KEPT, 1) X(ALL_KEPT, 2))                                                                    \
   ENUM(ColumnKind, X(LOADS, 1) X(WIDE, 2) X(BY_ENTRY, 4))                                                              \
   ENUM(StatusRow, X(COUNT, 0) X(FINISH, 1) X(ERROR, 2) X(PARENT, 3))                                                   \
   ENUM(ScoreColumn, X(LOGPROB, 0) X(RANK, 1) X(RAW_LOGPROB, 2) X(ENTROPY, 3) X(KEPT_COUNT, 4) X(NAMED_AT, 5)           \

@@ -66,10 +66,24 @@ TRT_SAMPLER_STRUCT(Engine, TRT_SAMPLER_ENGINE)
   X(i64, beam_candidates_at) X(i64, leases_at)
 TRT_SAMPLER_STRUCT(Workspace, TRT_SAMPLER_WORKSPACE)
 
+// The map of a drafter's own vocabulary, in which the logits then are. `order` is null where it is the identity.
+#define TRT_SAMPLER_NARROW(X) X(const int*, columns) X(const int*, order) X(const int*, starts) X(int, width)
+TRT_SAMPLER_STRUCT(Narrow, TRT_SAMPLER_NARROW)
+
+// Where Mode::FILTER and Mode::PROPOSE_FILTERED write their rows, which are as wide as the logits and contiguous.
+#define TRT_SAMPLER_FILTERED(X) X(char*, rows) X(int, as_probs) X(int, ties)
+TRT_SAMPLER_STRUCT(Filtered, TRT_SAMPLER_FILTERED)
+
+// The slots' tables of counts. Python gives the first two, and configure() works out the rest: see row/counts.cuh.
+#define TRT_SAMPLER_COUNTS(X)                                                                                          \
+  X(char*, memory) X(int, max_history) X(int, has_cells) X(int, entries_at) X(int, num_entries) X(i64, slot_bytes)
+TRT_SAMPLER_STRUCT(Counts, TRT_SAMPLER_COUNTS)
+
 // What a block needs first comes first, so that it lies together in the constant cache.
 #define TRT_SAMPLER_LAUNCH(X)                                                                                          \
   X(Logits, logits) X(Batch, batch) X(Pacing, pacing) X(Table, table) X(Given, given) X(Outputs, out)                  \
-  X(Workspace, workspace) X(Drafts, drafts) X(Shards, shards) X(Engine, engine)
+  X(Workspace, workspace) X(Counts, counts) X(Drafts, drafts) X(Shards, shards) X(Engine, engine)                   \
+  X(Narrow, narrow) X(Filtered, filtered)
 TRT_SAMPLER_STRUCT(Launch, TRT_SAMPLER_LAUNCH)
 // clang-format on
 

@@ -1,4 +1,4 @@
-// The same three penalties, from an engine's table of counts.
+// The same three penalties, from a table of counts: an engine's, or the slot's own (row/counts.cuh).
 //
 // Idea: penalties nearly always lower logits, and then a strip's raw maximum bounds its adjusted one. So the stream
 //       leaves them out, and only the tokens that the selection reads again are looked up.
@@ -23,21 +23,30 @@ struct CountPenalties {
     return (count_repetition != 1) | (count_frequency != 0) | (count_presence != 0) ? kOn : kOff;
   }
   DEVICE bool only_lowers() const { return (count_repetition >= 1) & (count_frequency >= 0) & (count_presence >= 0); }
+  DEVICE void take(const Penalties& own) {
+    count_repetition = own.repetition_penalty, count_frequency = own.frequency_penalty,
+    count_presence = own.presence_penalty;
+  }
 
   DEVICE float penalize(u32 id, float value, u32) const {
-    u32 tally = max(__ldg(items(output_counts) + id), 0) | (prompt_bits(id) & 1 ? kSeen : 0);
+    Occurrences found =
+        is_own() ? own_table()[id] : Occurrences{prompt_bits(id) & 1, u32(max(__ldg(items(output_counts) + id), 0))};
 #pragma unroll 1
-    for (int draft = 0; draft < depth(); ++draft) tally += row().path[draft] == id;  // the table lacks the drafts
-    return penalized(value, tally, count_repetition, count_frequency, count_presence);
+    for (int draft = 0; draft < depth(); ++draft) {  // the table lacks the drafts, each of which may push a token out
+      const Penalties& own = parameters<Penalties>();
+      const int left = row().header.length + draft - own.penalty_window;
+      found.counted += row().path[draft] == id;
+      if (is_own() && left >= own.repetition_from && token_at(left) == id)
+        left < own.count_from ? --found.seen : --found.counted;
+    }
+    return penalized(value, found.counted | (found.seen ? kSeen : 0), count_repetition, count_frequency,
+                     count_presence);
   }
 
   // Most vectors have no token that has occurred. The others are taken a token at a time, which keeps this small.
   DEVICE Floats penalize(Floats values, u32 first) const {
     if (first >= row().span.end) return values;
-    const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
-    u32 bits = prompt_bits(first) & 0xff;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) bits |= static_cast<int>(counts.regs[i]) > 0 ? 1 << i : 0;  // -inf past the span
+    u32 bits = is_own() ? own_table().may_hold(first) : engine_holds(first);
 #pragma unroll 1
     for (int draft = 0; draft < depth(); ++draft)
       bits |= row().path[draft] - first < kVector ? 1 << row().path[draft] - first : 0;
@@ -57,15 +66,25 @@ struct CountPenalties {
 
   // Starts the loads for a strip.
   DEVICE void prefetch_from(u32 id) const {
-    if (row().span.holds(id)) prefetch(items(output_counts) + id);
+    if (row().span.holds(id)) is_own() ? own_table().prefetch_from(id) : prefetch(items(output_counts) + id);
   }
 
  private:
+  static DEVICE bool is_own() { return !kServesColumns || (kServesRecords && row().plan.has_table); }
+  static DEVICE CountTable own_table() { return CountTable::of(shared_launch(), row().slot); }
+
+  DEVICE u32 engine_holds(u32 first) const {
+    const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
+    u32 bits = prompt_bits(first) & 0xff;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) bits |= static_cast<int>(counts.regs[i]) > 0 ? 1 << i : 0;  // -inf past the span
+    return bits;
+  }
+
   DEVICE u32 prompt_bits(u32 id) const {
     return prompt_bitmask.at ? __ldg(items(prompt_bitmask) + id / 32) >> id % 32 : 0;
   }
 };
-TRT_SAMPLER_FEATURE(CountPenalties, "count_penalties",
-                    Trait::kPenalizes | Trait::kChangesValues | Trait::kFromColumns | Trait::kColumnsOnly);
+TRT_SAMPLER_FEATURE(CountPenalties, "count_penalties", Trait::kPenalizes | Trait::kChangesValues | Trait::kFromColumns);
 
 }  // namespace trt_sampler

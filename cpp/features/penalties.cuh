@@ -1,7 +1,11 @@
-// The repetition, frequency and presence penalties, counted from the slot's tokens in each step.
+// The repetition, frequency and presence penalties, as edits that a walk over the slot's tokens finds.
+//
+// The walk is for beams, and for short histories under a sum over the whole row. For other rows the plan switches to
+// features/count_penalties.cuh, on the slot's table of counts.
 #pragma once
 
 #include "features/feature.cuh"
+#include "row/counts.cuh"
 
 namespace trt_sampler {
 
@@ -20,12 +24,16 @@ struct Penalties {
   TRT_SAMPLER_FIELDS(FIELDS)
 #undef FIELDS
 
+  // The first position that matters to a sequence of this length.
+  DEVICE int start_for(int length) const { return max(repetition_from, length - penalty_window); }
+  DEVICE u32 key_at(int position, int token) const { return CountTable::key_of(token, position >= count_from); }
+
   template <class Touch>
   DEVICE void mark(Touch touch) const {
     const int* tokens = items(row().header.tokens);
-    const int end = row().header.length, counted = count_from, start = window_start(penalty_window);
+    const int end = row().header.length, counted = count_from, start = start_for(row().position);
 #pragma unroll 1
-    for (int first = max(repetition_from, start) + threadIdx.x; first < end; first += kBatch * kThreads) {
+    for (int first = start + threadIdx.x; first < end; first += kBatch * kThreads) {
       int ids[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
@@ -40,5 +48,21 @@ struct Penalties {
   }
 };
 TRT_SAMPLER_FEATURE(Penalties, "penalties", kPenalty | Trait::kInEngines);
+
+// By one thread: brings the slot's table up to the drafts that lead to `node`, and then `token`.
+DEVICE_CALL void count_emitted(const Launch& launch, int node, int token) {
+  const Penalties& penalties = parameters<Penalties>();
+  const CountTable table = CountTable::of(launch, row().slot);
+  const int length = row().header.length, end = length + (node ? row().depths[node] : 0) + 1;
+#pragma unroll 1
+  for (int at = end - 1; at >= max(penalties.start_for(end), length); --at) {
+    table.add(penalties.key_at(at, token), 1);
+    if (node) token = row().drafts[node], node = row().parents[node];
+  }
+#pragma unroll 1
+  for (int at = penalties.start_for(length); at < min(penalties.start_for(end), length); ++at)
+    table.remove(penalties.key_at(at, token_at(at)));
+  parameters<Penalties>(row().record).counted = end + 1;
+}
 
 }  // namespace trt_sampler

@@ -65,6 +65,7 @@ DEVICE void commit_alone(const Launch& launch, int token, int finish, int error)
   int* const tokens = items(row().header.tokens);
   if ((record != nullptr) & (lane() == 0)) tokens[length] = token, set_progress(record, length + !error, finish);
   outputs.write(!error, token, finish, error);
+  if (kServesRecords && UNLIKELY(row().plan.has_table & !finish) && lane() == 0) count_emitted(launch, 0, token);
 }
 
 DEVICE void write_pick_scores(const Launch& launch, const Pick& pick, int place) {
@@ -140,6 +141,7 @@ DEVICE void commit_path(const Launch& launch) {
   set_status(launch, StatusRow::COUNT, row().entry, depth + !mine.error);
   set_status(launch, StatusRow::FINISH, row().entry, pick.finish);
   set_status(launch, StatusRow::ERROR, row().entry, mine.error);
+  if (kServesRecords && row().plan.has_table && !pick.finish) count_emitted(launch, node, pick.token);
 }
 
 // Commits `row().verdict`, which thread 0 has written. With several nodes, clear_outputs() has come first.

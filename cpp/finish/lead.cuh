@@ -2,6 +2,7 @@
 #pragma once
 
 #include "finish/beams.cuh"
+#include "finish/filtered.cuh"
 #include "finish/verdict.cuh"
 #include "select/refine.cuh"
 
@@ -28,6 +29,7 @@ DEVICE_CALL void do_preliminaries() {
 DEVICE_CALL void finish_row(const Launch& launch) {
   if (kServesRecords && row().plan.is_beam) return finish_beam_row(launch);
   if (is_mode<Mode::NOMINATE>(launch)) return nominate(launch, row_error());
+  if (writes_rows(launch)) return filter_row(launch);
   if (row().plan.refines && !streamed_error()) {
     const int token = draw_refined();
     if (threadIdx.x == 0) row().token = token;
@@ -57,7 +59,11 @@ DEVICE void lead(const Launch& launch) {
   if (LIKELY(row().plan.draws & !streamed_error())) {
     const int token = draw();
     if (LIKELY(row().plan.commits_at_once)) {
-      if (is_warp(0)) commit_alone(launch, max(token, 0), finish_reason_by_warp(token), 0);
+      if (is_warp(0)) {  // only penalties by bounds can turn out to have left nothing
+        const int finish = finish_reason_by_warp(token);
+        commit_alone(launch, max(token, 0), token < 0 ? FinishReason::ERROR : finish,
+                     token < 0 ? RowError::NOTHING_LEFT : 0);
+      }
       if (!row().lease) asm volatile("exit;");  // returning would have to reload a spilled register first
       return;
     }

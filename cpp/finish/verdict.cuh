@@ -51,7 +51,8 @@ DEVICE void clear_outputs(const Launch& launch) {
     if (row().plan.active) return;
     blank_engine_scores(launch);
     if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0);
-  } else if (row().node == 0 && warp() == 1 && (!row().plan.active || row().plan.is_beam || has_other_nodes())) {
+  } else if (!is_mode<Mode::FILTER>(launch) && row().node == 0 && warp() == 1 &&
+             (!row().plan.active || row().plan.is_beam || has_other_nodes())) {
     EntryOutputs::of_row(launch).write(0, 0, 0, 0);
   }
 }

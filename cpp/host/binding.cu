@@ -1,24 +1,14 @@
 // The library's C interface. It knows neither Python nor torch. Calls return a cudaError_t.
 #include <string>
 
+#include "common/export.h"
 #include "features/all.cuh"
 #include "host/launch.h"
+#include "kernels/count_tokens.h"
 #include "kernels/trace_beams.h"
-
-#define TRT_SAMPLER_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace trt_sampler {
 namespace {
-
-template <class Action>
-int on_device(int device, Action action) {
-  int previous = device;
-  cudaError_t error = cudaGetDevice(&previous);
-  if (!error && previous != device) error = cudaSetDevice(device);
-  if (!error) error = action();
-  if (previous != device) cudaSetDevice(previous);
-  return error;
-}
 
 template <class T, class = void>
 constexpr bool kHasFields = false;
@@ -100,6 +90,11 @@ TRT_SAMPLER_EXPORT int trt_sampler_post(int device, cudaStream_t stream, cudaEve
     const cudaError_t error = cudaMemcpyAsync(host, results, bytes, cudaMemcpyDeviceToHost, stream);
     return error ? error : cudaEventRecord(event, stream);
   });
+}
+
+TRT_SAMPLER_EXPORT int trt_sampler_count_tokens(const Call* call, const i64* slots, int first_slot, int count) {
+  return on_device(call->host.device,
+                   [&] { return launch_count_tokens(call->launch, slots, first_slot, count, call->host.stream); });
 }
 
 TRT_SAMPLER_EXPORT int trt_sampler_trace_beams(const Call* call, int* indirection, int beams, int width) {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "host/launch.h"
-#include "row/memory.cuh"
+#include "row/counts.cuh"
 
 namespace trt_sampler {
 namespace {
@@ -95,6 +95,7 @@ cudaError_t configure(Call& call) {
     blocks_per_sm = std::max(blocks_per_sm, blocks);
   }
   space.num_resident = blocks_per_sm * launch.pacing.num_sms;
+  CountTable::lay_out(launch.counts, launch.table.vocab_size);
   host.workspace_bytes = lay_out(space, launch.table.num_slots, tables - shared_tables);
   return cudaSuccess;
 }
@@ -111,6 +112,7 @@ cudaError_t launch_rows(Call call) {
   logits.data -= logits.first_id * bytes, logits.stride *= bytes;
 
   const int row_bytes = (logits.end_id - logits.first_id) * bytes, resident = launch.workspace.num_resident;
+  if (launch.narrow.columns) launch.narrow.width = logits.end_id, logits.end_id = vocab_size;
   launch.pacing.exceeds_l2 = static_cast<i64>(rows) * row_bytes > call.host.l2_bytes;
   const bool takes_turns = resident == 2 * launch.pacing.num_sms && rows > 2 * resident;
   // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.

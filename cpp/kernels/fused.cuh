@@ -33,7 +33,7 @@ DEVICE void open_and_stream(const Launch& launch, const Columns* columns) {
   // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
   // for its loads together.
   const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span, streamer); };
-  const bool starts_early = (launch.logits.dtype == kBfloat16) & (at.logits_row >= 0);
+  const bool starts_early = (launch.logits.dtype == kBfloat16) & (at.logits_row >= 0) & !is_narrow(launch);
   Chunk<__nv_bfloat16> first_chunk{};
   if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
   if (opens) settle_row(launch);
@@ -63,6 +63,7 @@ DEVICE void sample_row(const Launch& launch, const Columns* columns = nullptr) {
   __syncthreads();
   admit_next_kernel();
   if (cluster.rank == 0) lead(shared_launch());
+  if (writes_rows(launch)) write_filtered_row(shared_launch());
   if (UNLIKELY(row().lease)) return_lease(shared_launch());
 }
 

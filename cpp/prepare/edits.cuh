@@ -66,7 +66,7 @@ DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
   __syncthreads();
 
   EditValue final_value;
-  const bool is_dense = row().plan.is_dense;
+  const bool is_dense = row().plan.is_dense || is_narrow();
   const auto unedited = [&](u32 id) { return is_dense ? dense_value(id) : load_float(raw.logits, raw.dtype, id); };
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {

@@ -5,6 +5,8 @@
 
 namespace trt_sampler {
 
+constexpr int kShortWalk = 4096;  // up to so many tokens, walking them beats looking up every id
+
 enum Need { kNothing, kFinish, kLogits };
 
 DEVICE int wanted_scores(const Launch& launch, u32 flags) {
@@ -35,9 +37,7 @@ DEVICE Need plan_mode(const Launch& launch) {
   plan_verification(launch);
   if (proposes(launch)) header.flags &= ~kFlag<Processors>;  // a draft is only a guess
   if (proposes_freely(launch)) {
-    header.flags &= kFlag<Temperature>;
-    if (is_mode<Mode::PROPOSE_UNTEMPERED>(launch))
-      header.flags = kFlag<Temperature>, parameters<Temperature>().temperature = 1;
+    header.flags &= kFlag<Temperature> | (is_mode<Mode::PROPOSE_FILTERED>(launch) ? kFlag<TopK> | kFlag<TopP> : 0);
     row().purpose = row().at_depth(Purpose::DRAFT);
   }
   if (weighs(launch)) {
@@ -83,8 +83,8 @@ DEVICE void plan_row(const Launch& launch) {
   const Need need = kFast ? kLogits : row().header.finish ? kNothing : kServesDrafts ? plan_mode(launch) : kLogits;
   if (need == kNothing) return;
   const int position = row().header.length + depth();
-  const u32 flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
-  const auto any = [=](u32 mask) { return (flags & mask) != 0; };
+  u32 flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
+  const auto any = [&](u32 mask) { return (flags & mask) != 0; };
   const bool is_processed = processed_row(), has_bitmask = !kFast && launch.given.bitmask;
   const bool is_given = kServesDrafts && row().is_given;
   const int scores = wanted_scores(launch, flags);
@@ -93,17 +93,23 @@ DEVICE void plan_row(const Launch& launch) {
   const bool wanted = (need == kLogits) & (!is_beam || parameters<Beams>().cumulative > -INFINITY);
   const bool is_unprocessed = any(kFlag<Processors>) & !is_processed;
   const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed;
-  const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch);
+  const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch) & !writes_rows(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
-  const bool refines = draws & any(kFlagsWith<Trait::kRefines>), needs_kept = reports_kept(scores) | refines;
+  const bool refines = draws & any(kFlagsWith<Trait::kRefines>),
+             needs_kept = reports_kept(scores) | refines | writes_rows(launch);
   const bool scores_raw =
       (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 & !(scores & (Score::PROCESSED | Score::LOGITS));
   const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
                          (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
 
+  const bool has_table =
+      kServesRecords && any(kFlag<Penalties>) && parameters<Penalties>().counted == row().header.length + 1;
+  if (has_table) parameters<CountPenalties>().take(parameters<Penalties>());
+  const bool is_bounded = (has_table | any(kFlag<CountPenalties>)) && draws && !sums_kept && !any(kFlag<TopNSigma>) &&
+                          parameters<CountPenalties>().only_lowers();
+  if (has_table && (is_bounded || position - parameters<Penalties>().start_for(position) > kShortWalk))
+    flags ^= kFlag<Penalties> | kFlag<CountPenalties>;
   const bool has_counts = any(kFlag<CountPenalties>);
-  const bool is_bounded =
-      has_counts && !sums_kept && !any(kFlag<TopNSigma>) && parameters<CountPenalties>().only_lowers();
   const bool shifted = is_beam & !is_processed & any(kFlagsWith<Trait::kChangesValues>);
   const bool has_edits = any(kFlagsWith<Trait::kEdits>);
   const bool is_dense = is_processed | shifted | any(kFlag<EmbeddingBias>) | has_counts & !is_bounded;
@@ -111,16 +117,16 @@ DEVICE void plan_row(const Launch& launch) {
   Plan plan{};
   plan.active = true, plan.streams = streams, plan.is_beam = is_beam, plan.greedy = greedy;
   plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_dense, plan.is_bounded = is_bounded;
-  plan.adjusted = !shifted & (has_edits | is_dense | has_bitmask | any(kFlag<AllowedIds>));
+  plan.adjusted = !shifted & (has_edits | is_dense | has_bitmask | any(kFlag<AllowedIds>) | is_narrow(launch));
   plan.sums_raw = is_beam | scores_raw | ((scores & Score::RAW_LOGPROB) != 0);
   plan.sums_moment = scores_raw & ((scores & Score::ENTROPY) != 0);
   plan.sums_kept = sums_kept, plan.needs_kept = needs_kept, plan.draws = draws;
   plan.bounds = draws & is_wide & !needs_kept & !is_bounded;
   plan.has_preliminaries = plan.sums_raw | sums_kept | any(kFlag<TopNSigma> | kFlag<MinTokens>);
-  plan.refines = refines, plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
+  plan.has_table = has_table, plan.refines = refines,
+  plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
   plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
-  plan.commits_at_once =
-      draws & !scores & !has_other_nodes() & !is_bounded & !proposes(launch) & !refines & !any(kFlag<Repetition>);
+  plan.commits_at_once = draws & !scores & !has_other_nodes() & !proposes(launch) & !refines & !any(kFlag<Repetition>);
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
   row().plan = plan, row().counter = row().position = position, row().score_flags = scores;
   row().filter_temperature = any(kFlag<TemperatureLast>) ? 1 : parameters<Temperature>().temperature;

@@ -18,11 +18,39 @@ DEVICE u32 edit_index(Tables tables, u32 id) {
 
 DEVICE u32 edited_bits(u32 first) { return reinterpret_cast<const u8*>(Tables::of_row().edited())[first / kVector]; }
 
+DEVICE bool is_narrow() { return is_narrow(shared_launch()); }
+
+// A drafter's narrow row reads as if it were widened with -inf. Only the adjusted view of it can be read.
+DEVICE float raw_value(u32 id) {
+  if (!is_narrow()) return load_float(row().logits, row().dtype, id);
+  const int column = __ldg(shared_launch().narrow.columns + id);
+  return column >= 0 ? load_float(row().logits, row().dtype, column) : -INFINITY;
+}
+
+DEVICE_CALL Floats gathered_values(u32 first) {
+  const Floats columns =
+      Floats::load(reinterpret_cast<const float*>(shared_launch().narrow.columns), first, row().span);
+  Floats values;
+  with_dtype(row().dtype, [&](auto zero) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const int column = columns.regs[i];  // -inf, past the span, is negative too
+      values.set(
+          i, column >= 0 ? float(__ldg(reinterpret_cast<const decltype(zero)*>(row().logits) + column)) : -INFINITY);
+    }
+  });
+  return values;
+}
+
+DEVICE Floats raw_values(u32 first) {
+  return is_narrow() ? gathered_values(first) : load_floats(row().logits, row().dtype, first, row().span);
+}
+
 DEVICE float as_logprob(float logit) { return logit - row().shift_top - row().shift_log; }
 
 // The adjustments that touch every token: a processor's row, a beam's shift and the embedding bias.
 DEVICE float dense_value(u32 id) {
-  float value = processed_row() ? __ldg(processed_row() + id) : load_float(row().logits, row().dtype, id);
+  float value = processed_row() ? __ldg(processed_row() + id) : raw_value(id);
   if (row().plan.shifted) value = as_logprob(value);
   return has<EmbeddingBias>() ? parameters<EmbeddingBias>().add_to(value, id) : value;
 }
@@ -61,8 +89,12 @@ DEVICE Floats unedited_by_engine(Floats values, u32 first) {
   return has<CountPenalties>() ? parameters<CountPenalties>().penalize(values, first) : values;
 }
 
+DEVICE void prefetch_counts(u32 id) {
+  if (has<CountPenalties>()) parameters<CountPenalties>().prefetch_from(id);
+}
+
 DEVICE_CALL Floats adjusted_values(u32 first) {
-  Floats values = load_floats(row().logits, row().dtype, first, row().span);
+  Floats values = raw_values(first);
   if (row().plan.is_dense) values = dense_values(values, first);
   values = unedited_by_engine(values, first);
   if (has_masks()) values = values.without(masked_bits(first / kStrip) >> first % kStrip);
@@ -81,8 +113,7 @@ DEVICE float value_before_ceiling(u32 id) {
   if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
     return row().edit_values[edit_index(tables, id)];
   if (is_masked(id)) return -INFINITY;
-  return unedited_by_engine(UNLIKELY(row().plan.is_dense) ? dense_value(id) : load_float(row().logits, row().dtype, id),
-                            id);
+  return unedited_by_engine(UNLIKELY(row().plan.is_dense) ? dense_value(id) : raw_value(id), id);
 }
 
 DEVICE float adjusted_value(u32 id) {
@@ -125,15 +156,17 @@ struct Reader {
   }
 
   DEVICE void prefetch_strip(u32 strip) const {
-    if (span.holds(strip * kStrip)) prefetch(logits + strip * kStrip * bytes_of(dtype));
-    if (adjusts && has<CountPenalties>()) parameters<CountPenalties>().prefetch_from(strip * kStrip);
+    if (span.holds(strip * kStrip) && !is_narrow()) prefetch(logits + strip * kStrip * bytes_of(dtype));
+    if (adjusts) prefetch_counts(strip * kStrip);
   }
 
   // A bit for each of these eight that may be `least` or more, which must be finite.
   DEVICE u32 may_reach(u32 first, float least) const {
     if (UNLIKELY(adjusts && row().plan.is_dense)) return 0xff;
     const u32 bits =
-        with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
+        UNLIKELY(adjusts && is_narrow())
+            ? gathered_values(first).at_least(least)
+            : with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
     return UNLIKELY(adjusts && row().plan.has_edits) ? bits | edited_bits(first) : bits;
   }
 };

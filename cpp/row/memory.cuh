@@ -75,6 +75,7 @@ struct Plan {
   u32 prepares : 1;           // some feature has to see to the row before the stream
   u32 refines : 1;            // see select/refine.cuh
   u32 sums_kept_moment : 1;
+  u32 has_table : 1;   // the slot's table of counts is up to date, and the commit has to keep it so
   u32 is_bounded : 1;  // the tables hold upper bounds only: see features/count_penalties.cuh
 };
 
@@ -86,6 +87,12 @@ struct Kept {
   int sorted;  // how many of the row's best tokens the list holds
 
   DEVICE bool holds(Key key) const { return key >= floor; }
+};
+
+// What a filtered row keeps: the logits of `least` or more, and the column `only` unless that is -1.
+struct alignas(16) Cut {
+  float least, top, scale;  // the scale turns weights into probabilities
+  int only;
 };
 
 // How logits turn into weights (the best token's is 1) and logprobs.
@@ -136,6 +143,7 @@ struct alignas(16) Row {
   Kept kept;
   Key ceiling;  // unless it is 0, the tokens ahead of it count as banned
   int forced;
+  Cut cut;
 
   // Drafts.
   int depth;  // how many lead to this node, or -1

@@ -159,6 +159,12 @@ struct Vector {
 
 using Floats = Vector<float>;
 
+// Calls use(a value of the type).
+template <class Use>
+DEVICE void with_dtype(int dtype, Use use) {
+  dtype == kBfloat16 ? use(__nv_bfloat16{}) : dtype == kFloat16 ? use(__half{}) : use(float{});
+}
+
 // Returns use(the eight logits from `first` on), whatever their type.
 template <class Use>
 DEVICE auto with_vector(const char* logits, int dtype, u32 first, Span span, Use use) {

@@ -12,7 +12,7 @@ DEVICE bool races_later() { return draft_row() || row().plan.refines; }
 // One warp finds the kept set while four others score the list. Warp 0 gets the token.
 DEVICE int draw_from_short_list(u32 sorted) {
   sort_short_list(sorted);
-  const Softmax softmax = row().softmax();
+  const Softmax softmax{value_of(scratch().list[0]), row().inverse_temperature};
   const u32 count = min(sorted, parameters<TopK>().top_k), index = threadIdx.x - 32;
   if (is_warp(0)) trim_list<true>(count, sorted, softmax, row().top_p_total);
   if (index < count)
@@ -69,10 +69,7 @@ DEVICE int draw_from_unfiltered_list(int sorted) {
   const Softmax softmax{value_of(scratch().list[0]), row().inverse_temperature};
   const Key floor = first_floor(softmax.top);
   const int count = has<TopK>() ? min(sorted, top_k()) : sorted;
-  u32 reached = 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch().list[index] >= floor;
-  trim_any_list(block_reduce<Sum>(reached), sorted, softmax, 0);
+  trim_any_list(listed_from(floor, count), sorted, softmax, 0);
   return races_later() ? -1 : race_in_list(softmax, row().purpose, NoHandicap{});
 }
 
@@ -83,7 +80,14 @@ DEVICE void keep_alone(Key best) {
 // Where the tables hold upper bounds, the row's true maximum has to be found first.
 DEVICE_CALL int draw_within_bounds() {
   const bool from_list = list_suffices();
-  const int sorted = sort_list(list_best_within_bounds(Strips::of(kAdjusted), from_list ? top_k() : 1, kAnyFinite));
+  const int count = list_best_within_bounds(Strips::of(kAdjusted), from_list ? top_k() : 1, kAnyFinite);
+  if (LIKELY(from_list & (count > 0) & (count <= kShortList) &
+             !(row().header.flags & kFlagsWith<Trait::kRaisesFloor>))) {
+    const int token = draw_from_short_list(count);
+    if (threadIdx.x == 0) row().tops[kAdjusted] = scratch().list[0] >> 32;
+    return token;
+  }
+  const int sorted = sort_list(count);
   const Key best = sorted ? scratch().list[0] : 0;
   if (threadIdx.x == 0) row().tops[kAdjusted] = best >> 32;
   if (!sorted || row().plan.greedy) return keep_alone(best), id_of(best);

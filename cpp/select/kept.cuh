@@ -53,6 +53,14 @@ DEVICE_CALL void trim_any_list(u32 count, int sorted, Softmax softmax, Mass tota
   __syncthreads();
 }
 
+// How many of the list's first `count` keys reach a floor.
+DEVICE int listed_from(Key floor, int count) {
+  u32 reached = 0;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch().list[index] >= floor;
+  return block_reduce<Sum>(reached);
+}
+
 DEVICE void set_kept(Key floor, Mass mass) {
   __syncthreads();  // a guess may still be being read
   if (threadIdx.x == 0) row().kept = {floor, mass};
@@ -64,13 +72,9 @@ DEVICE Mass mass_from(Key floor) {
   return floor == kAnyFinite && row().plan.sums_kept ? row().whole_mass : mass_reaching(floor);
 }
 
-// Sets `row().kept` for any filters, but is slow for a top-k that fits the list. Its mass is only for `needs_kept`.
-DEVICE_CALL void find_wide_kept() {
-  Key floor = first_floor(row().softmax().top), base = base_floor(row().softmax().top);
-  if (has<TopK>()) {
-    const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
-    floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;
-  }
+// Sets `row().kept` to what top-p keeps of the tokens from `floor` on, as a share of the mass from `base` on. The set's
+// own mass is only for `needs_kept`.
+DEVICE_CALL void find_nucleus(Key floor, Key base) {
   if (!has<TopP>()) return set_kept(floor, row().plan.needs_kept ? mass_from(floor) : 0);
   const Mass total = mass_from(base);
 
@@ -84,6 +88,16 @@ DEVICE_CALL void find_wide_kept() {
   set_kept(floor, row().plan.needs_kept ? mass_reaching(floor) : 0);
 }
 
+// The same for any filters, but slow for a top-k that fits the list.
+DEVICE void find_wide_kept() {
+  Key floor = first_floor(row().softmax().top), base = base_floor(row().softmax().top);
+  if (has<TopK>()) {
+    const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
+    floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;
+  }
+  find_nucleus(floor, base);
+}
+
 // The sum of term(value, id) over the kept tokens.
 template <class Term>
 DEVICE Mass sum_kept(Term term) {
@@ -93,6 +107,16 @@ DEVICE Mass sum_kept(Term term) {
   for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
     sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
   return block_reduce<Sum>(sum);
+}
+
+// A mass of 0 in `row().kept` is one that has not been needed yet.
+DEVICE_CALL Mass kept_mass() {
+  if (row().kept.mass) return row().kept.mass;
+  const Softmax softmax = row().softmax();
+  const Mass mass = sum_kept([&](float value, int) { return softmax.mass(value); });
+  if (threadIdx.x == 0) row().kept.mass = mass;
+  __syncthreads();
+  return mass;
 }
 
 // The sum of each kept token's weight times minus its log2.

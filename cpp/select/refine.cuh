@@ -43,16 +43,6 @@ DEVICE_CALL Extent extent_of(Order order, Key low) {
   return {best, best ? ~block_reduce<Max>(last_inverted) : 0};
 }
 
-// A mass of 0 in `row().kept` is one that has not been needed yet.
-DEVICE_CALL Mass kept_mass() {
-  if (row().kept.mass) return row().kept.mass;
-  const Softmax softmax = row().softmax();
-  const Mass mass = sum_kept([&](float value, int) { return softmax.mass(value); });
-  if (threadIdx.x == 0) row().kept.mass = mass;
-  __syncthreads();
-  return mass;
-}
-
 // What a feature's refine() gets. The whole block calls each method.
 struct KeptSet {
   DEVICE float entropy() const {

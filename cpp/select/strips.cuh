@@ -189,6 +189,7 @@ DEVICE_CALL Mass mass_reaching(Key floor) {
 DEVICE int list_from_few(View view, Picked picked, Key floor) {
   const Reader reader(view);
   const u32 index = threadIdx.x / kLanesPerStrip, first = own_vector_in(picked[index]);
+  if (UNLIKELY(reader.adjusts) && index < picked.count) prefetch_counts(first);
 #pragma unroll 1
   for (u32 bits = index < picked.count ? reader.may_reach(first, value_of(floor)) : 0; bits;) {
     const u32 i = 31 - __clz(bits);

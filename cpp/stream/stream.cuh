@@ -232,11 +232,10 @@ DEVICE_CALL void stream() {
     if constexpr (kAdjustments != kDense) {
       return Chunk<T>::load(row().logits, index, span, streamer);
     } else {
-      if (has<CountPenalties>()) parameters<CountPenalties>().prefetch_from(index * kChunk + lane() * kStrip);
+      prefetch_counts(index * kChunk + lane() * kStrip);
       Chunk<float> chunk;
 #pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = load_floats(row().logits, row().dtype, first_id_in(index, v), span);
+      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = raw_values(first_id_in(index, v));
       return chunk;
     }
   };
@@ -250,11 +249,15 @@ DEVICE void stream_any_dtype() {
   stream<kAdjustments, float>();
 }
 
+DEVICE_CALL void stream_narrow();
+
 // Streams this block's share of the row.
 DEVICE void stream_row() {
   __syncthreads();  // for the edits; it also shows the compiler that the warps are whole
   if (!row().plan.adjusted) return stream_any_dtype<kNone>();
-  if (!row().plan.is_dense) return stream_any_dtype<kSparse>();
+  if (!row().plan.is_dense && !is_narrow()) return stream_any_dtype<kSparse>();
+  if (!row().plan.is_dense && !row().plan.has_edits && !has_masks() && !row().plan.sums_kept_moment)
+    return stream_narrow();
   stream<kDense, float>();
 }
 

@@ -30,6 +30,28 @@ def unchanged(sampler):
 
 
 BAD_VALUES = {
+    "top_n_sigma": [-0.5, NAN, INF],
+    "typical_p": [-0.25, 1.5, NAN],
+    "epsilon_cutoff": [-0.25, 1.5, NAN],
+    "eta_cutoff": [-0.25, 1.5, NAN],
+    "xtc_probability": [-0.25, 1.5, NAN],
+    "xtc_threshold": [-0.25, 1.5, NAN],
+    "temperature_last": [1],
+    "watermark_key": [],  # its errors hide the value: see test_refused_settings.py
+    "watermark_context": [0, 65, 1.5],
+    "penalty_last_n": [-1, 1.5],
+    "dry_multiplier": [-0.5, NAN, INF],
+    "dry_base": [0.5, NAN, INF],
+    "dry_allowed_length": [0, 1.5],
+    "dry_penalty_last_n": [-1, 1.5],
+    "dry_breaker_ids": [3, "word"],
+    "no_repeat_ngram_window": [-1, 1.5],
+    "forced_token_ids": [3, "word"],
+    "thinking_token_budget": [-1, 1.5],
+    "thinking_start_ids": [[], 3],
+    "thinking_end_ids": [[], 3],
+    "thinking_forced_ids": [[], 3],
+    "repetition_detection": [3, True],
     "temperature": [-0.5, NAN, INF, "hot", True],
     "top_k": [-2, 2.5, True, 2**63],
     "top_p": [-0.25, 1.5, NAN],

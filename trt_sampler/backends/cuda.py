@@ -12,7 +12,7 @@ from torch import Tensor
 from trt_sampler.backends.library import DTYPES, load_extension
 from trt_sampler.backends.protocol import BackendConfig, Serve
 from trt_sampler.common.transfer import upload
-from trt_sampler.layout import Acceptance, Mode
+from trt_sampler.layout import Acceptance, Mode, Ties
 from trt_sampler.state import SlotTable
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns, constant, with_count
@@ -97,7 +97,11 @@ class CudaBackend:
         if table is not None:
             base.table_records, base.table_record_ints = table.records.data_ptr(), table.records.shape[1]
             base.table_beam_parents, base.table_beam_steps = table.beam_parents.data_ptr(), table.beam_parents.shape[1]
+            base.counts_max_history = table.max_seq_len
         self._invoke(self._extension.configure, base)
+        if table is not None:
+            self._counts = torch.empty(config.num_slots, base.counts_slot_bytes, dtype=torch.uint8, device=device)
+            base.counts_memory, table.count_tokens = self._counts.data_ptr(), self._count_tokens
         self._workspace = torch.zeros(base.host_workspace_bytes, dtype=torch.uint8, device=device)
         base.workspace_memory = self._workspace.data_ptr()
         if not torch.cuda.is_current_stream_capturing():
@@ -116,11 +120,16 @@ class CudaBackend:
                 self._weigh(call)
         self._invoke(self._extension.launch, call)
 
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
         call = self._call_for_slots(mode, inputs)
         call.batch_nodes, call.out_new_tokens = 1, tokens.data_ptr()
         if mode is Mode.PROPOSE_SHARED:
             _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+        elif probs is not None:
+            call.filtered_rows, call.filtered_as_probs, call.filtered_ties = probs.data_ptr(), True, Ties.KEPT
+        if (narrow := inputs.logits_map) is not None:
+            call.narrow_columns, call.narrow_starts = narrow.columns.data_ptr(), narrow.starts.data_ptr()
+            call.narrow_order = 0 if narrow.is_ascending else narrow.order.data_ptr()
         self._launch(call)
 
     def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
@@ -137,12 +146,15 @@ class CudaBackend:
         self._launch(call)
 
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
-        call = self._call_for(Mode.STATELESS, logits)
-        call.batch_size = call.table_num_slots = call.logits_num_rows
-        call.columns = with_count(columns)
+        call = self._call_for_rows(Mode.STATELESS, logits, columns)
         _bind_outputs(call, out)
         if given is not None:
             call.given_tokens = given.data_ptr()
+        self._launch(call)
+
+    def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
+        call = self._call_for_rows(Mode.FILTER, logits, columns)
+        call.filtered_rows, call.filtered_as_probs, call.filtered_ties = out.data_ptr(), as_probs, ties
         self._launch(call)
 
     def prepare_to_serve(
@@ -214,6 +226,12 @@ class CudaBackend:
         call.logits_num_rows, call.host_logits_width = logits.shape
         return call
 
+    def _call_for_rows(self, mode: Mode, logits: Tensor, columns: Columns) -> Any:
+        call = self._call_for(mode, logits)
+        call.batch_size = call.table_num_slots = call.logits_num_rows
+        call.columns = with_count(columns)
+        return call
+
     def _call_for_slots(self, mode: Mode, inputs: StepInputs) -> Any:
         call = self._call_for(mode, inputs.logits)
         call.batch_slots, call.batch_size = inputs.slots.data_ptr(), inputs.slots.shape[0]
@@ -227,6 +245,11 @@ class CudaBackend:
                 call.drafts_parents = inputs.draft_parents.data_ptr()
         return call
 
+    def _count_tokens(self, slots: int | Tensor) -> None:
+        call = self._extension.Call.from_buffer_copy(self._base)
+        where = (None, slots, 1) if isinstance(slots, int) else (slots.data_ptr(), 0, len(slots))
+        self._invoke(self._extension.count_tokens, call, *where)
+
     def _launch(self, call: Any) -> None:
         self._invoke(self._extension.launch, call)
 
@@ -238,7 +261,7 @@ class CudaBackend:
         finally:
             call.batch_weighs = False
 
-    def _invoke(self, function: Any, call: Any, *arguments: int) -> None:
+    def _invoke(self, function: Any, call: Any, *arguments: int | None) -> None:
         self._bind_stream(call)
         if error := function(addressof(call), *arguments):
             raise self._failure(error)
@@ -261,6 +284,7 @@ class CudaBackend:
             self.sample(StepInputs(logits=logits, slots=padding), out)
             self.propose(Mode.PROPOSE_SHARED, StepInputs(logits=logits, slots=padding), out.new_tokens)
             self.trace_beams(padding, out.new_tokens[None])
+            self._count_tokens(-1)
         if self._base.table_num_slots:  # `sample_logits` has none, and must not wait even the first time
             torch.cuda.current_stream(self._device).synchronize()
 

@@ -71,6 +71,7 @@ class Extension:
         self.configure.argtypes = self.launch.argtypes = [address]
         self.trace_beams, self.post = library.trt_sampler_trace_beams, library.trt_sampler_post
         self.trace_beams.argtypes = [address, address, number, number]
+        self.count_tokens = self.function("trt_sampler_count_tokens", address, address, number, number)
         self.post.argtypes = [number, address, address, address, address, ctypes.c_size_t]
         library.trt_sampler_error_text.restype = ctypes.c_char_p
 

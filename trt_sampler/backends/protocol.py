@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from trt_sampler.layout import Acceptance, Mode
+from trt_sampler.layout import Acceptance, Mode, Ties
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
@@ -48,8 +48,11 @@ class Backend(Protocol):
     def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
         """Draws, verifies and commits."""
 
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor) -> None:
-        """Draws one draft for each entry, from one row, after the path in `inputs.draft_ids`."""
+    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
+        """Draws one draft for each entry, from one row, after the path in `inputs.draft_ids`.
+
+        Mode.PROPOSE_FILTERED writes the distributions to `probs`: contiguous fp32, as wide as the rows are read.
+        """
 
     def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
         """Fills int32 [nodes, 1 + K, 2]. A node's first pair is (count, RowError), and the others (id, fp32 logit)."""
@@ -59,6 +62,13 @@ class Backend(Protocol):
 
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
         """Draws from rows that have no slot and no history."""
+
+    def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
+        """Writes what the temperature, top-k and top-p keep of such rows. `ties` is KEPT or ALL_KEPT.
+
+        `out` is contiguous: fp32 probabilities, where a bad row is certain of token 0, or else the logits with -inf
+        outside the set, in their own dtype.
+        """
 
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None

@@ -76,6 +76,7 @@ class Flag:
     """The bits of `Header.flags` that other layers name, and the masks that they ask about."""
 
     PROCESSORS = NAMED["processors"].flag
+    PENALTIES = NAMED["penalties"].flag
     TEMPERATURE = NAMED["temperature"].flag  # a row without it is greedy
     TOP_K = NAMED["top_k"].flag
     WATERMARK = NAMED["watermark"].flag

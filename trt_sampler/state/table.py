@@ -1,6 +1,6 @@
 """The table of slot records on the device, and which slots are free."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -49,10 +49,13 @@ class SlotTable:
 
     held:            a summary for each slot that is taken.
     with_processors: those of them whose request has logits processors.
+    count_tokens:    set by a backend that keeps counts for the penalties. It gets each slot, or int64 tensor of slots,
+                     whose record with penalties has just been written.
     """
 
     def __init__(self, args: Args, device: torch.device) -> None:
-        self._args, self._device = args, device
+        self._args, self._device, self.max_seq_len = args, device, args.max_seq_len
+        self.count_tokens: Callable[[int | torch.Tensor], None] | None = None
         size = HEADER_INTS + sum(feature.room(args) for feature in FEATURES) + args.max_seq_len
         size += -size % 32  # records start on a cache line
         self.records = torch.zeros(args.max_num_sequences, size, dtype=torch.int32, device=device)
@@ -115,9 +118,11 @@ class SlotTable:
         if len(slots) == 1 and progress.parents is None:
             size = self.records.shape[1]
             self.records.as_strided(host.shape, (size, 1), slots[0] * size).copy_(host, non_blocking=True)
+            self._count(record, slots[0])
         else:
             index = upload(slots, self._device).long()
             self.records[:, : host.shape[1]].index_copy_(0, index, host.to(self._device, non_blocking=True))
+            self._count(record, index)
             if progress.parents is not None and self.beam_parents.shape[1]:
                 steps = upload(progress.parents, self._device).to(torch.int16)
                 self.beam_parents[:, : steps.shape[1]].index_copy_(0, index, steps)
@@ -144,6 +149,7 @@ class SlotTable:
         """No step may be launched between `prepare_rewrite` and this. It may be repeated after an interrupt."""
         index = upload(change.slots, self._device, torch.int64)
         self.records[:, : change.rows.shape[1]].index_copy_(0, index, change.rows)
+        self._count(change.record, index)
         self._embedding_biases.update(dict.fromkeys(change.slots, change.embedding_bias))
         self.take(change.slots, change.record)
 
@@ -186,6 +192,11 @@ class SlotTable:
         record = self.records[slot].cpu().numpy()
         header = Header.from_buffer(record.data)
         return record[header.tokens // 4 :][header.prompt_length : header.length].tolist(), header.finish
+
+    def _count(self, record: Record, slots: int | torch.Tensor) -> None:
+        """Beams take over each other's tokens, so no table could follow them."""
+        if self.count_tokens is not None and record.header.flags & (Flag.PENALTIES | Flag.BEAMS) == Flag.PENALTIES:
+            self.count_tokens(slots)
 
     def _stage(
         self, slots: tuple[int, ...], record: Record, params: SamplingParams, seed: int, progress: Progress

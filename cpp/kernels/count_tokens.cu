@@ -1,0 +1,35 @@
+// Builds the tables of counts for records that have just been written, with a block for each. Commits keep them up.
+#include "features/all.cuh"
+#include "kernels/count_tokens.h"
+
+namespace trt_sampler {
+namespace {
+
+__global__ __launch_bounds__(2 * kThreads) void count_tokens(const __grid_constant__ Launch launch, const i64* slots,
+                                                             int first_slot) {
+  const int slot = slots ? slots[blockIdx.x] : first_slot;
+  if (!is_slot(launch, slot)) return;
+  const CountTable table = CountTable::of(launch, slot);
+  for (int at = threadIdx.x; at < launch.counts.slot_bytes / sizeof(uint4); at += blockDim.x)
+    reinterpret_cast<uint4*>(table.memory)[at] = {};
+  __syncthreads();
+  Penalties& penalties = parameters<Penalties>(record_of(launch, slot));
+  const int *tokens = items(header_of(launch, slot).tokens, record_of(launch, slot)),
+            end = header_of(launch, slot).length;
+  for (int first = penalties.start_for(end) + threadIdx.x / 32 * 32; first < end; first += blockDim.x) {
+    const int at = first + lane();
+    const u32 key = at < end ? penalties.key_at(at, tokens[at]) : ~0u, equal = __match_any_sync(kAllLanes, key);
+    if (at < end && lane() == __ffs(equal) - 1) table.add(key, __popc(equal));
+  }
+  if (threadIdx.x == 0) penalties.counted = end + 1;
+}
+
+}  // namespace
+
+cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count,
+                                cudaStream_t stream) {
+  void* arguments[] = {const_cast<Launch*>(&launch), &slots, &first_slot};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(count_tokens), count, 2 * kThreads, arguments, 0, stream);
+}
+
+}  // namespace trt_sampler

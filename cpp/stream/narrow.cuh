@@ -1,0 +1,56 @@
+// The pass over a drafter's row at its own width, where nothing else adjusts it. The tables, like the noise, go by the
+// target's ids, so a lane takes each strip, and reads the columns that lie in it.
+#pragma once
+
+#include "stream/stream.cuh"
+
+namespace trt_sampler {
+
+// Calls visit(value) for the columns from place `begin` up to `end` in the order of their ids, and for some -inf.
+template <class Visit>
+DEVICE void for_columns(u32 begin, u32 end, Visit visit) {
+  const Narrow& narrow = shared_launch().narrow;
+  if (narrow.order) {
+#pragma unroll 4
+    for (u32 at = begin; at < end; ++at) visit(load_float(row().logits, row().dtype, __ldg(narrow.order + at)));
+    return;
+  }
+#pragma unroll 1
+  for (u32 first = begin / kVector * kVector; first < end; first += kVector) {
+    const u32 outside = ~(~0u << (max(begin, first) - first)) | ~0u << min(end - first, kVector);
+    const Floats values = with_vector(row().logits, row().dtype, first, {0, u32(narrow.width)},
+                                      [&](const auto& vector) { return vector.without(outside).widened(); });
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) visit(values[i]);
+  }
+}
+
+DEVICE_CALL void stream_narrow() {
+  const Narrow& narrow = shared_launch().narrow;
+  const Share share = Share::of(Cluster().rank, Cluster().size, row().span);
+  const Tables tables = Tables::of_row();
+#pragma unroll 1
+  for (int at = 128 * threadIdx.x; at < narrow.width * bytes_of(row().dtype); at += 128 * kThreads)
+    prefetch(row().logits + at);
+  u32 row_top = 0;
+#pragma unroll 1
+  for (u32 chunk = share.first; chunk < row().span.end_chunk(); chunk += share.stride) {
+    const u32 strip = chunk * kStripsPerChunk + lane(), begin = __ldg(narrow.starts + strip),
+              end = __ldg(narrow.starts + strip + 1);
+    float best = -INFINITY, sum = 0;
+    for_columns(begin, end, [&](float value) { best = max_or_nan(best, value); });
+    const u32 top = ordered(best), chunk_top = Max::in_warp(top);
+    if (row().plan.sums_kept) {
+      const Softmax softmax = below(chunk_top, row().inverse_temperature);
+      for_columns(begin, end, [&](float value) { sum += softmax.weight(value); });
+      sum = Sum::in_warp(sum);
+    }
+    tables.best(kAdjusted)[strip] = top >> 16;
+    if (row().plan.bounds) tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, top, chunk_top);
+    if (lane() == 0) tables.summaries()[chunk] = {chunk_top, chunk_top, sum};
+    row_top = max(row_top, chunk_top);
+  }
+  if (lane() < 2) atomicMax(&row().tops[lane()], row_top);
+}
+
+}  // namespace trt_sampler
