@@ -1,7 +1,8 @@
 """A long run through the request layer. Exits with 1 on a wrong token, or if memory grows in its second half.
 
-Requests with random settings come and go, steps overlap, and 1% of the rows are poisoned. Some requests are
-replayed alone on the CPU reference; others are cancelled or preempted. Writes soak.json.
+Requests with random settings come and go, steps overlap, and 1% of the rows are poisoned. Some have penalties over
+a long history. Now and then one gets drafts or other penalties, or is preempted or cancelled. Some are replayed alone
+on the CPU reference. Writes soak.json.
 """
 
 import json
@@ -11,23 +12,27 @@ import random
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tests.benchmarks.options import make_parser, parse
 from tests.benchmarks.results import hardware
 from tests.cases import make_logits, random_params
 from tests.support import make_sampler, step
-from trt_sampler import Request
+from trt_sampler import FinishReason, Request
 
 POOL_ROWS = 1200
 POISON_EVERY = 100
 SETTINGS = 1024
 BEAM_SHARE = 0.02
+LONG_SHARE = 0.1
 WIDEST = 3  # samples or beams of one request
 DRAFTS = 2
-EVENT_EVERY = 32  # steps between a draft, a cancellation or a preemption
+EVENT_EVERY = 32  # steps between two events
+EVENTS = ("drafted", "drafted", "cancelled", "preempted", "updated")
 MEMORY_READINGS = 10
 # Caches and allocators round their sizes. A leak of 17 bytes a step passes this in half a million steps.
 ALLOWED_GROWTH = {"host": 8 * 2**20, "device": 2 * 2**20}
@@ -36,14 +41,16 @@ ALLOWED_GROWTH = {"host": 8 * 2**20, "device": 2 * 2**20}
 class Soak:
     """A step's logits are consecutive rows of a fixed pool, so a row's number is all that a replay needs."""
 
-    def __init__(self, device, vocab, batch, replay_every, seed):
+    def __init__(self, device, vocab, batch, replay_every, seed, history):
         self._rng = rng = random.Random(seed)
         self._vocab, self._batch, self._replay_every = vocab, batch, replay_every
-        limits = {"max_seq_len": 256, "max_draft_len": DRAFTS, "max_beam_width": WIDEST}
+        limits = {"max_seq_len": history + 256, "max_draft_len": DRAFTS, "max_beam_width": WIDEST}
         self._sampler = make_sampler(vocab, device, max_num_sequences=batch * WIDEST, **limits)
         self._reference = make_sampler(vocab, "cpu", max_num_sequences=WIDEST, **limits)
         self._host_pool = _make_pool(vocab, rng)
         self._pool, self._best = self._host_pool.to(device), self._host_pool.argmax(1).tolist()
+        # Low ids are frequent in it, and are the best tokens of the clustered rows.
+        self._text = (vocab * np.random.default_rng(seed).random(history) ** 3).astype(np.int32)
         self._settings = [
             random_params(
                 rng,
@@ -56,7 +63,8 @@ class Soak:
             for _ in range(SETTINGS)
         ]
         self._running, self._in_flight = [], None
-        self._logs = {}  # for each request to replay: every step's first row, live samples and drafts
+        # For each request to replay: its earlier output, and each step's first row, samples, drafts and settings.
+        self._logs = {}
         self.counts, self.wrong = Counter(), []
 
     def step(self):
@@ -70,7 +78,7 @@ class Soak:
         row = first
         for request in running:
             if request in self._logs:
-                self._logs[request].append((row, request.live_samples, request.draft_ids))
+                self._logs[request][1].append((row, request.live_samples, request.draft_ids, request.params))
             row += request.num_rows
         earlier, self._in_flight = self._in_flight, sampler.sample_async(running, self._pool[first:row])
         if earlier is not None:
@@ -85,43 +93,57 @@ class Soak:
 
     def _admit(self):
         rng = self._rng
-        request = Request([rng.randrange(self._vocab)] * 2 + [9, 10], rng.choice(self._settings))
+        prompt, earlier, params = [rng.randrange(self._vocab)] * 2 + [9, 10], (), rng.choice(self._settings)
+        if rng.random() < LONG_SHARE:
+            self.counts["long histories"] += 1
+            text = self._text[rng.randrange(len(self._text)) :]
+            prompt, earlier = np.split(text, [rng.randint(1, len(text)) if _is_single(params) else len(text)])
+            params = replace(params, **_penalties(rng), max_tokens=len(earlier) + params.max_tokens)
+        request = Request(prompt, params, output_ids=earlier)
         self._sampler.add_request(request)
         self._running.append(request)
         self.counts["requests"] += 1
         if self.counts["requests"] % self._replay_every == 0:
-            self._logs[request] = []
+            self._logs[request] = earlier, []
 
     def _disturb(self, first):
-        request, event = self._running[0], self._rng.choice(["drafted", "drafted", "cancelled", "preempted"])
-        if event == "drafted" and request.params.num_slots == 1 and not request.params.use_beam_search:
+        sampler, request, event = self._sampler, self._running[0], self._rng.choice(EVENTS)
+        if event == "drafted" and _is_single(request.params):
             request.draft_ids = self._best[first : first + DRAFTS]
-        elif event == "drafted" or request in self._logs:
-            return
-        elif event == "cancelled":
-            self._sampler.cancel(request)
+        elif event == "updated" and not request.params.use_beam_search:
+            sampler.update_params(request, replace(request.params, **_penalties(self._rng)))
+        elif event == "cancelled" and request not in self._logs:
+            sampler.cancel(request)
+        elif event == "preempted":
+            sampler.preempt(request)
+            sampler.add_request(request)
+            if request in self._logs:
+                del self._logs[request][1][-1:]  # the step in flight is lost
         else:
-            self._sampler.preempt(request)
-            self._sampler.add_request(request)
+            return
         self.counts[event] += 1
 
     def _retire(self, request):
         self._running.remove(request)
         self.counts["failed on a bad row"] += request.error is not None
-        if (log := self._logs.pop(request, None)) is not None:
-            found, expected = _outcome(request), _outcome(self._replay(request, log))
+        self.counts["ended in a loop"] += any(o.finish_reason is FinishReason.REPETITION for o in request.outputs)
+        if request in self._logs:
+            earlier, log = self._logs.pop(request)
+            found, expected = (_outcome(each, len(earlier)) for each in (request, self._replay(request, earlier, log)))
             self.counts["requests replayed"] += 1
             self.counts["tokens replayed"] += sum(len(tokens) for tokens, _ in expected)
             if found != expected:
                 self.wrong.append(f"{found}, not {expected}, with seed {request.seed} and {request.params}")
 
-    def _replay(self, request, log):
-        twin = Request(request.prompt_ids, request.params)
+    def _replay(self, request, earlier, log):
+        twin = Request(request.prompt_ids, request.params, output_ids=earlier)
         twin.seed = request.seed
         self._reference.add_request(twin)
-        for row, samples, drafts in log:
+        for row, samples, drafts, params in log:
             if twin.finished or not set(twin.live_samples) <= set(samples):
                 break
+            if params is not twin.params:
+                self._reference.update_params(twin, params)
             twin.draft_ids = drafts
             # A sample that finished in a step still in flight kept its row for one step more.
             places = [samples.index(s) for s in twin.live_samples] if len(samples) > 1 else range(twin.num_rows)
@@ -144,8 +166,22 @@ def _make_pool(vocab, rng):
     return pool
 
 
-def _outcome(request):
-    return [(output.token_ids, output.finish_reason) for output in request.outputs]
+def _is_single(params):
+    return params.num_slots == 1 and not params.use_beam_search
+
+
+def _penalties(rng):
+    return {
+        "repetition_penalty": rng.choice([0.9, 1.0, 1.1, 1.3]),
+        "frequency_penalty": rng.choice([-0.001, 0.0, 0.01, 0.4]),
+        "presence_penalty": rng.choice([-0.5, 0.7, 0.7, 1.5]),
+        "prompt_ignore_length": rng.choice([None, 0, 100]),
+        "penalty_last_n": rng.choice([None, None, None, 64, 3000]),
+    }
+
+
+def _outcome(request, start):
+    return [(output.token_ids[start:], output.finish_reason) for output in request.outputs]
 
 
 def growth(readings):
@@ -161,12 +197,13 @@ def main(argv):
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--batch", type=int, default=4, help="requests at a time")
     parser.add_argument("--vocab", type=int, default=4099)
+    parser.add_argument("--history", type=int, default=8000, help="the most tokens that a request starts with")
     parser.add_argument("--replay-every", type=int, default=200, help="requests for each one replayed")
     parser.add_argument("--seed", type=int, default=0)
     options = parse(parser, argv)
     torch.set_num_threads(1)  # the reference's rows are too short to share out
     start, readings = time.monotonic(), []
-    soak = Soak(options.device, options.vocab, options.batch, options.replay_every, options.seed)
+    soak = Soak(options.device, options.vocab, options.batch, options.replay_every, options.seed, options.history)
     for done in range(1, options.steps + 1):
         soak.step()
         seconds = time.monotonic() - start

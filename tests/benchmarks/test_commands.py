@@ -21,7 +21,7 @@ from tests.benchmarks.workloads import PERIOD, WORKLOADS
 from tests.benchmarks.worst_cases import Case
 from tests.cases import make_logits
 from tests.statistics import SIGNIFICANCE
-from tests.support import MODEL
+from tests.support import MODEL, add, make_sampler, step
 
 VOCAB = 600
 SETUP = {
@@ -239,7 +239,8 @@ def test_a_spent_budget_keeps_what_was_measured(logits_file, tmp_path):
 
 def test_host_measures_every_mix(tmp_path):
     assert dry_run(host, tmp_path, f"--vocab {VOCAB} --batches 2 --steps 2 --profile") == 0
-    steps = load_targets(tmp_path / "host.json")[0]
+    steps, changing = load_targets(tmp_path / "host.json")[:2]
+    assert len(changing.measured) == 4
     assert [(label, limit) for label, _, limit in steps.figures] == [(f"{mix} b2", 60.8) for mix in host.MIXES]
 
 
@@ -250,14 +251,15 @@ def test_decode_loop_runs_with_each_sampler(tmp_path):
 
 
 def test_soak_replays_requests(tmp_path):
-    assert dry_run(soak, tmp_path, "--steps 300 --vocab 100 --replay-every 2") == 0
+    assert dry_run(soak, tmp_path, "--steps 300 --vocab 100 --replay-every 2 --history 300") == 0
     record = json.loads((tmp_path / "soak.json").read_text())
     assert record["failed on a bad row"] > 0
     assert record["tokens replayed"] > 100
+    assert record["long histories"] > 0
 
 
 def test_soak_catches_a_wrong_token():
-    run = soak.Soak("cpu", vocab=100, batch=4, replay_every=1, seed=0)
+    run = soak.Soak("cpu", vocab=100, batch=4, replay_every=1, seed=0, history=50)
     run._pool = run._pool.roll(1, 1)
     for _ in range(50):
         run.step()
@@ -270,7 +272,22 @@ def test_soak_counts_growth_after_warming_up(sizes, grown):
 
 
 def test_exactness_passes_on_the_reference(tmp_path):
-    assert dry_run(exactness, tmp_path, "--draws 1000 --rare 1e-3 --shape 4 8 8") == 0
+    assert dry_run(exactness, tmp_path, "--draws 1000 --rare 1e-3 --shape 8 8 16 --variants plain xtc watermark") == 0
+
+
+@pytest.mark.parametrize("variant", ["top-n-sigma", "typical", "epsilon", "eta"])
+def test_exactness_expects_the_tokens_that_a_filter_keeps(variant):
+    row = exactness.Row(1e-7, variant)
+    sampler = make_sampler(len(row.probs))
+    request = add(sampler, temperature=exactness.TEMPERATURE, return_kept_ids=True, **row.settings)
+    step(sampler, [request], row.logits)
+    assert sorted(request.outputs[0].kept_sets[0].ids) == row.probs.nonzero().flatten().tolist()
+    assert 1 < row.probs.count_nonzero() < row.logits.isfinite().sum()
+
+
+def test_exactness_marks_the_draws_once_they_have_a_context():
+    plain, marked = (next(exactness.rounds(exactness.Row(1e-7, v), "cpu", 3, 3, 3)) for v in ("plain", "watermark"))
+    assert [torch.equal(*pair) for pair in zip(plain, marked, strict=True)] == [True, True, False]
 
 
 def test_each_round_of_exactness_takes_the_next_seeds():
