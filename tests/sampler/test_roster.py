@@ -21,17 +21,24 @@ def offering(tokens):
     return 100 * torch.eye(VOCAB)[list(tokens)]
 
 
-@pytest.mark.parametrize("shuffles", [False, True])
-@pytest.mark.parametrize("leaving", [1, 8])
-def test_requests_come_go_and_change_places_with_a_step_in_flight(device, shuffles, leaving):
+@pytest.fixture
+def carried(mocker):
+    """Makes small batches take over from the one before, as large ones do."""
+    mocker.patch.multiple("trt_sampler.sampler.batch", _CARRIED_FROM=1, _MOST_GONE_IN=2)
+
+
+@pytest.mark.usefixtures("carried")
+@pytest.mark.parametrize("kinds", [KINDS, KINDS[:-1]], ids=["samples", "single"])
+@pytest.mark.parametrize(("shuffles", "leaving"), [(False, 0), (False, 2), (False, 8), (True, 1)])
+def test_requests_come_go_and_change_places_with_a_step_in_flight(device, kinds, shuffles, leaving):
     sampler, rng = make_sampler(VOCAB, device), random.Random(0)
     running, offered, in_flight = [], {}, []
-    for _ in range(12):
+    for _ in range(8):
         for request in rng.sample(running, min(leaving, len(running))):
             sampler.cancel(request)
             running.remove(request)
             offered[request].pop()
-        running += [add(sampler, **rng.choice(KINDS)) for _ in range(20 - len(running))]
+        running += [add(sampler, **rng.choice(kinds)) for _ in range(max(20 - len(running), 1))]
         if shuffles:
             rng.shuffle(running)
         for request in running:
@@ -49,6 +56,35 @@ def test_requests_come_go_and_change_places_with_a_step_in_flight(device, shuffl
                 assert [next(iter(top)) for top in output.top_logprobs] == output.token_ids
             if request.params.return_kept_ids:
                 assert [kept.ids for kept in output.kept_sets] == [[token] for token in output.token_ids]
+
+
+@pytest.mark.usefixtures("carried")
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 2), (0, 2, 3)])
+def test_a_request_that_comes_back_in_another_slot_is_found_there(order):
+    sampler = make_sampler(VOCAB)
+    requests = [add(sampler) for _ in range(4)]
+    step(sampler, requests, offering([9] * 4))
+    sampler.preempt(requests[1])
+    usurper = add(sampler)
+    sampler.add_request(requests[1])
+    state = step(sampler, [requests[at] for at in order], offering(order))
+    assert state.slots == [requests[at].slots[0] for at in order]
+    assert list(map(tokens_of, requests)) == [[9, at] if at in order else [9] for at in range(4)]
+    assert tokens_of(usurper) == []
+
+
+@pytest.mark.usefixtures("carried")
+@pytest.mark.parametrize(
+    ("order", "words"),
+    [((0, 2, 3, 0), ["[3]", "twice"]), ((0, 2, 3, 1), ["[3]", "not been"]), ((0, 1, 2, 3), ["[1]", "not been"])],
+)
+def test_a_batch_that_takes_over_is_checked_like_any_other(order, words):
+    sampler = make_sampler(VOCAB)
+    requests = [add(sampler) for _ in range(4)]
+    step(sampler, requests, offering([9] * 4))
+    sampler.preempt(requests[1])
+    with refused(*words):
+        step(sampler, [requests[at] for at in order], offering(order))
 
 
 def test_a_slot_does_not_pass_its_scores_on():

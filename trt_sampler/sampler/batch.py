@@ -1,5 +1,10 @@
-"""Turns a list of requests into a step's entries. A regular batch is reused until it changes."""
+"""Turns a list of requests into a step's entries.
 
+A regular batch is reused until it changes. If a few requests have then left a large one, and others have joined at its
+end, the next batch takes the rest over from it.
+"""
+
+from array import array
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -12,12 +17,17 @@ from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.roster import Roster
 from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
 
+_CARRIED_FROM = 384  # a smaller batch is as quickly laid out afresh
+_MOST_GONE_IN = 16  # and so is one that more than one entry in so many has left
+_NO_SLOTS = array("q")
+
 
 class Batch:
     """Which slot and logits row each entry has, and the lists that its results are appended to.
 
     token_lists:   by entry, with a throwaway for a beam, whose results go to `beams` instead.
     score_lists, kept_lists: likewise, for the entries that `scored` and `keeps` mark; only where any is marked.
+    vacated:       the slots that requests have given up since, as long as the loop keeps this batch.
     layout:        of the outputs of a step without drafts.
 
     Only where `is_regular` is false:
@@ -33,11 +43,16 @@ class Batch:
     wants_scores = wants_kept = False
     _widths = (0, 0, 0)
 
-    def __init__(self, requests: list[Request], roster: Roster, max_kept_ids: int, device: torch.device) -> None:
+    def __init__(
+        self, requests: list[Request], roster: Roster, previous: "Batch | None", max_kept_ids: int, device: torch.device
+    ) -> None:
+        self.vacated: list[int] = []
         self.requests, self._num_slots = requests, len(roster.token_lists)
-        self.host_slots, self._index = roster.slots_of(requests)
+        slots, lists = (_NO_SLOTS, []) if previous is None else previous.leading(requests)
+        self.host_slots, self._index, self._one_entry_each = roster.slots_of(requests, slots)
         self.slots, self.num_rows = upload(self._index, device), len(self.host_slots)
-        self.token_lists: list[list[int]] = roster.token_lists.take(self._index).tolist()
+        self.token_lists: list[list[int]] = lists
+        lists += roster.token_lists.take(self._index[len(slots) :]).tolist()
         if roster.scored:
             self._find_scores(roster, max_kept_ids)
         self.beams: list[tuple[Admission, int]] = []
@@ -58,6 +73,30 @@ class Batch:
         is_named = np.zeros(self._num_slots, bool)
         is_named.put(list(slots), True)
         return is_named.take(self._index).nonzero()[0]
+
+    def outlives(self, slots: tuple[int, ...]) -> bool:
+        """Notes that these slots are given up. Returns whether the next batch may still gain from this one."""
+        self.vacated += slots
+        return self._can_carry()
+
+    def leading(self, requests: list[Request]) -> tuple["array[int]", list[list[int]]]:
+        """The slots and token lists of the requests that are still here, if `requests` begins with just those."""
+        if not self._can_carry():
+            return _NO_SLOTS, []
+        staying, gone = self.requests.copy(), self.entries_in(self.vacated).tolist()[::-1]
+        for entry in gone:
+            del staying[entry]
+        staying += requests[len(staying) :]
+        if staying != requests:
+            return _NO_SLOTS, []
+        slots, lists = self.host_slots[:], self.token_lists.copy()
+        for entry in gone:
+            del slots[entry], lists[entry]
+        return slots, lists
+
+    def _can_carry(self) -> bool:
+        size = len(self.requests)
+        return size >= _CARRIED_FROM and self._one_entry_each and len(self.vacated) <= size // _MOST_GONE_IN
 
     def _find_scores(self, roster: Roster, max_kept_ids: int) -> None:
         needs = roster.score_needs.take(self._index, 1)

@@ -103,9 +103,9 @@ class StepLoop:
                 "call update_requests, or drain() if their states are lost"
             )
         requests = requests if type(requests) is list else checks.items("requests", requests)
-        if self._batch is not None and self._batch.requests == requests:
+        if self._batch is not None and not self._batch.vacated and self._batch.requests == requests:
             return self._batch
-        batch = Batch(requests.copy(), self._roster, self._args.max_kept_ids, self._core.device)
+        batch = Batch(requests.copy(), self._roster, self._batch, self._args.max_kept_ids, self._core.device)
         self._batch = batch if batch.is_regular else None
         return batch
 
@@ -187,7 +187,8 @@ class StepLoop:
         admission = self._admitted.get(request)
         if admission is None:
             return
-        self._batch = None
+        if self._batch is not None and not self._batch.outlives(admission.slots):
+            self._batch = None
         admission.close()
         self._table.release(admission.slots)
         for state in self._in_flight:

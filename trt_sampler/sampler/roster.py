@@ -66,19 +66,23 @@ class Roster:
         self._stepping.pop(request, None)
         del self.admitted[request]
 
-    def slots_of(self, requests: list[Request]) -> tuple["array[int]", np.ndarray]:
-        """The entries' slots, and a view of them. Raises ValueError for a request that is foreign, or there twice."""
-        stepping, is_several = self._stepping, len(requests) > 1
+    def slots_of(self, requests: list[Request], known: "array[int]") -> tuple["array[int]", np.ndarray, bool]:
+        """The entries' slots, a view of them, and whether each request has exactly one.
+
+        known: the slots of the first requests, which have one each.
+        Raises ValueError for a request that is foreign, or there twice.
+        """
+        stepping, rest, all_held = self._stepping, requests[len(known) :] if known else requests, True
         try:  # `itemgetter` takes half the time of `map`, but gives a tuple only for several
-            parts = itemgetter(*requests)(stepping) if is_several else [stepping[request] for request in requests]
+            parts = itemgetter(*rest)(stepping) if len(rest) > 1 else [stepping[request] for request in rest]
         except (KeyError, TypeError):
             self._check_absent(requests)
-            parts = list(map(stepping.get, requests, repeat(b"")))
-        slots = array("q", b"".join(parts))
+            parts, all_held = list(map(stepping.get, rest, repeat(b""))), False
+        slots = known + array("q", b"".join(parts))
         index = np.frombuffer(slots, np.int64)
-        if is_several and np.count_nonzero(np.bincount(index)) < len(slots):
+        if len(requests) > 1 and np.count_nonzero(np.bincount(index)) < len(slots):
             _refuse_repeats(requests)
-        return slots, index
+        return slots, index, all_held and len(slots) == len(requests)
 
     def _check_absent(self, requests: list[Request]) -> None:
         """One that the sampler does not hold must have finished."""
