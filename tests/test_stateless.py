@@ -6,7 +6,8 @@ import torch
 from scipy.stats import chisquare
 
 from tests.support import add, make_sampler, no_sync, step
-from trt_sampler import sample_logits, stateless
+from trt_sampler import sample_logits
+from trt_sampler.backends import slotless
 from trt_sampler.layout import RowError, Score
 
 VOCAB = 1003
@@ -239,11 +240,11 @@ def test_a_graph_reads_the_current_offset(monkeypatch, warm):
     logits, settings, pair = random_logits("cuda"), mixed("cuda"), noise("cuda")
     expected = [sample_logits(logits, **settings, logprobs=2, **noise("cuda", offset=at)) for at in range(3)]
     if not warm:
-        monkeypatch.setattr(stateless, "_backends", {})
+        monkeypatch.setattr(slotless, "_backends", {})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = sample_logits(logits, **settings, logprobs=2, **pair)
-    assert bool(stateless._backends) == warm
+    assert bool(slotless._backends) == warm
     for due in expected:
         graph.replay()
         assert_same(result, due)

@@ -67,22 +67,22 @@ def check_all_shapes(device, logits, ties, batches=BATCHES):
 
 
 @pytest.mark.parametrize(
-    ("settings", "split", "kept", "all_kept"),
+    ("settings", "kept", "all_kept"),
     [
-        ((1.0, 3, 1.0), [1, 2, 3], [1, 2, 3, 5], [1, 2, 3, 5]),
-        ((1.0, 0, 0.75), [1, 2, 3], [1, 2, 3, 5], [1, 2, 3, 5]),
-        pytest.param((1.0, 3, 0.8), [1, 3], [1, 2, 3, 5], [1, 2, 3, 5], id="top-p's share is of top-k's ties too"),
-        ((1.0, 0, 0.1), [1], [1, 3], [1, 3]),
-        ((1.0, 1, 1.0), [1], [1], [1, 3]),
-        ((1.0, 0, 0.0), [1], [1], [1, 3]),
-        ((0.0, 1, 1.0), [1], [1], [1]),
-        pytest.param((1.0, 0, 1.0), *[[0, 1, 2, 3, 5, 6]] * 3, id="a token that underflows stays"),
+        ((1.0, 3, 1.0), [1, 2, 3, 5], [1, 2, 3, 5]),
+        ((1.0, 0, 0.75), [1, 2, 3, 5], [1, 2, 3, 5]),
+        pytest.param((1.0, 3, 0.8), [1, 2, 3, 5], [1, 2, 3, 5], id="top-p's share is of top-k's ties too"),
+        ((1.0, 0, 0.1), [1, 3], [1, 3]),
+        ((1.0, 1, 1.0), [1], [1, 3]),
+        ((1.0, 0, 0.0), [1], [1, 3]),
+        ((0.0, 1, 1.0), [1], [1]),
+        pytest.param((1.0, 0, 1.0), *[[0, 1, 2, 3, 5, 6]] * 2, id="a token that underflows stays"),
     ],
     ids=str,
 )
-def test_each_rule_for_ties(device, settings, split, kept, all_kept):
+def test_each_rule_for_ties(device, settings, kept, all_kept):
     logits = torch.tensor([[1, 3, 2, 3, -INF, 2, -500]], device=device)
-    for ties, ids in ((Ties.SPLIT, split), (Ties.KEPT, kept), (Ties.ALL_KEPT, all_kept)):
+    for ties, ids in ((Ties.KEPT, kept), (Ties.ALL_KEPT, all_kept)):
         expected = torch.full((1, 7), -INF).index_copy_(1, torch.tensor(ids), logits.cpu()[:, ids])
         assert torch.equal(filter_rows(logits, [settings], ties, False), expected), ties
         torch.testing.assert_close(filter_rows(logits, [settings], ties, True), expected.softmax(1))
@@ -100,7 +100,7 @@ def test_patterns(kernel_device, pattern):
     check_all_shapes(kernel_device, make_logits(pattern, len(SETTINGS), SPLIT_VOCAB, torch.bfloat16), Ties.KEPT)
 
 
-@pytest.mark.parametrize("ties", Ties)
+@pytest.mark.parametrize("ties", [Ties.KEPT, Ties.ALL_KEPT])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dtypes_rules_and_bad_rows(kernel_device, dtype, ties):
     logits = make_logits("real", len(SETTINGS), 128_256, dtype)

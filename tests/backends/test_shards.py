@@ -10,7 +10,7 @@ from tests.backends.test_settings import likely_rows
 from tests.backends.twins import assert_same_outputs, settings_of, slots_of
 from tests.cases import make_bitmask, random_params
 from tests.support import add, make_sampler
-from trt_sampler import Request, StepInputs
+from trt_sampler import Request, SamplingParams, StepInputs
 from trt_sampler.layout import RowError
 
 DRAWS = [
@@ -19,6 +19,15 @@ DRAWS = [
     {"temperature": 1.2, "top_k": 64},
     {"top_k": 5},
 ]
+WHOLE_ROW_FILTERS = {
+    "top_p_base": "row",
+    "top_n_sigma": 1.0,
+    "typical_p": 0.9,
+    "epsilon_cutoff": 0.01,
+    "eta_cutoff": 0.01,
+    "xtc_probability": 0.5,
+    "temperature_last": True,
+}
 
 
 def sharded_step(sampler, slots, logits, cuts, **inputs):
@@ -35,9 +44,8 @@ def sharded_step(sampler, slots, logits, cuts, **inputs):
 def check_shards(device, cuts, dtype, pattern, size, drafts):
     vocab, rng = cuts[-1], random.Random(size)
     pool, ids = likely_rows(pattern, vocab, dtype, seed=6)
-    params = [
-        random_params(rng, vocab, ids=ids, top_p_base="filtered", **DRAWS[row % len(DRAWS)]) for row in range(size)
-    ]
+    off = {name: getattr(SamplingParams(), name) for name in WHOLE_ROW_FILTERS}
+    params = [random_params(rng, vocab, ids=ids, **off, **DRAWS[row % len(DRAWS)]) for row in range(size)]
     sides = []
     for name in ("cpu", device):
         sampler = make_sampler(vocab, name, max_draft_len=drafts, max_num_sequences=size)
@@ -85,7 +93,7 @@ def test_shards_give_the_whole_rows_tokens(kernel_device, cuts, dtype, pattern, 
         {"top_p": 0.9},
         {"top_k": 65},
         {"min_p": 0.1},
-        {"top_k": 5, "top_p": 0.9, "top_p_base": "row"},
+        *({"temperature": 0.8, "top_k": 5, "top_p": 0.9, name: value} for name, value in WHOLE_ROW_FILTERS.items()),
         {"use_beam_search": True},
     ],
     ids=str,

@@ -22,7 +22,8 @@ from trt_sampler.cli import build_parser
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 PACKAGE = "trt_sampler"
-INTERNAL = {"worker", "collective", "shard_scores", "plug_in"}  # another module exports what is public of them
+# Another module exports what is public of these, if anything is.
+INTERNAL = {"worker", "collective", "shard_scores", "plug_in", "vllm_front_end"}
 NOT_API = {"internals", "core", "viewing"}  # members through which the package's own objects reach each other
 PARTLY_PUBLIC = {
     f"{PACKAGE}.layout": ["BeamColumn", "FinishReason", "RowError"],
@@ -37,6 +38,7 @@ MODULES = [
     f"{PACKAGE}.explain",
     f"{PACKAGE}.text",
     f"{PACKAGE}.rl",
+    f"{PACKAGE}.watermark",
     *PARTLY_PUBLIC,
     *(
         module.name
@@ -154,11 +156,11 @@ def test_no_module_with_a_golden_api_is_gone():
 
 
 def rule(make, field):
-    """The field's range or choices, as the error for a value outside them gives it."""
+    """The field's range or choices, as the error for a value outside them gives it. That of a secret omits the value."""
     probe = "?" if isinstance(field.default, str) else -math.inf if "float" in str(field.type) else -(2**64)
     with pytest.raises(ValueError, match=f"^{field.name} must be ") as error:
         make(**{field.name: probe})
-    return str(error.value).partition(" must be ")[2].rpartition(", got ")[0]
+    return str(error.value).partition(" must be ")[2].rsplit(", got ", 1)[0]
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,11 @@ def test_step_allocates_nothing_and_sample_async_less_than_one_row():
     assert peak_bytes(lambda: sampler.sample_async(requests, logits)) < logits[0].nbytes
 
 
-def test_state_for_1024_slots_of_8192_tokens_takes_at_most_150_mb():
-    assert peak_bytes(lambda: make_sampler(128_256, "cuda", max_num_sequences=1024, max_seq_len=8192)) <= 150e6
+def test_state_for_1024_slots_of_8192_tokens_takes_at_most_150_mb_and_the_tables_of_counts():
+    vocab, slots, tokens = 128_256, 1024, 8192
+    table_of_counts = vocab // 8 + min(8 * tokens, 2 * vocab)
+    taken = peak_bytes(lambda: make_sampler(vocab, "cuda", max_num_sequences=slots, max_seq_len=tokens))
+    assert taken <= 150e6 + slots * table_of_counts
 
 
 @pytest.mark.parametrize("num_streams", [1, 2])

@@ -232,6 +232,6 @@ def _column(field: str) -> int:
 def _check_outputs(progress: Progress, room: int, vocab_size: int) -> None:
     """They may come from a sampler with other limits. One that goes on needs room for another token."""
     for output, finished in zip_longest(progress.outputs, progress.finishes):
-        checks.in_vocabulary("output_ids", max(output, default=0), vocab_size)
+        checks.in_vocabulary("output_ids", np.max(output, initial=0), vocab_size)
         if len(output) + (not finished) > room:
             raise ValueError(f"output_ids has {len(output)} tokens, and max_tokens and max_seq_len allow only {room}")
