@@ -25,7 +25,7 @@ from trt_sampler import sampling_utils as ops
 from trt_sampler.speculative import SpecWorkerBase
 
 TEMPERATURE, TOP_K, TOP_P = 0.8, 50, 0.95
-HOST_CALLS, HOST_ROUNDS = 10, 9
+HOST_CALLS, HOST_ROUNDS, HOST_WARM_UP_ROUNDS = 8, 40, 3
 MOST_STEPS = 1024  # more than a cell's timing commits to a request
 
 # Each target's words, and its limit from the other call's time and the floors.
@@ -161,18 +161,22 @@ def draft(logits, vocab, draft_to_target=None, **keywords):
     return partial(SpecWorkerBase(sampler).sample_draft_tokens, logits, slots, **keywords)
 
 
-def host_microseconds(call, device):
-    """The time that a call takes to return, with the device's queue never full."""
-    on_gpu, times = device == "cuda", []
-    calls = HOST_CALLS if on_gpu else 1
-    for _ in range(HOST_ROUNDS if on_gpu else 1):
-        if on_gpu:
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times)
+def host_microseconds(calls, device):
+    """For each of `calls`, the time that it takes to return, with the device's queue never full.
+
+    They take turns, so that a slow spell of the host meets all alike. Noise only ever adds, so the first decile counts.
+    """
+    on_gpu, times = device == "cuda", [[] for _ in calls]
+    warm_up, rounds, repeats = (HOST_WARM_UP_ROUNDS, HOST_ROUNDS, HOST_CALLS) if on_gpu else (0, 1, 1)
+    for _ in range(warm_up + rounds):
+        for call, own in zip(calls, times, strict=True):
+            if on_gpu:
+                torch.cuda.synchronize()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                call()
+                own.append((time.perf_counter() - start) * 1e6)
+    return [sorted(own[warm_up * repeats :])[rounds * repeats // 10] for own in times]
 
 
 def queued_microseconds(call, timer):
@@ -196,13 +200,15 @@ def measure_floors(probs, timer):
 
 
 def measure(cell, timer, device):
-    where, calls = f"{cell.case.name} at batch {cell.batch}", ()
+    where, calls, working = f"{cell.case.name} at batch {cell.batch}", (), {}
     with timer.guard(cell.errors, "ours", where):
         calls = cell.case.make()
     for side, call in zip(("ours", "other"), calls, strict=False):
         with timer.guard(cell.errors, side, where):
             cell.times[side] = timer.microseconds(call) if cell.case.in_graph else queued_microseconds(call, timer)
-            cell.times[f"{side} host"] = host_microseconds(call, device)
+            working[f"{side} host"] = call
+    with timer.guard(cell.errors, "ours", where):
+        cell.times.update(zip(working, host_microseconds(list(working.values()), device), strict=True))
     timer.trim()
 
 

@@ -136,7 +136,8 @@ def test_construction_launches_only_what_its_backend_can_reach(mocker, backend):
     spies = {name: mocker.spy(module, name) for name in vars(module)}
     top_k_module, cake = mocker.patch("flashinfer.topk.get_topk_module"), mocker.patch("trt_sampler.ops.cake._cake")
     TorchSampler(make_args(backend=backend))
-    assert [name for name, spy in spies.items() if spy.called] == ["sampling_from_probs"]
+    draws = {"top_p_sampling_from_probs"} if backend == "flashinfer" else set()
+    assert {name for name, spy in spies.items() if spy.called} - draws == {"sampling_from_probs"}
     assert spies["sampling_from_probs"].call_args.args[0].shape[1] == 70_000
     assert not top_k_module.called
     assert backend == "flashinfer" or not cake.called

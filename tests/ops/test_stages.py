@@ -262,7 +262,14 @@ def test_two_streams_share_no_scratch():
     assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
 
 
-def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker):
+@pytest.fixture
+def gpu(mocker):
+    properties = mocker.patch.object(flashinfer, "_gpu").return_value
+    properties.configure_mock(major=9, multi_processor_count=132)
+    return properties
+
+
+def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker, gpu):
     mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=False)
     kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().top_k_mask_logits
     kernel.side_effect = lambda logits, top_k, *_: reference.mask_top_k(logits, top_k)
@@ -272,7 +279,7 @@ def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker):
     assert kernel.call_args.args[1].tolist() == [2, 1]
 
 
-def test_softmax_brings_its_own_scratch_in_every_version(mocker):
+def test_softmax_brings_its_own_scratch_in_every_version(mocker, gpu):
     mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=True)
     kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().softmax
     for _ in range(2):
@@ -281,14 +288,12 @@ def test_softmax_brings_its_own_scratch_in_every_version(mocker):
     assert first.data_ptr() != second.data_ptr()
 
 
-@pytest.mark.gpu
-def test_a_gpu_of_few_sms_never_meets_flashinfers_top_k_mask(mocker):
-    logits, top_k = seeded_logits(2, 128_256, "cuda"), torch.tensor([50, 128_256], dtype=torch.int32, device="cuda")
-    expected = flashinfer.mask_top_k(logits, top_k)
-    mocker.patch("torch.cuda.get_device_properties").return_value.multi_processor_count = 16
-    mocker.patch.object(flashinfer, "_has_few_sms", flashinfer._has_few_sms.__wrapped__)
-    mocker.patch.object(flashinfer, "_sampling", side_effect=AssertionError)
-    assert torch.equal(flashinfer.mask_top_k(logits, top_k), expected)
+def test_a_gpu_of_few_sms_never_meets_flashinfers_top_k_mask_or_its_clusters(mocker, gpu):
+    gpu.multi_processor_count = 16
+    sampling, zero = mocker.patch.object(flashinfer, "_sampling").return_value, torch.tensor([0])
+    assert flashinfer.mask_top_k(torch.tensor([[1.0, 3, 2]]), torch.tensor([2])).tolist() == [[-INF, 3, 2]]
+    flashinfer.draw_soonest(torch.ones(1, 128_256), zero, zero)
+    assert [name for name, *_ in sampling.method_calls] == ["sampling_from_probs"]
 
 
 @pytest.mark.parametrize("top_k", [5, torch.tensor([1.5]), torch.tensor([1], dtype=torch.int16)], ids=str)

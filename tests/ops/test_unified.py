@@ -53,6 +53,17 @@ def test_draws_follow_the_filtered_distribution(case):
     assert torch.equal(tokens, case.op(case.rows(DRAWS), *case.per_row(DRAWS), **randomness(case.device)))
 
 
+@pytest.mark.gpu
+def test_a_few_wide_rows_follow_it_too(cuda_case):
+    """FlashInfer draws from these with a cluster of blocks, each of which has a part of the row."""
+    ids = torch.tensor([0, 16_031, 16_032, 70_000, 128_254, 128_255], device="cuda")
+    rows = torch.full((32, 128_256), -INF if cuda_case.takes_logits else 0.0, device="cuda")
+    rows[:, ids] = cuda_case.rows(32)
+    tokens = torch.cat([cuda_case(rows, **randomness("cuda", offset=offset)) for offset in range(DRAWS // 32)])
+    assert torch.isin(tokens, ids).all()
+    assert_drawn_from(torch.searchsorted(ids, tokens.long()), cuda_case.expected)
+
+
 @pytest.mark.parametrize("other", [{"offset": 1}, {"seed": 2}, {"seed": 1 + (1 << 32)}, {"seed": -1}], ids=str)
 def test_neighbouring_seeds_and_offsets_are_independent(case, other):
     first = case(case.rows(DRAWS), **randomness(case.device))

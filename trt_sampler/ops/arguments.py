@@ -55,6 +55,9 @@ class Limits(NamedTuple):
     offset: Tensor | None = None
 
 
+NO_LIMITS = Limits()
+
+
 def checked_rows(name: str, rows: Tensor) -> Tensor:
     """`rows` without its autograd history, or ValueError if no op can take it."""
     if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.shape[1] == 0:
@@ -99,7 +102,7 @@ def checked_generator(generator: torch.Generator | None, device: torch.device) -
 
 
 def _checked_counter(name: str, value: Tensor | None, device: torch.device, rows: int) -> Tensor:
-    if isinstance(value, Tensor) and value.dtype == torch.int64 and value.device == device:
+    if isinstance(value, Tensor) and value.dtype is torch.int64 and value.device == device:
         shape = value.shape
         if len(shape) == 1 and (shape[0] == 1 or shape[0] == rows):
             return value
@@ -120,7 +123,7 @@ def _checked_top_k(top_k: int | Tensor, rows: Tensor) -> TopK:
 def _checked_real(name: str, value: float | Tensor, rows: Tensor, most: float) -> float | Tensor:
     if isinstance(value, Tensor):
         checks.per_row(name, value, rows, _REAL_DTYPES)
-        return value if value.dtype == torch.float32 and not value.requires_grad else value.detach().float()
+        return value if value.dtype is torch.float32 and not value.requires_grad else value.detach().float()
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
         raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {value!r}")
     return float(min(value, MAX_TEMPERATURE))

@@ -53,18 +53,20 @@ def draw(
 ) -> Tensor:
     """int32 [rows]. `seed` and `offset` are host values, which a captured graph would freeze.
 
-    `kept_probs`, fp32 [rows, MAX_TOP_K], receives the probabilities that go with `workspace.ids`.
+    No k may be above `top_k_max`. `kept_probs`, fp32 [rows, MAX_TOP_K], receives the probabilities that go with
+    `workspace.ids`.
     """
+    rows = probs.shape[0]
     with diagnose_build_failure():
         return _cake().top_k_top_p_sampling_from_probs(
             probs,
-            top_k.clamp(max=top_k_max),  # the kernel is chosen, and its buffers sized, by top_k_max
+            top_k,
             1.0 if top_p is None else top_p,
             top_k_max=top_k_max,
             philox_seed=seed,
             philox_offset=offset,
             renorm_out=kept_probs,
-            workspace=tuple(buffer[: len(probs)] for buffer in workspace),
+            workspace=tuple(buffer[:rows] for buffer in workspace),
         )
 
 

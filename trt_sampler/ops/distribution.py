@@ -11,7 +11,7 @@ from trt_sampler.common.constants import MAX_VOCAB_SIZE
 from trt_sampler.features import flags_of
 from trt_sampler.layout import Ties
 from trt_sampler.ops import flashinfer, guard, twins
-from trt_sampler.ops.arguments import Limits, Settings
+from trt_sampler.ops.arguments import NO_LIMITS, Limits, Settings
 from trt_sampler.ops.gate import require_flashinfer
 from trt_sampler.step import columns
 
@@ -66,13 +66,22 @@ def draw_from_logits(
         probs, limits = _fused_filter(logits, settings, ties, offset, as_probs=True)
     else:
         probs, limits = staged_probs(bodies, logits, settings, ties), bodies.guard.limit(logits, Settings(), offset)
-    return bodies.flashinfer.draw(probs, None, None, seed, limits.offset), probs
+    return bodies.flashinfer.draw_soonest(probs, seed, limits.offset), probs
+
+
+def inputs_of_cake(bodies: Bodies, logits: Tensor, settings: Settings, top_k_max: int) -> tuple[Tensor, Limits]:
+    """The probabilities before any filter, and the filters with no k above `top_k_max`, which is below the vocabulary.
+
+    Cake chooses its kernel, and sizes its buffers, by `top_k_max`. The guard caps k at the width of the rows it sees.
+    """
+    limits = bodies.guard.limit(logits[:, :top_k_max], settings)
+    return bodies.flashinfer.softmax(bodies.guard.scale(logits, None, Settings(settings.temperature))), limits
 
 
 def _raw_mask(bodies: Bodies, logits: Tensor, settings: Settings) -> tuple[Tensor | None, Limits]:
     """Rows that are bad or whose k is off may hold anything: `guard.scale` and `guard.mend` pass them over."""
     if settings.top_k is None:
-        return None, bodies.guard.limit(logits, settings)
+        return None, NO_LIMITS if settings.top_p is None else bodies.guard.limit(logits, settings)
     limits = bodies.guard.limit(logits, settings, top_k_if_off=bodies.flashinfer.top_k_if_off())
     return bodies.flashinfer.mask_top_k(logits, limits.top_k), limits
 

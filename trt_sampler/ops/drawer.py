@@ -5,7 +5,7 @@ from torch import Tensor
 
 from trt_sampler.layout import Ties
 from trt_sampler.ops import cake, distribution
-from trt_sampler.ops.arguments import Settings, checked_rows, checked_settings
+from trt_sampler.ops.arguments import checked_rows, checked_settings
 from trt_sampler.ops.warm_up import launch_and_wait, warm_up_flashinfer
 
 _SETTING = 'backend="flashinfer"'
@@ -61,8 +61,7 @@ class FlashInferDrawer:
             and not torch.cuda.is_current_stream_capturing()
             and cake.serves(logits, top_k_max)
         ):
-            probs = distribution.staged_probs(bodies, logits, Settings(settings.temperature))
-            limits = bodies.guard.limit(logits, settings)
+            probs, limits = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
             tokens = cake.draw(
                 probs,
                 limits.top_k,

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,14 @@ _SCRATCH_PER_STREAM_VERSION = "0.7.8"
 _SCRATCH_BYTES = 1 << 20
 _SCRATCH_LOCK = threading.Lock()  # from that version on, two threads that allocate a stream's scratch at once fail
 _FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
+
+_EARLY_LAUNCH_VERSION = "0.7.8"  # its softmax may start before the kernel in front has ended, and waits before it reads
+
+# From this version on, the top-p draw on sm_90 spreads a row over a cluster of blocks, which hold it in shared memory.
+# The plain draw gives a row one block, whatever its width.
+_CLUSTER_DRAW_VERSION = "0.7.4"
+_CLUSTER_DRAW_WIDTHS = range(1 << 16, 400_000)  # one block is soon through fewer, and a cluster cannot hold many more
+_PROBS_PER_SM = 48 << 10  # what shared memory holds. The rows of a larger batch would take turns.
 
 _NUMBERS_PER_CHUNK = 1 << 48
 
@@ -49,56 +58,75 @@ def top_k_if_off() -> int:
 
 def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
     """Dense logits in their own dtype, with -inf below each row's k-th largest."""
-
-    def launch(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
-        if logits.is_cuda and _has_few_sms(logits.get_device()):
-            return twins.mask_top_k(logits, top_k)
-        if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
-            with _SCRATCH_LOCK:
-                return _sampling().top_k_mask_logits(logits, top_k)
-        scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
-        return _sampling().get_sampling_module().top_k_mask_logits(logits, top_k, 0, scratch)
-
-    return _in_chunks(launch, logits, top_k)
+    return _in_chunks(_mask_top_k, logits, top_k)
 
 
 def softmax(scaled: Tensor) -> Tensor:
     """Of rows that peak at 0."""
-
-    def launch(_: int, scaled: Tensor) -> Tensor:
-        # The public function shares scratch between streams on some GPUs, and builds a module of its own there.
-        scratch = scaled.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
-        return _sampling().get_sampling_module().softmax(scratch, scaled, None, 1.0, False)
-
-    return _in_chunks(launch, scaled)
+    return _in_chunks(_softmax, scaled)
 
 
 def renorm_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
     """Keep each token that has less than p of the mass strictly above it, and renormalise."""
-
-    def launch(_: int, probs: Tensor, top_p: Tensor) -> Tensor:
-        return _repeatable(_sampling().top_p_renorm_probs)(probs, top_p)
-
-    return _in_chunks(launch, probs, top_p)
+    return _in_chunks(_renorm_top_p, probs, top_p)
 
 
-def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor, offset: Tensor) -> Tensor:
+def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | float | None, seed: Tensor, offset: Tensor) -> Tensor:
     """int32 [rows], drawn from rows that sum to 1, under at most one of the two filters.
 
     `offset` counts random numbers. It and `seed` each have one value, or one for each row.
     """
-    if top_k is not None:
-        return _in_chunks(_draw, probs, seed, offset, top_k, "top_k_sampling_from_probs")
-    if top_p is not None:
-        return _in_chunks(_draw, probs, seed, offset, top_p, "top_p_sampling_from_probs")
-    return _in_chunks(_draw, probs, seed, offset, None, "sampling_from_probs")
+    return _in_chunks(_draw, probs, top_k, top_p, seed, offset)
 
 
-def _draw(chunk: int, probs: Tensor, seed: Tensor, offset: Tensor, limit: Tensor | None, kernel: str) -> Tensor:
+def draw_soonest(probs: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
+    """`draw` without a filter, by the kernel that is expected to be faster for these rows.
+
+    With a p that no mass reaches, the top-p kernel accepts its first candidate, which is a draw from the whole row.
+    """
+    (count, width), gpu = probs.shape, _gpu(probs.get_device())
+    by_cluster = (
+        gpu.major == 9
+        and gpu.multi_processor_count > _FEW_SMS
+        and width in _CLUSTER_DRAW_WIDTHS
+        and count * width <= gpu.multi_processor_count * _PROBS_PER_SM
+        and flashinfer_is_at_least(_CLUSTER_DRAW_VERSION)
+    )
+    return draw(probs, None, twins.TOP_P_OFF if by_cluster else None, seed, offset)
+
+
+def _mask_top_k(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
+    if _gpu(logits.get_device()).multi_processor_count <= _FEW_SMS:
+        return twins.mask_top_k(logits, top_k)
+    if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
+        with _SCRATCH_LOCK:
+            return _sampling().top_k_mask_logits(logits, top_k)
+    scratch = logits.new_zeros(_SCRATCH_BYTES, dtype=torch.uint8)
+    return _sampling().get_sampling_module().top_k_mask_logits(logits, top_k, 0, scratch)
+
+
+def _softmax(_: int, scaled: Tensor) -> Tensor:
+    # The public function shares scratch between streams on some GPUs, and builds a module of its own there.
+    scratch = scaled.new_empty(_SCRATCH_BYTES, dtype=torch.uint8)
+    launches_early = _gpu(scaled.get_device()).major >= 9 and flashinfer_is_at_least(_EARLY_LAUNCH_VERSION)
+    return _sampling().get_sampling_module().softmax(scratch, scaled, None, 1.0, launches_early)
+
+
+def _renorm_top_p(_: int, probs: Tensor, top_p: Tensor) -> Tensor:
+    return _repeatable(_sampling().top_p_renorm_probs)(probs, top_p)
+
+
+def _draw(
+    chunk: int, probs: Tensor, top_k: Tensor | None, top_p: Tensor | float | None, seed: Tensor, offset: Tensor
+) -> Tensor:
     # A row's noise follows its number within the call, which starts again in each chunk.
     start = offset + chunk * _NUMBERS_PER_CHUNK if chunk else offset
-    arguments = (probs,) if limit is None else (probs, limit)
-    return getattr(_sampling(), kernel)(*arguments, deterministic=True, seed=seed.contiguous(), offset=start)
+    randomness = {"deterministic": True, "seed": seed.contiguous(), "offset": start}
+    if top_k is not None:
+        return _sampling().top_k_sampling_from_probs(probs, top_k, **randomness)
+    if top_p is not None:
+        return _sampling().top_p_sampling_from_probs(probs, top_p, **randomness)
+    return _sampling().sampling_from_probs(probs, **randomness)
 
 
 def _sampling() -> ModuleType:
@@ -106,8 +134,8 @@ def _sampling() -> ModuleType:
 
 
 @functools.cache
-def _has_few_sms(device: int) -> bool:
-    return torch.cuda.get_device_properties(device).multi_processor_count <= _FEW_SMS
+def _gpu(index: int) -> Any:
+    return torch.cuda.get_device_properties(index)
 
 
 @functools.cache
@@ -124,20 +152,19 @@ def _in_chunks(launch: Callable[..., Tensor], rows: Tensor, *others: object) -> 
     Those of `others` that have a value for each row are split with the rows.
     """
     count, width = rows.shape
-    step = min(_MAX_ROWS, MAX_ELEMENTS // width)
     with diagnose_build_failure():
-        if count <= step:
-            return launch(0, _dense(rows), *others)
-        results = []
+        if count <= _MAX_ROWS and count * width <= MAX_ELEMENTS:
+            return launch(0, _dense(rows, width), *others)
+        results, step = [], min(_MAX_ROWS, MAX_ELEMENTS // width)
         for chunk, start in enumerate(range(0, count, step)):
             run = slice(start, start + step)
             parts = [each[run] if isinstance(each, Tensor) and len(each) == count else each for each in others]
-            results.append(launch(chunk, _dense(rows[run]), *parts))
+            results.append(launch(chunk, _dense(rows[run], width), *parts))
         return torch.cat(results)
 
 
-def _dense(rows: Tensor) -> Tensor:
+def _dense(rows: Tensor, width: int) -> Tensor:
     """The kernels load 16 bytes at a time and know no strides."""
-    if rows.stride() == (rows.shape[1], 1) and rows.data_ptr() % 16 == 0:
+    if rows.stride() == (width, 1) and rows.data_ptr() % 16 == 0:
         return rows
     return rows.clone(memory_format=torch.contiguous_format)

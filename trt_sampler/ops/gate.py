@@ -33,6 +33,8 @@ _FIXES = {
     ("jit compilation is disabled",): "Compiling is switched off: unset FLASHINFER_DISABLE_JIT",
 }
 
+_passed: tuple[object, object] | None = None  # the module that last passed the gate, and its version
+
 
 class KernelBuildError(RuntimeError):
     """FlashInfer imports, but a kernel of its would not build or launch."""
@@ -40,6 +42,10 @@ class KernelBuildError(RuntimeError):
 
 def require_flashinfer() -> ModuleType:
     """Return the `flashinfer` module; raise ImportError if it is missing, broken or too old."""
+    global _passed
+    module = sys.modules.get("flashinfer")
+    if module is not None and (module, getattr(module, "__version__", None)) == _passed:
+        return module
     try:
         module = _import_flashinfer()
     except Exception as error:  # a half-installed CUDA stack raises OSError, RuntimeError and more
@@ -49,6 +55,7 @@ def require_flashinfer() -> ModuleType:
     version = getattr(module, "__version__", None)
     if not _is_at_least(str(version), MIN_FLASHINFER_VERSION):
         raise _unusable(f"the installed one reports version {version}")
+    _passed = module, version
     return module
 
 
@@ -58,7 +65,7 @@ def flashinfer_version() -> str:
 
 
 def flashinfer_is_at_least(version: str) -> bool:
-    return _is_at_least(flashinfer_version(), version)
+    return _is_at_least(str(require_flashinfer().__version__), version)
 
 
 class diagnose_build_failure:

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from trt_sampler.backends.library import DTYPES, load_extension
-from trt_sampler.ops.arguments import Limits, Settings
+from trt_sampler.ops.arguments import NO_LIMITS, Limits, Settings
 from trt_sampler.ops.twins import MIN_TOP_P
 
 _LIMIT, _NORMALIZE, _SCALE, _MEND = range(4)
 _GUARD = struct.Struct(f"=qqQ qqQqq QQq {3 * 'Qqqd '} qd Qqq QQQ")  # the kernel's `Guard`
-_NO_LIMITS = Limits()
 
 
 def limit(
@@ -68,7 +67,7 @@ def _launch(
     out: Tensor | None,
     filters_make_greedy: bool = False,
     offset: Tensor | None = None,
-    limits: Limits = _NO_LIMITS,
+    limits: Limits = NO_LIMITS,
     top_k_if_off: int = 0,
     top_p_if_zero: float = MIN_TOP_P,
 ) -> None:
@@ -110,7 +109,7 @@ def _per_row(value: float | Tensor) -> tuple[int, int, int, float]:
 def _empty_floats(rows: Tensor) -> Tensor:
     if rows.dtype is torch.float32 and rows.stride() == (rows.shape[1], 1):
         return torch.empty_like(rows)  # without keywords it takes half the time
-    return rows.new_empty(rows.shape, dtype=torch.float32)
+    return torch.empty_like(rows, dtype=torch.float32, memory_format=torch.contiguous_format)
 
 
 def _empty_limits(rows: Tensor, settings: Settings, offset: Tensor | None) -> Limits:

@@ -1,6 +1,6 @@
 """The bodies of `ops/guard.py` and `ops/flashinfer.py` in plain torch, with FlashInfer's rule for ties: all are kept.
 
-Arguments are those of their namesakes there. All but `draw` run on any device without a sync.
+Arguments are those of their namesakes there. All but the draws run on any device without a sync.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from trt_sampler.ops.arguments import Limits, Settings, sanitize_top_k
 MIN_TOP_P = 1e-20
 # At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes
 # spends at most twice the row's mass, so this p is never reached.
-_TOP_P_OFF = 16.0
+TOP_P_OFF = 16.0
 
 
 def is_bad(peak: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def limit(
         top_k = sanitize_top_k(top_k, rows.shape[1])
         top_k.masked_fill_(top_k == rows.shape[1], top_k_if_off or rows.shape[1])
     if top_p is not None:
-        top_p = torch.where(top_p < 1, top_p.masked_fill(top_p <= MIN_TOP_P, top_p_if_zero), _TOP_P_OFF)
+        top_p = torch.where(top_p < 1, top_p.masked_fill(top_p <= MIN_TOP_P, top_p_if_zero), TOP_P_OFF)
     return Limits(top_k, top_p, offset)
 
 
@@ -112,6 +112,10 @@ def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | None, seed: Tensor
     mass = probs.cumsum(1, dtype=torch.float64)
     # The target lies in (0, total], so the first token to reach it has some mass of its own.
     return (mass < (1 - uniform) * mass[:, -1:]).sum(1, dtype=torch.int32)
+
+
+def draw_soonest(probs: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
+    return draw(probs, None, None, seed, offset)
 
 
 def _uniforms(seed: Tensor, offset: Tensor, rows: int) -> np.ndarray:
