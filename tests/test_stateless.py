@@ -229,7 +229,13 @@ def test_it_compiles_into_one_graph_for_any_batch(device, scores):
 @pytest.mark.parametrize("scores", [(0, 0), (1, 2), (Score.KEPT_IDS.value, 0, 8)], ids=str)
 def test_the_operator_passes_opcheck(device, scores):
     temperatures = mixed(device)["temperature"]
-    settings = ("temperature top_k top_p", [temperatures, None, None], [0.0, 20.0, 0.9], *noise(device).values(), *scores)
+    settings = (
+        "temperature top_k top_p",
+        [temperatures, None, None],
+        [0.0, 20.0, 0.9],
+        *noise(device).values(),
+        *scores,
+    )
     report = torch.library.opcheck(torch.ops.trt_sampler.sample_logits, (random_logits(device), *settings))
     assert set(report.values()) == {"SUCCESS"}
 

@@ -156,7 +156,7 @@ def test_no_module_with_a_golden_api_is_gone():
 
 
 def rule(make, field):
-    """The field's range or choices, as the error for a value outside them gives it. That of a secret omits the value."""
+    """The field's range or choices, as the error for a value outside them gives it. A secret's omits the value."""
     probe = "?" if isinstance(field.default, str) else -math.inf if "float" in str(field.type) else -(2**64)
     with pytest.raises(ValueError, match=f"^{field.name} must be ") as error:
         make(**{field.name: probe})

@@ -71,7 +71,9 @@ def test_the_random_mixes_set_every_field():
     assert unset == []
 
 
-@pytest.mark.parametrize(("name", "words"), [("min_p", r"min_p(?![a-z])|MinP(?![a-z])"), ("ngram", r"(?i)\bngram|_ngram")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("min_p", r"min_p(?![a-z])|MinP(?![a-z])"), ("ngram", r"(?i)\bngram|_ngram")]
+)
 def test_a_feature_is_named_in_its_own_files_its_field_and_two_lists(name, words):
     offers_it_by_keyword = ("integrations/", "stateless.py", "engine_state.py")
     paths = [str(path.relative_to(ROOT)) for path in SOURCES + KERNEL if re.search(words, path.read_text("utf-8"))]
