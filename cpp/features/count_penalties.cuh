@@ -39,14 +39,24 @@ struct CountPenalties {
       if (is_own() && left >= own.repetition_from && token_at(left) == id)
         left < own.count_from ? --found.seen : --found.counted;
     }
-    return penalized(value, found.counted | (found.seen ? kSeen : 0), count_repetition, count_frequency,
-                     count_presence);
+    return after(value, found.counted | (found.seen ? kSeen : 0));
   }
 
-  // Most vectors have no token that has occurred. The others are taken a token at a time, which keeps this small.
+  // Where the counts lie side by side, one load serves all eight. The others are taken a token at a time.
   DEVICE Floats penalize(Floats values, u32 first) const {
     if (first >= row().span.end) return values;
-    u32 bits = is_own() ? own_table().may_hold(first) : engine_holds(first);
+    u32 bits = 0;
+    if (is_own() && !own_table().shape.has_cells) {
+      bits = own_table().may_hold(first);
+    } else {
+      const Tallies tallies = is_own() ? own_tallies(first) : engine_tallies(first);
+      const u32 unsure_from = depth() ? 1 : kUnsure;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        bits |= tallies.of[i] >= unsure_from ? 1 << i : 0;
+        values.set(i, after(values[i], tallies.of[i] >= unsure_from ? 0 : tallies.of[i]));
+      }
+    }
 #pragma unroll 1
     for (int draft = 0; draft < depth(); ++draft)
       bits |= row().path[draft] - first < kVector ? 1 << row().path[draft] - first : 0;
@@ -73,12 +83,35 @@ struct CountPenalties {
   static DEVICE bool is_own() { return !kServesColumns || (kServesRecords && row().plan.has_table); }
   static DEVICE CountTable own_table() { return CountTable::of(shared_launch(), row().slot); }
 
-  DEVICE u32 engine_holds(u32 first) const {
-    const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
-    u32 bits = prompt_bits(first) & 0xff;
+  DEVICE float after(float value, u32 tally) const {
+    return penalized(value, tally, count_repetition, count_frequency, count_presence);
+  }
+
+  static constexpr u32 kUnsure = ~0u;  // the tally of a token that has to be looked up
+  struct Tallies {
+    u32 of[kVector];
+  };
+
+  static DEVICE Tallies own_tallies(u32 first) {
+    const uint4 cells = __ldg(reinterpret_cast<const uint4*>(own_table().memory) + first / kVector);
+    const u32 pairs[] = {cells.x, cells.y, cells.z, cells.w};
+    Tallies tallies;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) bits |= static_cast<int>(counts.regs[i]) > 0 ? 1 << i : 0;  // -inf past the span
-    return bits;
+    for (int i = 0; i < kVector; ++i) {
+      const Occurrences found = CountTable::in_cells(pairs[i / 2] >> i % 2 * 16);
+      tallies.of[i] = CountTable::is_whole(found) ? found.counted | (found.seen ? kSeen : 0) : kUnsure;
+    }
+    return tallies;
+  }
+
+  DEVICE Tallies engine_tallies(u32 first) const {
+    const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
+    const u32 seen = prompt_bits(first);
+    Tallies tallies;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)  // -inf, past the span, is negative
+      tallies.of[i] = max(static_cast<int>(counts.regs[i]), 0) | (seen >> i & 1 ? kSeen : 0);
+    return tallies;
   }
 
   DEVICE u32 prompt_bits(u32 id) const {

@@ -8,7 +8,7 @@ namespace trt_sampler {
 struct Dry {
   // clang-format off
 #define FIELDS(X) \
-  X(List<u32>, breaker_bitmask) X(List<int>, breaker_lasts) X(List<int>, breaker_tokens) X(List<int>, breaker_offsets) \
+  X(List<u32>, breaker_bitmask) X(List<int>, breaker_tokens) X(List<int>, breaker_offsets) \
   X(int, num_breakers) X(float, dry_multiplier) X(float, dry_base) X(int, dry_allowed) X(int, dry_longest) \
   X(int, dry_window)
   // clang-format on
@@ -18,9 +18,10 @@ struct Dry {
   // Shortens `dry_longest` to the tokens after the latest breaker.
   DEVICE void prepare() {
     if (!breaker_bitmask.at && !num_breakers) return;
-    const int after = greatest_in_history(
-        window_start(min(dry_window, dry_longest)), row().position,
-        [&](int at, int token, u32 found) -> u32 { return !found && ends_breaker(at, token) ? at + 1 : 0; });
+    const int after = greatest_in_history(window_start(min(dry_window, dry_longest)), row().position,
+                                          [&](int at, int token, u32 found) -> u32 {
+                                            return !found && (is_breaker(token) || ends_breaker(at)) ? at + 1 : 0;
+                                          });
     if (after && threadIdx.x == 0) dry_longest = row().position - after;
   }
 
@@ -51,13 +52,20 @@ struct Dry {
     return breaker_bitmask.at && __ldg(items(breaker_bitmask) + id / 32) >> id % 32 & 1;
   }
 
-  DEVICE bool ends_breaker(int at, int token) const {
-    const int *lasts = items(breaker_lasts), *offsets = items(breaker_offsets);
+  // Bisects the longer breakers. They are stored backwards and sorted, and none begins with another.
+  DEVICE bool ends_breaker(int at) const {
+    const int *offsets = items(breaker_offsets), earliest = window_start(dry_window);
 #pragma unroll 1
-    for (int i = lower_bound(lasts, num_breakers, token); i < num_breakers && lasts[i] == token; ++i)
-      if (ends_with(items(breaker_tokens) + offsets[i], offsets[i + 1] - offsets[i], window_start(dry_window), at))
-        return true;
-    return is_breaker(token);
+    for (int first = 0, end = num_breakers; first < end;) {
+      const int middle = (first + end) / 2, stop = __ldg(offsets + middle + 1);
+      int order = 0;
+#pragma unroll 1
+      for (int i = __ldg(offsets + middle), back = at; !order && i < stop; ++i, --back)
+        order = (back < earliest ? -1 : token_at(back)) - __ldg(items(breaker_tokens) + i);
+      if (!order) return true;
+      order > 0 ? first = middle + 1 : end = middle;
+    }
+    return false;
   }
 };
 TRT_SAMPLER_FEATURE(Dry, "dry", Trait::kEdits | Trait::kChangesValues | Trait::kPrepares | Trait::kInEngines);

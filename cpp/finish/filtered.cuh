@@ -15,7 +15,7 @@ DEVICE Key with_ties(Key floor) { return floor_at(floor >> 32); }
 DEVICE_CALL void find_kept_with_ties() {
   const Strips strips = Strips::of(kAdjusted);
   const int k = top_k();
-  const int sorted = k && k <= kListCapacity / 2 ? sort_list(list_best(strips, k + k / 4 + 8, kAnyFinite)) : 0;
+  const int sorted = k && k <= kListCapacity / 2 ? sort_best(strips, k + k / 4 + 8, kAnyFinite) : 0;
   const Key floor = sorted ? with_ties(scratch().list[min(k, sorted) - 1])
                     : k    ? with_ties(find_cutoff(strips, kAnyFinite, k, false))
                            : kAnyFinite;

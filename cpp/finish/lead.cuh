@@ -8,6 +8,8 @@
 
 namespace trt_sampler {
 
+constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
+
 DEVICE_CALL void lift_min_tokens(const Launch& launch) {
   stream_again(launch, [] { row().header.flags &= ~kFlag<MinTokens>; });
 }
@@ -54,10 +56,10 @@ DEVICE_CALL void finish_row(const Launch& launch) {
   }
 }
 
-DEVICE void lead(const Launch& launch) {
-  if (row().plan.has_preliminaries) do_preliminaries();
-  if (LIKELY(row().plan.draws & !streamed_error())) {
-    const int token = draw();
+// As a call, it leaves the kernel nothing to hold across the draw, whose rarer routes take every register.
+DEVICE_CALL void conclude(int token) {
+  const Launch& launch = shared_launch();
+  if (LIKELY(token != kNoDraw)) {
     if (LIKELY(row().plan.commits_at_once)) {
       if (is_warp(0)) {  // only penalties by bounds can turn out to have left nothing
         const int finish = finish_reason_by_warp(token);
@@ -72,6 +74,11 @@ DEVICE void lead(const Launch& launch) {
   clear_outputs(launch);
   __syncthreads();
   if (row().plan.active) finish_row(launch);
+}
+
+DEVICE void lead() {
+  if (row().plan.has_preliminaries) do_preliminaries();
+  conclude(LIKELY(row().plan.draws & !streamed_error()) ? draw() : kNoDraw);
 }
 
 }  // namespace trt_sampler

@@ -12,6 +12,13 @@
 
 namespace trt_sampler {
 
+// Keeps memory busy while a row that has a block to itself searches its history.
+DEVICE void prefetch_first_logits() {
+  constexpr u32 kLine = 128;
+  const u32 id = row().span.begin + threadIdx.x * kLine / bytes_of(row().dtype);
+  if (Cluster().size == 1 && row().span.holds(id) && !is_narrow()) prefetch(row().logits + id * bytes_of(row().dtype));
+}
+
 DEVICE void open_and_stream(const Launch& launch, const Columns* columns) {
   const Cluster cluster;
   const bool opens = is_warp(0);
@@ -47,6 +54,7 @@ DEVICE void open_and_stream(const Launch& launch, const Columns* columns) {
     __nanosleep(launch.pacing.head_start_ns);
   if ((launch.logits.dtype == kBfloat16) & !plan.adjusted & !plan.prepares)
     return stream_from<kPlain>(first_chunk, share, at.span.end_chunk(), load);
+  if (plan.prepares | plan.has_edits) prefetch_first_logits();
   if (plan.prepares) prepare_features();
   if (row().plan.adjusted & row().plan.has_edits) build_edits(shared_launch());
   stream_row();
@@ -62,7 +70,7 @@ DEVICE void sample_row(const Launch& launch, const Columns* columns = nullptr) {
   }
   __syncthreads();
   admit_next_kernel();
-  if (cluster.rank == 0) lead(shared_launch());
+  if (cluster.rank == 0) lead();
   if (writes_rows(launch)) write_filtered_row(shared_launch());
   if (UNLIKELY(row().lease)) return_lease(shared_launch());
 }

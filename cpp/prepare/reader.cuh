@@ -162,11 +162,9 @@ struct Reader {
 
   // A bit for each of these eight that may be `least` or more, which must be finite.
   DEVICE u32 may_reach(u32 first, float least) const {
-    if (UNLIKELY(adjusts && row().plan.is_dense)) return 0xff;
+    if (UNLIKELY(adjusts && row().plan.is_dense | is_narrow())) return adjusted_values(first).at_least(least);
     const u32 bits =
-        UNLIKELY(adjusts && is_narrow())
-            ? gathered_values(first).at_least(least)
-            : with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
+        with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
     return UNLIKELY(adjusts && row().plan.has_edits) ? bits | edited_bits(first) : bits;
   }
 };

@@ -36,10 +36,13 @@ struct CountTable {
     shape.slot_bytes = tokens ? shape.entries_at + 4ll * shape.num_entries : 0;
   }
 
+  // What a token's two cells hold, and whether that is all.
+  static DEVICE Occurrences in_cells(u32 cells) { return {cells & 0xff, cells >> 8 & 0xff}; }
+  static DEVICE bool is_whole(Occurrences found) { return max(found.seen, found.counted) < kFullCell; }
+
   DEVICE Occurrences operator[](u32 id) const {
-    const u32 cells = shape.has_cells ? __ldg(reinterpret_cast<const u16*>(memory) + id) : 0;
-    Occurrences found{cells & 0xff, cells >> 8};
-    if (shape.has_cells && LIKELY(max(found.seen, found.counted) < kFullCell)) return found;
+    Occurrences found = in_cells(shape.has_cells ? __ldg(reinterpret_cast<const u16*>(memory) + id) : 0);
+    if (shape.has_cells && LIKELY(is_whole(found))) return found;
     probe(id, [&](const u32* place) {
       const u32 entry = __ldg(place), count = entry >> (kCountBits + 1) == id && entry ? (entry & kFullEntry) - 1 : 0;
       entry >> kCountBits& 1 ? found.counted += count : found.seen += count;
@@ -48,13 +51,8 @@ struct CountTable {
     return found;
   }
 
-  // A bit for each of these eight tokens that may have occurred.
-  DEVICE u32 may_hold(u32 first) const {
-    if (!shape.has_cells) return __ldg(reinterpret_cast<const u8*>(memory) + first / 8);
-    const uint4 cells = __ldg(reinterpret_cast<const uint4*>(memory) + first / 8);
-    const auto two = [](u32 pair) { return (pair << 16 != 0) + 2 * (pair >> 16 != 0); };
-    return two(cells.x) | two(cells.y) << 2 | two(cells.z) << 4 | two(cells.w) << 6;
-  }
+  // Of a table with a bitmap: a bit for each of these eight tokens that may have occurred.
+  DEVICE u32 may_hold(u32 first) const { return __ldg(reinterpret_cast<const u8*>(memory) + first / 8); }
 
   DEVICE void prefetch_from(u32 id) const { prefetch(memory + (shape.has_cells ? 2 * id : id / 8)); }
 

@@ -5,8 +5,6 @@
 
 namespace trt_sampler {
 
-constexpr int kBatch = 4;  // independent loads in flight a thread
-
 // The first position in a window of the latest tokens.
 DEVICE int window_start(int window) { return max(row().position - window, 0); }
 
@@ -50,13 +48,13 @@ struct Repeats {
 
   // Calls visit(token at the position, repeat), at least for each token's longest repeat.
   //
-  // In looping text nearly every position has a long repeat, and the same token. So a warp follows long ones together,
-  // and remembers the last: a position that cannot beat that is passed over after one comparison.
+  // Most positions fail on the two tokens before them, which are loaded for many at once. But in looping text nearly
+  // every position has a long repeat, and the same token. So a warp follows long ones together, and remembers the last:
+  // a position that cannot beat it nearly always fails as far back as that one did, or on the same token of the text.
   template <class Visit>
   DEVICE void for_each(Visit visit) const {
-    constexpr int kScan = 2 * kBatch, kShort = 6;
-    const int last = end > earliest ? token_at(end - 1) : -1;
-    int known_token = -1, known = 0;
+    const int last = token_at(max(end - 1, 0)), second = token_at(max(end - 2, 0));
+    int known_token = -1, known = 0, odd_one = 0;
     prefetch_tokens(from, to);
 #pragma unroll 1
     for (int top = to - 1 - 32 * whole_warp(); top >= from; top -= kScan * kThreads) {
@@ -64,15 +62,20 @@ struct Repeats {
 #pragma unroll
       for (int i = 0; i < kScan; ++i) {
         const int at = top - lane() - i * kThreads;
-        const bool fits = at >= from && at - least_at(at) >= earliest;
-        tried |= (fits & (fits && least_at(at) ? token_at(at - 1) : last) == last) << i;
+        const int needed = least_at(at), safe = max(at, from);
+        const bool fits = (at >= from) & (at - needed >= earliest) & ((next < 0 ? next : token_at(safe)) == next);
+        const bool first_agrees = (needed < 1) | (token_at(max(safe - 1, 0)) == last);
+        tried |= (fits & first_agrees & ((needed < 2) | (token_at(max(safe - 2, 0)) == second))) << i;
       }
 #pragma unroll 1
       for (u32 any = __reduce_or_sync(kAllLanes, tried); any; any &= any - 1) {
         const int at = top - lane() - (__ffs(any) - 1) * kThreads, cap = min(max(most, least_at(at)), at - earliest);
         const int token = tried & any & -any ? token_at(at) : -1;
-        const auto is_beaten = [&] { return token == known_token && (known >= cap || !agrees(at, known)); };
-        bool counts = token >= 0 && (next < 0 || token == next) && !is_beaten();
+        const auto is_beaten = [&] {
+          return token == known_token &&
+                 (known >= cap || !agrees(at, known) || !agrees(at, min(u32(at - 1 - odd_one), u32(known))));
+        };
+        bool counts = token >= 0 && !is_beaten();
         int repeat = 0;
 #pragma unroll 1
         while (counts && repeat < min(cap, kShort) && agrees(at, repeat)) ++repeat;
@@ -81,6 +84,7 @@ struct Repeats {
           const auto of_first = [&](int x) { return __shfl_sync(kAllLanes, x, __ffs(lanes) - 1); };
           const int longest = follow(of_first(at), of_first(repeat), of_first(cap));
           known_token = of_first(token), known = longest == of_first(cap) ? INT_MAX : longest;
+          odd_one = of_first(at) - 1 - longest;
           if (lane() == __ffs(lanes) - 1) repeat = longest, waits = false;
           if (waits && is_beaten()) waits = counts = false;
           if (cap <= kShort) waits = false;
@@ -91,16 +95,18 @@ struct Repeats {
   }
 
  private:
+  static constexpr int kScan = 2 * kBatch, kShort = 6;
+
   DEVICE int least_at(int at) const { return least + slope * (end - at); }
   DEVICE bool agrees(int at, int back) const { return token_at(at - 1 - back) == token_at(end - 1 - back); }
 
   // By a warp: the repeat at one position, which is known to be `repeat` or more.
   DEVICE int follow(int at, int repeat, int cap) const {
 #pragma unroll 1
-    for (; repeat < cap; repeat += 32 * kBatch) {
+    for (; repeat < cap; repeat += 32 * kScan) {
       int stop = INT_MAX;
 #pragma unroll
-      for (int i = kBatch - 1; i >= 0; --i) {
+      for (int i = kScan - 1; i >= 0; --i) {
         const int back = min(repeat + 32 * i + int(lane()), cap - 1);
         stop = agrees(at, back) ? stop : back;
       }

@@ -5,6 +5,8 @@
 
 namespace trt_sampler {
 
+constexpr int kBatch = 4;  // independent loads in flight a thread
+
 DEVICE bool is_slot(const Launch& launch, int slot) { return slot >= 0 && slot < launch.table.num_slots; }
 DEVICE int* record_of(const Launch& launch, int slot) { return launch.table.records + slot * launch.table.record_ints; }
 DEVICE Header& header_of(const Launch& launch, int slot) { return *reinterpret_cast<Header*>(record_of(launch, slot)); }
@@ -25,8 +27,12 @@ DEVICE bool ends_with(const int* tokens, int count, int from, int end = row().po
   const int start = end - count;
   if (start < from) return false;
 #pragma unroll 1
-  for (int i = count - 1; i >= 0; --i)
-    if (token_at(start + i) != __ldg(tokens + i)) return false;
+  for (int i = count - 1; i >= 0; i -= kBatch) {
+    bool differs = false;
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) differs |= token_at(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
+    if (differs) return false;
+  }
   return true;
 }
 

@@ -26,7 +26,9 @@ DEVICE int draw_from_short_list(u32 sorted) {
   return id_of(Max::in_warp(best));
 }
 
-DEVICE_CALL int draw_from_long_list(u32 count) {
+DEVICE_CALL int draw_from_best(Key floor) {
+  const int count = list_best_afresh(Strips::of(kAdjusted), top_k(), floor);
+  if (count <= kShortList) return draw_from_short_list(count);
   const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
   __syncthreads();
@@ -39,7 +41,10 @@ DEVICE_CALL int draw_from_wide_kept() {
   return races_later() ? -1 : race_in_kept(row().purpose, NoHandicap{});
 }
 
-DEVICE int race_above(Key floor) { return race_in_strips(floor, row().purpose, NoHandicap{}); }
+DEVICE int race_above(Key floor) {
+  return LIKELY(!is_adjusted()) ? race_in_strips<kRaw>(floor, row().purpose, NoHandicap{})
+                                : race_in_strips<kAdjusted>(floor, row().purpose, NoHandicap{});
+}
 
 // Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
 // kept itself, and if it is not, every kept token is ahead of it.
@@ -104,15 +109,15 @@ DEVICE int draw() {
     keep_alone(make_key(top, token));
     return token;
   }
-  const Strips strips{kAdjusted, top};
   const Key floor = first_floor(unordered(top));
   if (plan.bounds) {
     const int token = race_above(floor);
     return has<TopP>() ? draw_from_nucleus(token) : token;
   }
   if (!list_suffices()) return draw_from_wide_kept();
-  const int count = list_best(strips, parameters<TopK>().top_k, floor);
-  return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
+  const u32 k = parameters<TopK>().top_k;
+  const int count = LIKELY(!plan.adjusted & (k <= kFewStrips * 3 / 4)) ? try_list_best(top, k, floor) : INT_MAX;
+  return LIKELY(count <= kShortList) ? draw_from_short_list(count) : draw_from_best(floor);
 }
 
 }  // namespace trt_sampler

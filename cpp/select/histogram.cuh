@@ -5,14 +5,18 @@
 
 namespace trt_sampler {
 
+DEVICE void clear_bins(u32 index = threadIdx.x) {
+  reinterpret_cast<uint2*>(scratch().bins)[index] = {};
+  if (index < 32) scratch().coarse_bins[index] = 0;
+  static_assert(kBins == 2 * kThreads && kBins == 32 * 32);
+}
+
 // Clears the bins, both counters and the best score. A row starts so; the common paths rely on that, and save two
 // barriers.
 DEVICE void clear_scratch() {
   const u32 index = thread();
-  reinterpret_cast<uint2*>(scratch().bins)[index] = {};
-  if (index < 32) scratch().coarse_bins[index] = 0;
+  clear_bins(index);
   if (index == 0) scratch().num_listed = scratch().num_picked = scratch().best_score = 0;
-  static_assert(kBins == 2 * kThreads && kBins == 32 * 32);
 }
 
 DEVICE void reset_scratch() {

@@ -93,11 +93,11 @@ DEVICE_CALL void make_bounds(u32 purpose) {
 //
 // Each lane scores one token: the one with the strip's least E if it can, which in a flat row comes close to the
 // strip's bound. That rules out most strips, and the warp takes the others one by one, a token a lane.
-template <class Handicap>
+template <View kView, class Handicap>
 DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floor, u32 purpose, Handicap handicap) {
   const u32 index = start + threadIdx.x / kLanesPerStrip;
   if (!__any_sync(kAllLanes, index < picked.count)) return best;
-  const Reader reader(kAdjusted);
+  const Reader reader(kView);
   const u32 strip = picked[min(index, picked.count - 1)], first = own_vector_in(strip);
   const uint2 strip_hash = row().noise(purpose).hash(strip);
   const auto logit_for = [&, lift = Noise::lift(strip_hash)](float score) {
@@ -156,15 +156,15 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handi
     Key best = 0;
 #pragma unroll 1
     for (u32 start = 0; start < picked.count; start += kFewStrips)
-      best = race_in_few(picked, start, best, least, floor, purpose, handicap);
+      best = race_in_few<kAdjusted>(picked, start, best, least, floor, purpose, handicap);
     best = block_reduce<Max>(best);
     if (value_of(best) >= least || least == -INFINITY) return id_of(best);
     least = lowered(round < kMostSteps ? least : -INFINITY, best);
   }
 }
 
-// Needs the bounds for this noise, and a clear scratch.
-template <class Handicap>
+// Needs the bounds for this noise, and a clear scratch. kRaw is quicker, for a row that nothing adjusts.
+template <View kView, class Handicap>
 DEVICE_CALL int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
   constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
 
@@ -177,7 +177,7 @@ DEVICE_CALL int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
   const u32 count = scratch().num_picked;
   if (UNLIKELY(count > kFewStrips))  // a flatter row, whose best score will be higher
     return race_further(fmaxf(kLikelyEnough, score_of_few_strips()), floor, purpose, handicap);
-  const Key best = block_reduce<Max>(race_in_few({count, -1}, 0, 0, kLikelyEnough, floor, purpose, handicap));
+  const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, handicap));
   if (LIKELY(value_of(best) >= kLikelyEnough)) return id_of(best);
   return race_further(lowered(kLikelyEnough, best), floor, purpose, handicap);
 }
@@ -187,7 +187,7 @@ template <class Handicap>
 DEVICE_CALL int race_in_wide_kept(u32 purpose, Handicap handicap) {
   make_bounds(purpose);
   reset_scratch();
-  return race_in_strips(row().kept.floor, purpose, handicap);
+  return race_in_strips<kAdjusted>(row().kept.floor, purpose, handicap);
 }
 
 template <class Handicap>

@@ -204,10 +204,11 @@ DEVICE int list_from_few(View view, Picked picked, Key floor) {
 }
 
 // It lists the tokens' places among the picks first, and fetches their values together afterwards: so many strips push
-// each other out of the cache, and fetching one by one would wait for L2 each time.
-DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
-  const Reader reader(view);
-  prefetch_many(picked, reader);
+// each other out of the cache, and fetching one by one would wait for L2 each time. It is the tokens' values in `sieve`
+// that have to reach the floor.
+DEVICE_CALL int list_from_many(View view, Picked picked, Key floor, View sieve) {
+  prefetch_many(picked, Reader(view));
+  const Reader reader(sieve);
 #pragma unroll 1
   for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += 4 * kFewStrips) {
     const auto first_of = [&](u32 i) {
@@ -227,10 +228,11 @@ DEVICE_CALL int list_from_many(View view, Picked picked, Key floor) {
   __syncthreads();
   const int count = scratch().num_listed;
   if (count > kListCapacity) return count;
+  const Reader values(view);
 #pragma unroll 2
   for (int index = threadIdx.x; index < count; index += kThreads) {
     const u32 place = scratch().list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
-    scratch().list[index] = make_key(reader[id], id);
+    scratch().list[index] = make_key(values[id], id);
   }
   __syncthreads();
   return count;

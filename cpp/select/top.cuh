@@ -47,7 +47,7 @@ DEVICE void count_strips(Strips strips, BinOf bin_of) {
 // Lists the tokens that reach `floor`, from any state of the scratch. It leaves the bins alone.
 DEVICE_CALL int list_afresh(Strips strips, Key floor) {
   const Picked picked = pick_afresh(strips, floor);
-  return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor)
+  return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor, strips.view)
                                    : list_from_few(strips.view, picked, floor);
 }
 
@@ -102,12 +102,15 @@ DEVICE_CALL int list_best_slowly(Strips strips, u32 k, Key floor) {
   return list_best_of_crowd(strips, k, floor);
 }
 
+// A model's k-th logit is within 32 of its best.
+DEVICE ValueBins bins_for_best(Strips strips) { return {unordered(strips.top), 32}; }
+
 // A floor that k tokens reach, and few more, from one histogram of the strips. It is 0 for a row where that is not
-// enough. The scratch must be clear.
-DEVICE Key floor_for_best(Strips strips, u32 k) {
-  const ValueBins bins{unordered(strips.top), 32};  // a model's k-th logit is within 32 of its best
+// enough. Up to a k of `few` it counts only each thread's best strip. The scratch must be clear.
+DEVICE Key floor_for_best(Strips strips, u32 k, u32 few = kThreads / 4) {
+  const ValueBins bins = bins_for_best(strips);
   const auto bin_of = [&](u32 entry, u32) { return bins.of(unordered(entry << 16)); };
-  if (LIKELY(k <= kThreads / 4)) {  // so few that it is enough to count each thread's best
+  if (LIKELY(k <= few)) {
     u32 best = 0;
     for_own_entries(strips, [&](const Entries& entries) { best = max(best, entries.greatest()); });
     if (best >= kOrderedLowest >> 16) count_in_bin(bin_of(best, 0));
@@ -119,39 +122,76 @@ DEVICE Key floor_for_best(Strips strips, u32 k) {
   return crossing.found() && crossing.through <= k + k / 4 + 64 ? bins.floor_through(crossing.bin) : 0;
 }
 
-DEVICE_CALL int list_best_from_many(Strips strips, u32 k, Key floor, Picked picked) {
-  const int count = list_from_many(strips.view, picked, floor);
-  return count <= kListCapacity ? count : list_best_of_crowd(strips, k, floor);
-}
-
 // Lists the best tokens that reach `floor`, in any order: k of them or more, if there are that many. Returns their
 // count. The scratch must be clear.
 DEVICE int list_best(Strips strips, u32 k, Key floor) {
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
   if (UNLIKELY(!enough)) return list_best_slowly(strips, k, floor);
   const Picked picked = pick_reaching(strips, least, false);
-  if (UNLIKELY(picked.count > kFewStrips)) return list_best_from_many(strips, k, least, picked);
-  const int count = list_from_few(strips.view, picked, least);
+  const int count = UNLIKELY(picked.count > kFewStrips) ? list_from_many(strips.view, picked, least, strips.view)
+                                                        : list_from_few(strips.view, picked, least);
   return UNLIKELY(count > kListCapacity) ? list_best_of_crowd(strips, k, least) : count;
 }
 
-// The same where the table holds upper bounds. A list is always the best tokens of the row, but may be short of k.
-// Penalties take few tokens out of the best, so a little more than k is nearly always enough.
+// The same for a small k and a row that nothing adjusts. Where it would need a call, whose registers the usual step
+// would have to spill for, it gives up and returns a count past the capacity.
+DEVICE int try_list_best(u32 top, u32 k, Key floor) {
+  const Strips strips{kRaw, top};
+  const Key enough = floor_for_best(strips, k, ~0u), least = max(floor, enough);
+  if (UNLIKELY(!enough)) return INT_MAX;
+  const Picked picked = pick_reaching(strips, least, false);
+  return UNLIKELY(picked.count > kFewStrips) ? INT_MAX : list_from_few(kRaw, picked, least);
+}
+
+// Cuts the list down to its best k keys that reach `floor`, and few more. The bins must be clear.
+DEVICE int shorten_list(int count, ValueBins bins, u32 k, Key floor) {
+  Key keys[kListCapacity / kThreads];
+#pragma unroll
+  for (int i = 0; i < kListCapacity / kThreads; ++i) {
+    keys[i] = threadIdx.x + i * kThreads < count ? scratch().list[threadIdx.x + i * kThreads] : 0;
+    if (keys[i] >= floor) count_in_bin(bins.of(value_of(keys[i])));
+  }
+  if (threadIdx.x == 0) scratch().num_listed = 0;
+  __syncthreads();
+  const Crossing crossing = Crossing::at(k);
+  if (crossing.found()) floor = max(floor, bins.floor_through(crossing.bin));
+#pragma unroll
+  for (const Key key : keys)
+    if (key >= floor) scratch().list[atomicAdd(&scratch().num_listed, 1)] = key;
+  __syncthreads();
+  return scratch().num_listed;
+}
+
+// The same where the table holds upper bounds. A try lists the best tokens of the row, but may be short of k. After
+// 128,000 tokens of text, the best 50 under the usual penalties come from the best 120 strips or so.
 DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
 #pragma unroll 1
-  for (u32 tries = 0, wanted = k + k / 2 + 8; tries < 2; ++tries, wanted *= 8) {
-    const int count = list_best(strips, min(wanted, kListCapacity), floor);
-    if (count >= k) return count;
+  for (u32 tries = 0, wanted = 3 * k + 56; tries < 2; ++tries, wanted *= 5) {
+    wanted = min(wanted, max(k, kListCapacity * 3 / 4));
+    const Key enough = floor_for_best(strips, wanted, kThreads / 2), least = max(floor, enough);
+    int count;
+    if (LIKELY(enough)) {
+      const Picked picked = pick_reaching(strips, least, false);
+      clear_bins();
+      count = list_from_many(kAdjusted, picked, least, row().plan.adjusted ? kAdjusted : kRaw);
+      count = count <= kListCapacity ? shorten_list(count, bins_for_best(strips), k, least)
+                                     : list_best_of_crowd(strips, k, least);
+    } else {
+      count = list_best_slowly(strips, wanted, floor);
+    }
+    if (LIKELY(count >= k) || least == floor && enough) return count;
     reset_scratch();
   }
   return list_best_of_crowd(strips, k, floor);
 }
 
-// Either of them, sorted, from any state of the scratch.
-DEVICE_CALL int sort_best(Strips strips, u32 k, Key floor) {
+// Whichever suits the row, from any state of the scratch.
+DEVICE_CALL int list_best_afresh(Strips strips, u32 k, Key floor) {
   reset_scratch();
-  if (is_bounded() && strips.view == kAdjusted) return sort_list(list_best_within_bounds(strips, k, floor));
-  return sort_list(list_best(strips, k, floor));
+  if (strips.view == kRaw || !is_adjusted()) return list_best({kRaw, strips.top}, k, floor);  // a copy with less code
+  return is_bounded() ? list_best_within_bounds(strips, k, floor) : list_best(strips, k, floor);
 }
+
+DEVICE int sort_best(Strips strips, u32 k, Key floor) { return sort_list(list_best_afresh(strips, k, floor)); }
 
 }  // namespace trt_sampler

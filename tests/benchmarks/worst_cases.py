@@ -7,7 +7,7 @@ import torch
 
 from tests.benchmarks.workloads import PENALISED, PROMPT, RL, TEMPERATURE, TOP_K_50, TOP_P
 from trt_sampler import Request, TorchSampler
-from trt_sampler.common.constants import MAX_WATERMARK_CONTEXT
+from trt_sampler.common.constants import MAX_MARKER, MAX_THINKING_FORCED, MAX_WATERMARK_CONTEXT
 
 LIMITS = TorchSampler.Args
 WIDEST_BEAM = 4
@@ -121,6 +121,8 @@ def dry(m):
     breakers = m.near_words(LIMITS.max_bad_words, LIMITS.max_word_tokens // LIMITS.max_bad_words)
     yield Case("most breakers", usual | {"dry_breaker_ids": breakers}, "constant")
     yield Case("most breakers, base 1.0001", usual | {"dry_breaker_ids": breakers, "dry_base": 1.0001}, "constant")
+    longest = m.near_words(LIMITS.max_word_tokens // MAX_MARKER, MAX_MARKER)
+    yield Case("longest breakers", usual | {"dry_breaker_ids": longest}, "constant")
 
 
 def decay(m):
@@ -204,9 +206,10 @@ def thinking(m):
         return TOP_K_50 | {"thinking_token_budget": 2 * m.length, "thinking_start_ids": start, "thinking_end_ids": end}
 
     yield Case("no tag in sight", tags(m.absent[:1], m.absent[1:2]))
-    longest = tags(*m.near_words(2, LIMITS.max_word_tokens // 2))
+    longest = tags(*m.near_words(2, MAX_MARKER))
     yield Case("longest tags", longest, "constant")
-    spent = tags([m.ranked[1]], m.near_words(1, LIMITS.max_word_tokens - 1)[0]) | {"thinking_token_budget": 0}
+    forced = {"thinking_forced_ids": m.near_words(1, MAX_THINKING_FORCED - 1)[0] + m.absent[1:2]}
+    spent = tags([m.ranked[1]], m.absent[1:2]) | forced | {"thinking_token_budget": 0}
     yield Case("forcing the longest end", spent, "broken")
 
 

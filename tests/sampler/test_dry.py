@@ -232,3 +232,22 @@ def test_breakers_that_do_not_fit_are_refused_and_take_no_slot(breakers, message
     with pytest.raises(ValueError, match=message):
         add(sampler, dry_multiplier=1, dry_breaker_ids=breakers)
     assert add(sampler, dry_multiplier=1, dry_breaker_ids=[*range(VOCAB), [1, 2, 3, 4]]).slots
+
+
+def test_a_breaker_may_have_64_tokens_and_no_more():
+    assert SamplingParams(dry_multiplier=1, dry_breaker_ids=[[1] * 64]).dry_breaker_ids == ((1,) * 64,)
+    with pytest.raises(ValueError, match="dry_breaker_ids may have at most 64 tokens, got 65"):
+        SamplingParams(dry_multiplier=1, dry_breaker_ids=[2, [1] * 65])
+
+
+def test_many_breakers_that_end_alike(device):
+    rng, penalised = random.Random(1), 0
+    for _ in range(40):
+        history = [token % 3 for token in looping(rng, 60)]
+        words = [rng.choices(range(3), k=rng.choice([3, 5, 5, 6, 6, 7])) for _ in range(20)]
+        params = {"dry_multiplier": 0.5, "dry_base": 1.1, "dry_allowed_length": 1, "dry_breaker_ids": words}
+        params["dry_penalty_last_n"] = rng.choice([None, 6])
+        expected = dry_by_definition(history, **params)
+        assert losses(device, history, [], **params) == pytest.approx(expected, abs=1e-4), params
+        penalised += expected.any()
+    assert 10 < penalised < 40

@@ -8,7 +8,7 @@ import torch
 
 from tests.sampler.helpers import INF, NAN, allow, emit, resume, tokens_of
 from tests.support import add, decode, make_sampler, step
-from trt_sampler import FinishReason, RowError
+from trt_sampler import FinishReason, RowError, SamplingParams
 
 VOCAB = 12
 ROW = torch.tensor([[0.4, 0.3, 0.2, 0.07, 0.03]]).log()
@@ -240,3 +240,13 @@ def test_new_settings_apply_to_the_block_that_is_open(device, change, tokens):
             sampler.update_params(request, replace(request.params, **change))
         step(sampler, [request], torch.eye(VOCAB)[[1]])
     assert tokens_of(request) == [1, 1, *tokens]
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("thinking_start_ids", 64), ("thinking_end_ids", 64), ("thinking_forced_ids", 512)]
+)
+def test_a_tag_that_is_too_long_is_refused(name, most):
+    fields = {"thinking_token_budget": 1, "thinking_start_ids": [1], "thinking_end_ids": [2]}
+    assert len(getattr(SamplingParams(**fields | {name: [2] * most}), name)) == most
+    with pytest.raises(ValueError, match=f"{name} may have at most {most} tokens, got {most + 1}"):
+        SamplingParams(**fields | {name: [2] * (most + 1)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -131,6 +131,11 @@ def _is_scalar(value: Any) -> bool:
 def in_vocabulary(name: str, largest_id: int, vocab_size: int) -> None:
     if largest_id >= vocab_size:
         raise ValueError(f"{name} holds id {largest_id}, outside the vocabulary of {vocab_size} tokens")
+
+
+def at_most_tokens(name: str, ids: Sized, most: int) -> None:
+    if len(ids) > most:
+        raise ValueError(f"{name} may have at most {most} tokens, got {len(ids)}")
 
 
 def within_limit(name: str, count: int, limit_name: str, limit: int) -> None:

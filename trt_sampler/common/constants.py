@@ -17,3 +17,7 @@ MAX_SORTED = 2048
 
 MAX_WATERMARK_CONTEXT = 64
 WATERMARK_MEMORY = 8192  # a context that occurs again within so many tokens carries no mark
+
+# The kernel compares these with the history token by token, while the rest of the batch waits.
+MAX_MARKER = 64  # the tokens of a thinking tag, or of one of DRY's breakers
+MAX_THINKING_FORCED = 512

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_MARKER
 from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, word_tokens
 from trt_sampler.features.record import Record
 from trt_sampler.layout import bitmask_width, fp32
@@ -31,8 +32,7 @@ class Dry(Feature):
     )
     parameters = (
         ("breaker_bitmask", LIST),  # the breakers of one token, or 0
-        ("breaker_lasts", LIST),  # the others' last tokens, ascending
-        ("breaker_tokens", LIST),  # breaker i's other tokens lie from offset i up to offset i + 1
+        ("breaker_tokens", LIST),  # the others, sorted. Breaker i lies backwards from offset i up to offset i + 1.
         ("breaker_offsets", LIST),
         ("num_breakers", INT),
         ("dry_multiplier", FLOAT),
@@ -42,6 +42,9 @@ class Dry(Feature):
         ("dry_window", INT),
     )
     in_engines = True
+
+    def check(self, params: Params) -> None:
+        checks.at_most_tokens("a word of dry_breaker_ids", max(_long_breakers(params), key=len, default=()), MAX_MARKER)
 
     def needs(self, params: Params) -> Iterable[Need]:
         if not (params.dry_multiplier and params.dry_breaker_ids):
@@ -63,13 +66,21 @@ class Dry(Feature):
         header.dry_window = record.window(params.dry_penalty_last_n)
         if single := [word[0] for word in map(as_ids, params.dry_breaker_ids or ()) if len(word) == 1]:
             header.breaker_bitmask = record.append_bitmask("dry_breaker_ids", single)
-        if words := sorted(_long_breakers(params), key=lambda word: word[-1]):
+        if words := _backwards(_long_breakers(params)):
             header.num_breakers = len(words)
-            header.breaker_lasts = record.append_ids("dry_breaker_ids", [word[-1] for word in words])
-            header.breaker_tokens = record.append_ids("dry_breaker_ids", [id_ for word in words for id_ in word[:-1]])
-            header.breaker_offsets = record.append(list(accumulate((len(word) - 1 for word in words), initial=0)))
+            header.breaker_tokens = record.append_ids("dry_breaker_ids", [id_ for word in words for id_ in word])
+            header.breaker_offsets = record.append(list(accumulate(map(len, words), initial=0)))
         return True
 
 
 def _long_breakers(params: Params) -> list[tuple[int, ...]]:
     return [word for word in map(as_ids, params.dry_breaker_ids or ()) if len(word) > 1]
+
+
+def _backwards(words: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Each reversed, in order, without those that end with another: that one breaks a repeat at the same place."""
+    kept: list[tuple[int, ...]] = []
+    for word in sorted(word[::-1] for word in words):
+        if not kept or word[: len(kept[-1])] != kept[-1]:
+            kept.append(word)
+    return kept

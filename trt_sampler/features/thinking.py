@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_MARKER, MAX_THINKING_FORCED
 from trt_sampler.features.feature import INT, LIST, MEMO, Feature, Need, Params, Setting, Stage
 from trt_sampler.features.record import Record
 
@@ -49,6 +50,8 @@ class Thinking(Feature):
             raise ValueError(f"thinking_start_ids and thinking_end_ids must differ, got {list(end)} for both")
         elif forced and forced[-len(end) :] != end:
             raise ValueError(f"thinking_forced_ids must end with thinking_end_ids={list(end)}, got {list(forced)}")
+        for name, most in zip(_NAMES, (MAX_MARKER, MAX_MARKER, MAX_THINKING_FORCED), strict=True):
+            checks.at_most_tokens(name, getattr(params, name) or (), most)
 
     def needs(self, params: Params) -> Iterable[Need]:
         if params.thinking_token_budget is None:

@@ -1,5 +1,7 @@
 """Penalises each token that would extend a repeat."""
 
+from itertools import pairwise
+
 import numpy as np
 from torch import Tensor
 
@@ -29,9 +31,9 @@ def _tokens_after_breaker(tokens: list[int], is_breaker: np.ndarray, context: Co
     words: dict[int, list[list[int]]] = {}
     if count := header.num_breakers:
         offsets = items(header.breaker_offsets, count + 1)
-        others = items(header.breaker_tokens, offsets[-1]).tolist()
-        for last, start, end in zip(items(header.breaker_lasts, count).tolist(), offsets, offsets[1:], strict=False):
-            words.setdefault(last, []).append(others[start:end])
+        backwards = items(header.breaker_tokens, offsets[-1]).tolist()
+        for start, end in pairwise(offsets):
+            words.setdefault(backwards[start], []).append(backwards[start + 1 : end][::-1])
     for after in range(min(header.dry_longest, len(tokens))):
         at = len(tokens) - 1 - after
         if is_breaker[tokens[at]] or any(ends_with(tokens[:at], word, 0) for word in words.get(tokens[at], ())):
