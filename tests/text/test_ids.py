@@ -34,7 +34,7 @@ def spelled(vocabulary, strings):
         ("</s>", {"</s>"}),
         ("</s>a", {"</s> a"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_the_tokens_that_hold_a_string_and_the_sequences_that_spell_it(strings, words):
     assert spelled(vocabulary_of(make_tokenizer(PIECES, decoders.Fuse())), strings) == words
