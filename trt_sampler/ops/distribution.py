@@ -69,13 +69,16 @@ def draw_from_logits(
     return bodies.flashinfer.draw_soonest(probs, seed, limits.offset), probs
 
 
-def inputs_of_cake(bodies: Bodies, logits: Tensor, settings: Settings, top_k_max: int) -> tuple[Tensor, Limits]:
-    """The probabilities before any filter, and the filters with no k above `top_k_max`, which is below the vocabulary.
+def inputs_of_cake(
+    bodies: Bodies, logits: Tensor, settings: Settings, top_k_max: int
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The probabilities before any filter, top-k and top-p. No k is above `top_k_max`, which is below the vocabulary.
 
     Cake chooses its kernel, and sizes its buffers, by `top_k_max`. The guard caps k at the width of the rows it sees.
     """
-    limits = bodies.guard.limit(logits[:, :top_k_max], settings)
-    return bodies.flashinfer.softmax(bodies.guard.scale(logits, None, Settings(settings.temperature))), limits
+    top_k, top_p, _ = bodies.guard.limit(logits[:, :top_k_max], settings)
+    assert top_k is not None
+    return bodies.flashinfer.softmax(bodies.guard.scale(logits, None, Settings(settings.temperature))), top_k, top_p
 
 
 def _raw_mask(bodies: Bodies, logits: Tensor, settings: Settings) -> tuple[Tensor | None, Limits]:

@@ -61,11 +61,11 @@ class FlashInferDrawer:
             and not torch.cuda.is_current_stream_capturing()
             and cake.serves(logits, top_k_max)
         ):
-            probs, limits = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
+            probs, limited_k, limited_p = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
             tokens = cake.draw(
                 probs,
-                limits.top_k,
-                limits.top_p,
+                limited_k,
+                limited_p,
                 top_k_max=top_k_max,
                 workspace=self._workspace,
                 seed=self._cake_seed,

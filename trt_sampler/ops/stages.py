@@ -97,7 +97,7 @@ def _filter_logits(logits: Tensor, settings: Settings, top_k_max: int | None) ->
     bodies = distribution.bodies_for(logits)
     if settings.top_k is None or top_k_max is None or not cake.serves(logits, top_k_max):
         return distribution.filtered_logits(bodies, logits, settings)
-    probs, (top_k, top_p, _) = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
+    probs, top_k, top_p = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
     ids = cake.kept_ids(probs, top_k, top_p, top_k_max=top_k_max)
     kept = logits.new_full(logits.shape, -torch.inf).scatter_(1, ids, logits.gather(1, ids))
     return bodies.guard.mend(logits, kept, Settings(top_k=top_k_max))
