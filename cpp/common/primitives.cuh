@@ -36,10 +36,11 @@ DEVICE u32 thread() {
 }
 DEVICE u32 warp() { return thread() / 32; }
 
-// These two need all lanes. They prove to the compiler that a warp stays together, which spares it a check before
-// each shuffle and vote that follows.
+// These need all lanes. They prove to the compiler that a warp stays together, which spares it a check before
+// each shuffle and vote that follows, and the spills of what it holds for the warp across a branch that calls.
+DEVICE bool uniform(bool condition) { return __any_sync(kAllLanes, condition); }
 DEVICE u32 whole_warp() { return __shfl_sync(kAllLanes, warp(), 0); }
-DEVICE bool is_warp(u32 index) { return __any_sync(kAllLanes, warp() == index); }
+DEVICE bool is_warp(u32 index) { return uniform(warp() == index); }
 
 // Floats as unsigned ints in the same order. Adding 0 turns -0 into 0, and any NaN into the one above +inf.
 DEVICE u32 ordered(float value) {

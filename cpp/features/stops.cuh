@@ -16,9 +16,9 @@ DEVICE int finish_reason(int token, int first = 0, int stride = 1) {
 }
 
 // The same, shared among a warp. The lesser reason wins, and 0 is the greatest.
-DEVICE int finish_reason_by_warp(int token, int other_reason = 0) {
+DEVICE int finish_reason_by_warp(int token) {
   if (!kServesRecords) return 0;
-  return __reduce_min_sync(kAllLanes, min(finish_reason(token, lane(), 32) - 1u, other_reason - 1u)) + 1;
+  return __reduce_min_sync(kAllLanes, finish_reason(token, lane(), 32) - 1u) + 1;
 }
 
 }  // namespace trt_sampler

@@ -8,8 +8,6 @@
 
 namespace trt_sampler {
 
-constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
-
 DEVICE_CALL void lift_min_tokens(const Launch& launch) {
   stream_again(launch, [] { row().header.flags &= ~kFlag<MinTokens>; });
 }
@@ -28,7 +26,11 @@ DEVICE_CALL void do_preliminaries() {
 }
 
 // For every row that does more than commit its draw.
-DEVICE_CALL void finish_row(const Launch& launch) {
+DEVICE_CALL void finish_row() {
+  const Launch& launch = shared_launch();
+  clear_outputs(launch);
+  __syncthreads();
+  if (!row().plan.active) return;
   if (kServesRecords && row().plan.is_beam) return finish_beam_row(launch);
   if (is_mode<Mode::NOMINATE>(launch)) return nominate(launch, row_error());
   if (writes_rows(launch)) return filter_row(launch);
@@ -39,6 +41,7 @@ DEVICE_CALL void finish_row(const Launch& launch) {
   }
   const bool is_verified = kServesDrafts && row().rule != Acceptance::STRICT;
   set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
+  if (UNLIKELY(may_loop())) end_loops();
   if (row().score_flags) {
     __syncthreads();
     if (!is_mode<Mode::ENGINE>(launch)) {
@@ -56,29 +59,27 @@ DEVICE_CALL void finish_row(const Launch& launch) {
   }
 }
 
-// As a call, it leaves the kernel nothing to hold across the draw, whose rarer routes take every register.
-DEVICE_CALL void conclude(int token) {
-  const Launch& launch = shared_launch();
-  if (LIKELY(token != kNoDraw)) {
-    if (LIKELY(row().plan.commits_at_once)) {
-      if (is_warp(0)) {  // only penalties by bounds can turn out to have left nothing
-        const int finish = finish_reason_by_warp(token);
-        commit_alone(launch, max(token, 0), token < 0 ? FinishReason::ERROR : finish,
-                     token < 0 ? RowError::NOTHING_LEFT : 0);
-      }
-      if (!row().lease) asm volatile("exit;");  // returning would have to reload a spilled register first
-      return;
-    }
+DEVICE void conclude(int token) {
+  if (UNLIKELY(!row().plan.commits_at_once)) {
     if (threadIdx.x == 0) row().token = token;
+    return finish_row();
   }
-  clear_outputs(launch);
-  __syncthreads();
-  if (row().plan.active) finish_row(launch);
+  if (is_warp(0)) {  // only penalties by bounds can turn out to have left nothing
+    const int finish = finish_reason_by_warp(token);
+    commit_alone(shared_launch(), max(token, 0), token < 0 ? FinishReason::ERROR : finish,
+                 token < 0 ? RowError::NOTHING_LEFT : 0);
+  }
+  if (!row().lease) asm volatile("exit;");  // returning would have to reload a spilled register first
 }
+
+// The rarer routes take every register. They do not come back to the kernel's own commit, so it holds none for them.
+DEVICE_CALL void draw_and_conclude() { conclude(draw()); }
 
 DEVICE void lead() {
   if (row().plan.has_preliminaries) do_preliminaries();
-  conclude(LIKELY(row().plan.draws & !streamed_error()) ? draw() : kNoDraw);
+  if (UNLIKELY(uniform(!row().plan.draws | (streamed_error() != 0)))) return finish_row();
+  const int token = LIKELY(!is_adjusted()) ? try_draw() : kNoDraw;
+  LIKELY(uniform(token != kNoDraw)) ? conclude(token) : draw_and_conclude();
 }
 
 }  // namespace trt_sampler

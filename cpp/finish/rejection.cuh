@@ -52,11 +52,12 @@ struct Residual {
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
 };
 
-DEVICE_CALL bool passes(float chance) { return row().noise(row().at_depth(Purpose::ACCEPTANCE)).passes(chance); }
+DEVICE bool passes(float chance) { return row().noise(row().at_depth(Purpose::ACCEPTANCE)).passes(chance); }
 
 // p / q of the next draft. NaN without one, or with one that q could not have given.
 DEVICE float draft_ratio(const Residual& residual) {
-  const float value = Reader(kAdjusted)[row().next_draft], q = residual.q(row().next_draft);
+  const float q = residual.q(row().next_draft);
+  const float value = UNLIKELY(is_adjusted()) ? value_at(kAdjusted, row().next_draft) : Reader(kRaw)[row().next_draft];
   if (!(q > 0 && q < INFINITY)) return NAN;
   return row().kept.holds(make_key(value, row().next_draft)) ? residual.p(value) / q : 0;
 }
@@ -98,7 +99,7 @@ struct Verified {
 };
 
 // Rejection sampling and block verification, for a node with a draft and its kept set. Weighing stops at the ratio.
-DEVICE_CALL Verified verify_by_probability(const Launch& launch) {
+DEVICE Verified verify_by_probability(const Launch& launch) {
   Residual residual{DraftDistribution::of_row(launch), row().softmax(), from_mass(row().kept.mass), 1};
   const bool by_block = row().rule == Acceptance::BLOCK;
   if (!by_block) residual.q.prefetch_kept();

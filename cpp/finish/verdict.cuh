@@ -26,15 +26,23 @@ DEVICE_CALL Verified verify(const Launch& launch) {
 // Sets `row().verdict`, but for its scores.
 DEVICE void set_verdict(const Launch& launch, Verified verified) {
   auto [token, can_stop, error] = verified;
+  if (!is_warp(0)) return;
   // Only a slot that is in the batch twice can leave a row without a token.
   if (!error && (token < 0 || token >= launch.table.vocab_size)) error = RowError::NOTHING_LEFT;
-  const bool may_pass = !error && may_pass_draft(), tests_loops = UNLIKELY(may_loop()) && !error;
-  const int loop = tests_loops ? loop_reason(token) : 0;
-  const int draft_loop = tests_loops && may_pass ? loop_reason(row().next_draft) : 0;
-  if (!is_warp(0)) return;
-  const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token, loop);
-  const int draft_finish = may_pass ? finish_reason_by_warp(row().next_draft, draft_loop) : 0;
+  const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token);
+  const int draft_finish = !error && may_pass_draft() ? finish_reason_by_warp(row().next_draft) : 0;
   if (lane() == 0) row().verdict = {{error ? 0 : token, finish}, {row().next_draft, draft_finish}, error, can_stop};
+}
+
+// Adds to the verdict what repetition detection finds. The lesser reason wins, and 0 is the greatest.
+DEVICE_CALL void end_loops() {
+  __syncthreads();
+#pragma unroll 1
+  for (int index = 0; !row().verdict.error && index <= may_pass_draft(); ++index) {
+    Pick& pick = index ? row().verdict.draft : row().verdict.own;
+    const int reason = loop_reason(pick.token);
+    if (threadIdx.x == 0) pick.finish = min(pick.finish - 1u, reason - 1u) + 1;
+  }
 }
 
 DEVICE_CALL void score_verdict(const Launch& launch) {

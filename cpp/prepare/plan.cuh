@@ -102,13 +102,15 @@ DEVICE void plan_row(const Launch& launch) {
   const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
                          (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
 
-  const bool has_table =
-      kServesRecords && any(kFlag<Penalties>) && parameters<Penalties>().counted == row().header.length + 1;
-  if (has_table) parameters<CountPenalties>().take(parameters<Penalties>());
-  const bool is_bounded = (has_table | any(kFlag<CountPenalties>)) && draws && !sums_kept && !any(kFlag<TopNSigma>) &&
-                          parameters<CountPenalties>().only_lowers();
-  if (has_table && (is_bounded || position - parameters<Penalties>().start_for(position) > kShortWalk))
-    flags ^= kFlag<Penalties> | kFlag<CountPenalties>;
+  bool has_table = false, is_bounded = false;
+  if (UNLIKELY(any(kFlag<Penalties> | kFlag<CountPenalties>))) {
+    has_table = kServesRecords && any(kFlag<Penalties>) && parameters<Penalties>().counted == row().header.length + 1;
+    if (has_table) parameters<CountPenalties>().take(parameters<Penalties>());
+    is_bounded = (has_table | any(kFlag<CountPenalties>)) && draws && !sums_kept && !any(kFlag<TopNSigma>) &&
+                 parameters<CountPenalties>().only_lowers();
+    if (has_table && (is_bounded || position - parameters<Penalties>().start_for(position) > kShortWalk))
+      flags ^= kFlag<Penalties> | kFlag<CountPenalties>;
+  }
   const bool has_counts = any(kFlag<CountPenalties>);
   const bool shifted = is_beam & !is_processed & any(kFlagsWith<Trait::kChangesValues>);
   const bool has_edits = any(kFlagsWith<Trait::kEdits>);

@@ -6,6 +6,8 @@
 
 namespace trt_sampler {
 
+constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
+
 // Verification has a race of its own, and the filters after top-p come before theirs.
 DEVICE bool races_later() { return draft_row() || row().plan.refines; }
 
@@ -26,9 +28,7 @@ DEVICE int draw_from_short_list(u32 sorted) {
   return id_of(Max::in_warp(best));
 }
 
-DEVICE_CALL int draw_from_best(Key floor) {
-  const int count = list_best_afresh(Strips::of(kAdjusted), top_k(), floor);
-  if (count <= kShortList) return draw_from_short_list(count);
+DEVICE_CALL int draw_from_long_list(u32 count) {
   const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
   __syncthreads();
@@ -41,23 +41,21 @@ DEVICE_CALL int draw_from_wide_kept() {
   return races_later() ? -1 : race_in_kept(row().purpose, NoHandicap{});
 }
 
-DEVICE int race_above(Key floor) {
-  return LIKELY(!is_adjusted()) ? race_in_strips<kRaw>(floor, row().purpose, NoHandicap{})
-                                : race_in_strips<kAdjusted>(floor, row().purpose, NoHandicap{});
-}
-
-// Top-p needs no floor for a draw. `token` won among more tokens than are kept, so it is the true winner if it is
-// kept itself, and if it is not, every kept token is ahead of it.
-DEVICE_CALL int draw_from_nucleus(int token) {
+// Top-p needs no floor for a draw. A token that won among more tokens than are kept is the true winner if it is kept
+// itself, and if it is not, every kept token is ahead of it.
+template <View kView>
+DEVICE_CALL int draw_from_nucleus(Key floor) {
   constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
 #pragma unroll 1
-  for (int round = 1; token >= 0; ++round) {
-    const Key key = make_key(Reader(kAdjusted)[token], token);
-    const Membership membership = top_p_membership(key);
+  for (int round = 1;; ++round) {
+    const int token = race_above<kView>(floor, row().purpose, NoHandicap{});
+    if (token < 0) break;
+    const Key key = make_key(Reader(kView)[token], token);
+    const Membership membership = top_p_membership<kView>(key);
     if (membership == kKept) return token;
     if (membership == kTooClose || round == kMaxRounds) break;
     reset_scratch();
-    token = race_above(key + 1);
+    floor = key + 1;
   }
   return draw_from_wide_kept();
 }
@@ -99,25 +97,39 @@ DEVICE_CALL int draw_within_bounds() {
   return from_list ? draw_from_unfiltered_list(sorted) : draw_from_wide_kept();
 }
 
-// Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
-DEVICE int draw() {
-  if (is_bounded()) return draw_within_bounds();
-  const Plan plan = row().plan;
-  const u32 top = row().tops[kAdjusted];
-  if (plan.greedy) {
-    const int token = is_warp(0) ? best_token(top) : -1;
+// For a row that is greedy or has bounds. kRaw is less code, for a row that nothing adjusts.
+template <View kView>
+DEVICE int draw_without_list(u32 top) {
+  if (row().plan.greedy) {
+    const int token = is_warp(0) ? best_token(top, kView) : -1;
     keep_alone(make_key(top, token));
     return token;
   }
   const Key floor = first_floor(unordered(top));
-  if (plan.bounds) {
-    const int token = race_above(floor);
-    return has<TopP>() ? draw_from_nucleus(token) : token;
-  }
+  if (uniform(has<TopP>())) return draw_from_nucleus<kView>(floor);
+  return kView == kRaw ? race_in_strips<kRaw>(floor, row().purpose, NoHandicap{})
+                       : race_above<kView>(floor, row().purpose, NoHandicap{});
+}
+
+// Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
+DEVICE int draw() {
+  if (uniform(is_bounded())) return draw_within_bounds();
+  const u32 top = row().tops[kAdjusted];
+  if (uniform(row().plan.greedy | row().plan.bounds)) return draw_without_list<kAdjusted>(top);
   if (!list_suffices()) return draw_from_wide_kept();
-  const u32 k = parameters<TopK>().top_k;
-  const int count = LIKELY(!plan.adjusted & (k <= kFewStrips * 3 / 4)) ? try_list_best(top, k, floor) : INT_MAX;
-  return LIKELY(count <= kShortList) ? draw_from_short_list(count) : draw_from_best(floor);
+  const int count = list_best({kAdjusted, top}, parameters<TopK>().top_k, first_floor(unordered(top)));
+  return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
+}
+
+// The same by the usual routes alone, for a row that nothing adjusts. It gives kNoDraw to leave the row to draw().
+DEVICE int try_draw() {
+  const u32 top = row().tops[kAdjusted], k = parameters<TopK>().top_k;
+  if (uniform(row().plan.greedy | row().plan.bounds)) return draw_without_list<kRaw>(top);
+  if (UNLIKELY(!list_suffices() | (k > kMostTried))) return kNoDraw;
+  const int count = try_list_best(top, k, first_floor(unordered(top)));
+  if (LIKELY(count <= kShortList)) return draw_from_short_list(count);
+  reset_scratch();
+  return kNoDraw;
 }
 
 }  // namespace trt_sampler

@@ -46,9 +46,10 @@ DEVICE float weight_of_chunks_behind(Key key, Softmax softmax) {
   return Sum::in_warp(sum);
 }
 
+template <View kView>
 DEVICE Membership top_p_membership(Key key) {
   constexpr u32 kManyStrips = 4 * kFewStrips;  // as many as one round from behind reads
-  const Strips strips = Strips::of(kAdjusted);
+  const Strips strips{kView, row().tops[kAdjusted]};
   const Softmax softmax = row().softmax();
   const Key floor = base_floor(softmax.top);
   const float total = from_mass(mass_from(floor)), target = parameters<TopP>().top_p * total;

@@ -165,7 +165,7 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handi
 
 // Needs the bounds for this noise, and a clear scratch. kRaw is quicker, for a row that nothing adjusts.
 template <View kView, class Handicap>
-DEVICE_CALL int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
+DEVICE int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
   constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
 
   for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
@@ -182,12 +182,18 @@ DEVICE_CALL int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
   return race_further(lowered(kLikelyEnough, best), floor, purpose, handicap);
 }
 
+// The same as a call. The usual step does without, since a jump to code that has not run yet waits for L2.
+template <View kView, class Handicap>
+DEVICE_CALL int race_above(Key floor, u32 purpose, Handicap handicap) {
+  return race_in_strips<kView>(floor, purpose, handicap);
+}
+
 // The same from any state of the scratch, over `row().kept`.
 template <class Handicap>
 DEVICE_CALL int race_in_wide_kept(u32 purpose, Handicap handicap) {
   make_bounds(purpose);
   reset_scratch();
-  return race_in_strips<kAdjusted>(row().kept.floor, purpose, handicap);
+  return race_above<kAdjusted>(row().kept.floor, purpose, handicap);
 }
 
 template <class Handicap>

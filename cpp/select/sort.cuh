@@ -117,6 +117,6 @@ DEVICE_CALL int sort_long_list(u32 count) {
   return count;
 }
 
-DEVICE_CALL int sort_list(int count) { return count > kShortList ? sort_long_list(count) : sort_short_list(count); }
+DEVICE int sort_list(int count) { return count > kShortList ? sort_long_list(count) : sort_short_list(count); }
 
 }  // namespace trt_sampler

@@ -23,8 +23,10 @@ struct Strips {
 
   DEVICE const u16* table() const { return Tables::of_row().best(row().plan.adjusted ? view : kAdjusted); }
 
+  DEVICE bool is_raw() const { return view == kRaw || !is_adjusted(); }
+
   // 16 bits hold a bf16 logit exactly. For any other they are a bucket, whose two ends bound it.
-  DEVICE bool exact() const { return row().dtype == kBfloat16 && (view == kRaw || !is_adjusted()); }
+  DEVICE bool exact() const { return row().dtype == kBfloat16 && is_raw(); }
 
   // The bf16 number in a bucket: its least if positive, and its greatest if negative.
   static DEVICE u32 on_grid(u32 entry) { return entry << 16 | (entry >= 0x8000 ? 0 : 0xffff); }
@@ -204,11 +206,12 @@ DEVICE int list_from_few(View view, Picked picked, Key floor) {
 }
 
 // It lists the tokens' places among the picks first, and fetches their values together afterwards: so many strips push
-// each other out of the cache, and fetching one by one would wait for L2 each time. It is the tokens' values in `sieve`
+// each other out of the cache, and fetching one by one would wait for L2 each time. It is the tokens' values in kSieve
 // that have to reach the floor.
-DEVICE_CALL int list_from_many(View view, Picked picked, Key floor, View sieve) {
-  prefetch_many(picked, Reader(view));
-  const Reader reader(sieve);
+template <View kView, View kSieve>
+DEVICE_CALL int list_from_many(Picked picked, Key floor) {
+  prefetch_many(picked, Reader(kView));
+  const Reader reader(kSieve);
 #pragma unroll 1
   for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += 4 * kFewStrips) {
     const auto first_of = [&](u32 i) {
@@ -228,14 +231,19 @@ DEVICE_CALL int list_from_many(View view, Picked picked, Key floor, View sieve) 
   __syncthreads();
   const int count = scratch().num_listed;
   if (count > kListCapacity) return count;
-  const Reader values(view);
-#pragma unroll 2
+  const Reader values(kView);
+#pragma unroll(kView == kRaw ? 2 : 1)
   for (int index = threadIdx.x; index < count; index += kThreads) {
     const u32 place = scratch().list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
     scratch().list[index] = make_key(values[id], id);
   }
   __syncthreads();
   return count;
+}
+
+DEVICE int list_from_many(Strips strips, Picked picked, Key floor) {
+  return strips.is_raw() ? list_from_many<kRaw, kRaw>(picked, floor)
+                         : list_from_many<kAdjusted, kAdjusted>(picked, floor);
 }
 
 }  // namespace trt_sampler

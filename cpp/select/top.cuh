@@ -7,11 +7,11 @@
 namespace trt_sampler {
 
 // The lowest id among equal maxima, found by one warp: the first chunk that has it, then its strips in order.
-DEVICE int best_token(u32 top) {
+DEVICE int best_token(u32 top, View view = kAdjusted) {
   u32 chunk = ~0u;
   for_summaries([&](ChunkSummary summary, u32 index) { chunk = min(chunk, summary.top == top ? index : ~0u); });
   const u32 first_strip = __reduce_min_sync(kAllLanes, chunk) * kStripsPerChunk;
-  const Reader reader(kAdjusted);
+  const Reader reader(view);
 #pragma unroll 1
   for (u32 strips = __ballot_sync(kAllLanes, Tables::of_row().best(kAdjusted)[first_strip + lane()] == top >> 16);
        strips; strips &= strips - 1) {
@@ -47,8 +47,7 @@ DEVICE void count_strips(Strips strips, BinOf bin_of) {
 // Lists the tokens that reach `floor`, from any state of the scratch. It leaves the bins alone.
 DEVICE_CALL int list_afresh(Strips strips, Key floor) {
   const Picked picked = pick_afresh(strips, floor);
-  return picked.count > kFewStrips ? list_from_many(strips.view, picked, floor, strips.view)
-                                   : list_from_few(strips.view, picked, floor);
+  return picked.count > kFewStrips ? list_from_many(strips, picked, floor) : list_from_few(strips.view, picked, floor);
 }
 
 // Counts tokens instead of strips, for rows whose best tokens share their strips, or that have fewer than k strips.
@@ -128,13 +127,15 @@ DEVICE int list_best(Strips strips, u32 k, Key floor) {
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
   if (UNLIKELY(!enough)) return list_best_slowly(strips, k, floor);
   const Picked picked = pick_reaching(strips, least, false);
-  const int count = UNLIKELY(picked.count > kFewStrips) ? list_from_many(strips.view, picked, least, strips.view)
+  const int count = UNLIKELY(picked.count > kFewStrips) ? list_from_many(strips, picked, least)
                                                         : list_from_few(strips.view, picked, least);
   return UNLIKELY(count > kListCapacity) ? list_best_of_crowd(strips, k, least) : count;
 }
 
-// The same for a small k and a row that nothing adjusts. Where it would need a call, whose registers the usual step
-// would have to spill for, it gives up and returns a count past the capacity.
+constexpr u32 kMostTried = kFewStrips * 3 / 4;
+
+// The same for a k up to kMostTried and a row that nothing adjusts. Where it would need a call, whose registers the
+// usual step would have to spill for, it gives up and returns a count past the capacity.
 DEVICE int try_list_best(u32 top, u32 k, Key floor) {
   const Strips strips{kRaw, top};
   const Key enough = floor_for_best(strips, k, ~0u), least = max(floor, enough);
@@ -162,36 +163,50 @@ DEVICE int shorten_list(int count, ValueBins bins, u32 k, Key floor) {
   return scratch().num_listed;
 }
 
-// The same where the table holds upper bounds. A try lists the best tokens of the row, but may be short of k. After
-// 128,000 tokens of text, the best 50 under the usual penalties come from the best 120 strips or so.
-DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
+// How many strips a try reads, where the table holds upper bounds. After 128,000 tokens of text, the best 50 under the
+// usual penalties come from the best 120 strips or so.
+DEVICE u32 strips_to_try(u32 k, u32 times) { return min(times * (3 * k + 56), max(k, kListCapacity * 3 / 4)); }
+
+DEVICE_CALL int list_best_by_wider_tries(Strips strips, u32 k, Key floor, u32 times) {
 #pragma unroll 1
-  for (u32 tries = 0, wanted = 3 * k + 56; tries < 2; ++tries, wanted *= 5) {
-    wanted = min(wanted, max(k, kListCapacity * 3 / 4));
-    const Key enough = floor_for_best(strips, wanted, kThreads / 2), least = max(floor, enough);
-    int count;
-    if (LIKELY(enough)) {
-      const Picked picked = pick_reaching(strips, least, false);
-      clear_bins();
-      count = list_from_many(kAdjusted, picked, least, row().plan.adjusted ? kAdjusted : kRaw);
-      count = count <= kListCapacity ? shorten_list(count, bins_for_best(strips), k, least)
-                                     : list_best_of_crowd(strips, k, least);
-    } else {
-      count = list_best_slowly(strips, wanted, floor);
-    }
-    if (LIKELY(count >= k) || least == floor && enough) return count;
+  for (; times <= 5; times *= 5) {
     reset_scratch();
+    const int count = list_best(strips, strips_to_try(k, times), floor);
+    if (count >= k) return count;
   }
   return list_best_of_crowd(strips, k, floor);
 }
 
-// Whichever suits the row, from any state of the scratch.
-DEVICE_CALL int list_best_afresh(Strips strips, u32 k, Key floor) {
-  reset_scratch();
-  if (strips.view == kRaw || !is_adjusted()) return list_best({kRaw, strips.top}, k, floor);  // a copy with less code
-  return is_bounded() ? list_best_within_bounds(strips, k, floor) : list_best(strips, k, floor);
+// list_best() for such a table. A try lists the best tokens of the row, but may be short of k.
+DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
+  const Key enough = floor_for_best(strips, strips_to_try(k, 1), kThreads / 2), least = max(floor, enough);
+  if (LIKELY(enough)) {
+    const Picked picked = pick_reaching(strips, least, false);
+    clear_bins();
+    int count = row().plan.adjusted ? list_from_many<kAdjusted, kAdjusted>(picked, least)
+                                    : list_from_many<kAdjusted, kRaw>(picked, least);
+    if (LIKELY(count <= kListCapacity)) {
+      count = shorten_list(count, bins_for_best(strips), k, least);
+      if (LIKELY(count >= k) || least == floor) return count;
+    }
+  }
+  return list_best_by_wider_tries(strips, k, floor, enough ? 5 : 1);
 }
 
-DEVICE int sort_best(Strips strips, u32 k, Key floor) { return sort_list(list_best_afresh(strips, k, floor)); }
+DEVICE_CALL int sort_best_of_any(Strips strips, u32 k, Key floor) {
+  const bool has_bounds = is_bounded() && strips.view == kAdjusted;
+  return sort_list(has_bounds ? list_best_within_bounds(strips, k, floor) : list_best(strips, k, floor));
+}
+
+// Whichever suits the row, sorted, from any state of the scratch.
+DEVICE_CALL int sort_best(Strips strips, u32 k, Key floor) {
+  reset_scratch();
+  if (LIKELY(strips.is_raw() & (k <= kMostTried))) {
+    const int count = try_list_best(strips.top, k, floor);
+    if (LIKELY(count <= kShortList)) return sort_short_list(count);
+    reset_scratch();
+  }
+  return sort_best_of_any(strips, k, floor);
+}
 
 }  // namespace trt_sampler

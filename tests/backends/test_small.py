@@ -8,14 +8,20 @@ import torch
 from tests.backends.test_beams import BEAMS, exact_rows
 from tests.backends.test_drafts import chain_drafter, check_worker, tree_drafter
 from tests.backends.test_draw import PROCESSED
-from tests.backends.test_engine import check_step
+from tests.backends.test_engine import check_step, entries_with_extras
+from tests.backends.test_filtered import SETTINGS, check_all_shapes
+from tests.backends.test_history import SCORES, looping_text, text
+from tests.backends.test_narrow import check_probs
 from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
 from tests.backends.test_shards import check_shards
 from tests.backends.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
 from tests.cases import make_bitmask, make_logits
+from tests.ops.test_guard import hostile_logits, hostile_settings
 from tests.support import make_sampler
 from tests.toy_engine import random_entry
 from trt_sampler import Request, SamplingParams
+from trt_sampler.layout import Ties
+from trt_sampler.ops import distribution
 
 VOCAB = 4099
 DRAWS = [
@@ -77,6 +83,63 @@ def test_long_rows_and_histories(kernel_device, vocab):
     twins.step(make_logits("real", 2, vocab, torch.bfloat16))
 
 
+@pytest.mark.parametrize("max_seq_len", [4300, 80_000], ids=["hashed", "cells"])
+def test_tables_of_counts(kernel_device, max_seq_len):
+    rng, (pool, ids) = random.Random(0), likely_rows("real", 20_000, torch.bfloat16, seed=0)
+    twins = Twins(20_000, kernel_device, ONE_BATCH, max_num_sequences=4, max_seq_len=max_seq_len)
+    for draw in ({"top_k": 50}, {"top_k": 5, "presence_penalty": 30.0}, {"top_p": 0.9, "penalty_last_n": 4150}):
+        twins.add({"repetition_penalty": 1.1, "frequency_penalty": 2**-9} | draw, text(rng, 20_000, ids, 4200))
+    twins.run(pool_model(pool), 2)
+
+
+def test_searches_of_the_history(kernel_device):
+    rng, (pool, ids) = random.Random(0), likely_rows("real", 300, torch.float32, seed=3)
+    twins, tokens = Twins(300, kernel_device, ONE_BATCH, max_seq_len=1000), looping_text(rng, ids, 900)
+    thinking = {"thinking_start_ids": tokens[5:7], "thinking_end_ids": [ids[8], ids[9]], "thinking_token_budget": 1}
+    for settings in (
+        {"dry_multiplier": 0.01, "dry_base": 1.03, "dry_breaker_ids": [ids[6], [ids[0], ids[4]]]},
+        {"no_repeat_ngram_size": 7, "no_repeat_ngram_window": 500},
+        {"repetition_detection": {"min_pattern_size": 1, "max_pattern_size": 100, "min_count": 2}},
+        {"watermark_key": 5, "top_p_decay": 0.999, "top_p_reset_ids": [ids[3]]},
+        thinking,
+    ):
+        twins.add({"top_k": 12} | settings, tokens[:3], output_ids=tokens[3:])
+    twins.add({"forced_token_ids": [ids[4]]})
+    twins.run(pool_model(pool), 2)
+
+
+def test_later_filters(kernel_device):
+    twins, xtc = Twins(VOCAB, kernel_device, ONE_BATCH), {"xtc_probability": 1.0, "xtc_threshold": 0.003}
+    for settings in (
+        {"top_n_sigma": 2.0, "temperature_last": True, "temperature": 0.7},
+        {"typical_p": 0.9},
+        {"typical_p": 0.9, "top_k": 50} | xtc,
+        {"eta_cutoff": 2e-3, "epsilon_cutoff": 1e-6} | SCORES,
+        {"temperature": 30.0, "typical_p": 0.9},
+        xtc,
+    ):
+        twins.add(settings)
+    twins.step(make_logits("real", 6, VOCAB, torch.bfloat16))
+
+
+def test_rows_that_are_written_out(kernel_device):
+    check_all_shapes(
+        kernel_device, make_logits("real", len(SETTINGS), VOCAB, torch.bfloat16), Ties.KEPT, [len(SETTINGS)]
+    )
+    check_probs(kernel_device, VOCAB, "shuffled", torch.bfloat16, [len(SETTINGS) + 1])
+
+
+@pytest.mark.parametrize("width", [1001, 50_257], ids=["one_block", "cluster"])
+def test_guards(kernel_device, width):
+    logits, settings = hostile_logits(width, kernel_device, torch.bfloat16), hostile_settings(kernel_device)
+    results = []
+    for guard in (distribution.bodies_for(logits).guard, distribution.TWINS.guard):
+        probs, limits = guard.normalize(logits.abs(), settings)
+        assert torch.equal(limits.top_k, guard.limit(logits, settings).top_k)
+        results.append([probs, guard.scale(logits, logits, settings), guard.mend(logits, logits.clone(), settings)])
+    torch.testing.assert_close(*results, rtol=2e-5, atol=1e-37)
+
+
 @pytest.mark.parametrize("rule", ["strict", "rejection", "block", "relaxed"])
 def test_drafts(kernel_device, rule):
     rng, (pool, ids) = random.Random(1), likely_rows("real", VOCAB, torch.bfloat16, seed=0)
@@ -111,6 +174,12 @@ def test_engine(kernel_device, acceptance, mode):
     check_step(
         kernel_device, VOCAB, entries, logits, sizes=(10,), options={"logprobs": 8, "max_kept_ids": 60}, **config
     )
+
+
+def test_an_engines_extra_settings(kernel_device):
+    rng, (pool, ids) = random.Random(3), likely_rows("real", VOCAB, torch.bfloat16, seed=0)
+    entries = entries_with_extras(rng, 10, VOCAB, ids)
+    check_step(kernel_device, VOCAB, entries, pool[torch.arange(10) % len(pool)], sizes=(10,), max_seq_len=64)
 
 
 def test_min_tokens_yields(kernel_device):
