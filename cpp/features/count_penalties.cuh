@@ -39,7 +39,8 @@ struct CountPenalties {
       if (is_own() && left >= own.repetition_from && token_at(left) == id)
         left < own.count_from ? --found.seen : --found.counted;
     }
-    return after(value, found.counted | (found.seen ? kSeen : 0));
+    return penalized(value, found.counted | (found.seen ? kSeen : 0), count_repetition, count_frequency,
+                     count_presence);
   }
 
   // Where the counts lie side by side, one load serves all eight. The others are taken a token at a time.
@@ -50,11 +51,15 @@ struct CountPenalties {
       bits = own_table().may_hold(first);
     } else {
       const Tallies tallies = is_own() ? own_tallies(first) : engine_tallies(first);
-      const u32 unsure_from = depth() ? 1 : kUnsure;
+      const u32 unsure_from = depth() || !Divider::is_moderate(count_repetition) ? 1 : kUnsure;
+      const Divider divider = Divider::by(count_repetition);
+      const float frequency = count_frequency, presence = count_presence;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        bits |= tallies.of[i] >= unsure_from ? 1 << i : 0;
-        values.set(i, after(values[i], tallies.of[i] >= unsure_from ? 0 : tallies.of[i]));
+        const bool is_unsure = (tallies.of[i] >= unsure_from) | (values[i] > 0) & !Divider::is_moderate(values[i]);
+        bits |= is_unsure ? 1 << i : 0;
+        values.set(i,
+                   penalized(values[i], is_unsure ? 0 : tallies.of[i], divider.divisor, frequency, presence, divider));
       }
     }
 #pragma unroll 1
@@ -82,10 +87,6 @@ struct CountPenalties {
  private:
   static DEVICE bool is_own() { return !kServesColumns || (kServesRecords && row().plan.has_table); }
   static DEVICE CountTable own_table() { return CountTable::of(shared_launch(), row().slot); }
-
-  DEVICE float after(float value, u32 tally) const {
-    return penalized(value, tally, count_repetition, count_frequency, count_presence);
-  }
 
   static constexpr u32 kUnsure = ~0u;  // the tally of a token that has to be looked up
   struct Tallies {

@@ -10,10 +10,31 @@
 namespace trt_sampler {
 
 // Each operation rounds by itself, as the reference's do.
-DEVICE float penalized(float value, u32 tally, float repetition, float frequency, float presence) {
-  if (tally & (kSeen | kCountMask)) value = value > 0 ? __fdiv_rn(value, repetition) : __fmul_rn(value, repetition);
+template <class Divide>
+DEVICE float penalized(float value, u32 tally, float repetition, float frequency, float presence, Divide divide) {
+  if (tally & (kSeen | kCountMask)) value = value > 0 ? divide(value) : __fmul_rn(value, repetition);
   return tally & kCountMask ? __fsub_rn(value, __fmul_rn(tally & kCountMask, frequency)) - presence : value;
 }
+
+DEVICE float penalized(float value, u32 tally, float repetition, float frequency, float presence) {
+  return penalized(value, tally, repetition, frequency, presence,
+                   [=](float above) { return __fdiv_rn(above, repetition); });
+}
+
+// The steps of __fdiv_rn() without its branch, for many values and one divisor. Both must be moderate.
+struct Divider {
+  float divisor, inverse;
+
+  static DEVICE bool is_moderate(float value) { return (value > 0x1p-40f) & (value < 0x1p40f); }
+  static DEVICE Divider by(float divisor) {
+    const float rough = __fdividef(1, divisor);
+    return {divisor, fmaf(rough, fmaf(-divisor, rough, 1), rough)};
+  }
+  DEVICE float operator()(float value) const {
+    const float rough = __fmul_rn(inverse, value);
+    return fmaf(inverse, fmaf(-divisor, rough, value), rough);
+  }
+};
 
 struct Penalties {
   // clang-format off

@@ -168,15 +168,16 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
     tables.best(kRaw)[strip] = top >> 16;
     const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
               dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
-#pragma unroll
+    // The vectors take turns in the first place, so that the long code of the dense kind is there only once.
+#pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
     for (int v = 0; v < kVectorsPerLane; ++v) {
+      Vector<T> vector = chunk.vectors[0];
       u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
       if constexpr (kAdjustments == kDense) {
-        chunk.vectors[v] =
-            unedited_by_engine(dense_values(chunk.vectors[v], first_id_in(index, v)), first_id_in(index, v));
-        if (!(chunk.vectors[v].top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
+        vector = unedited_by_engine(dense_values(vector, first_id_in(index, v)), first_id_in(index, v));
+        if (!(vector.top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
       }
-      chunk.vectors[v] = chunk.vectors[v].without(bits);
+      chunk = {chunk.vectors[1], chunk.vectors[2], chunk.vectors[3], vector.without(bits)};
     }
     float best = own_strip_top(chunk);
     if (edited) edits = row().edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);

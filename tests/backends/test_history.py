@@ -60,6 +60,21 @@ def test_a_count_rises_and_falls_past_what_a_place_holds(kernel_device, count, m
         logits[0, best] = 0
 
 
+@pytest.mark.parametrize("scale", [1.0, 2.0**-60, 2.0**60], ids=["usual", "tiny", "huge"])
+def test_a_penalised_logit_has_the_last_bit_of_a_true_division(kernel_device, scale):
+    """A seen token is made to tie with an unseen one. The lower id wins a tie, so one wrong bit changes a token."""
+    rng, pairs = random.Random(0), [(1, 2), (2, 1)] * 64
+    twins = Twins(40, kernel_device, ONE_BATCH, max_num_sequences=len(pairs), max_seq_len=64)
+    logits = torch.zeros(len(pairs), 40)
+    for row, (seen, unseen) in zip(logits, pairs, strict=True):
+        penalty = torch.tensor(rng.uniform(0.5, 1.9))
+        row[seen] = rng.uniform(1, 30) * scale
+        row[unseen] = row[seen] / penalty
+        twins.add({"temperature": 0, "repetition_penalty": penalty.item()}, [seen])
+    twins.step(logits)
+    assert {request.outputs[0].token_ids[0] for request in twins.requests} == {1}
+
+
 def test_new_settings_and_reused_slots_get_new_counts(kernel_device):
     rng, (pool, ids) = random.Random(0), likely_rows("real", 1000, torch.float32, seed=2)
     twins = Twins(1000, kernel_device, ONE_BATCH, max_num_sequences=4, max_seq_len=600)

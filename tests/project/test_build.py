@@ -8,8 +8,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Bytes of stack, and of spill stores in the kernel's own body, which streams the row. A spill there costs every step.
-BUDGETS = {"step": (208, 80), "general": (208, 80), "stateless": (256, 88), "spilled": (432, 80), "elect": (64, 0)}
-CALLED_SPILLS = 256  # in any function that it calls
+BUDGETS = {"step": (384, 48), "general": (456, 48), "stateless": (256, 56), "spilled": (480, 48), "elect": (64, 0)}
+CALLED_SPILLS = 256  # in any function that it calls, apart from the dense stream
+DENSE_STREAM, DENSE_SPILLS = "streamILNS0_11AdjustmentsE3E", 1024  # only a row that is adjusted in full takes it
 
 
 @pytest.mark.parametrize("build", BUDGETS)
@@ -21,7 +22,8 @@ def test_the_kernel_keeps_to_its_budget_of_stack_and_spills(build):
     kernels = [(int(stack), int(spills)) for name, stack, spills in found if f"{build}_kernel" in name]
     assert max(stack for stack, _ in kernels) <= BUDGETS[build][0]
     assert max(spills for _, spills in kernels) <= BUDGETS[build][1]
-    assert [name for name, _, spills in found if int(spills) > CALLED_SPILLS] == []
+    for name, _, spills in found:
+        assert int(spills) <= (DENSE_SPILLS if DENSE_STREAM in name else CALLED_SPILLS), name
 
 
 @pytest.fixture
