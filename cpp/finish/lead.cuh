@@ -41,7 +41,6 @@ DEVICE_CALL void finish_row() {
   }
   const bool is_verified = kServesDrafts && row().rule != Acceptance::STRICT;
   set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
-  if (UNLIKELY(may_loop())) end_loops();
   if (row().score_flags) {
     __syncthreads();
     if (!is_mode<Mode::ENGINE>(launch)) {

@@ -23,8 +23,7 @@ DEVICE_CALL Verified verify(const Launch& launch) {
   return {is_close_enough(launch) ? row().next_draft : row().token};
 }
 
-// Sets `row().verdict`, but for its scores.
-DEVICE void set_verdict(const Launch& launch, Verified verified) {
+DEVICE void start_verdict(const Launch& launch, Verified verified) {
   auto [token, can_stop, error] = verified;
   if (!is_warp(0)) return;
   // Only a slot that is in the batch twice can leave a row without a token.
@@ -43,6 +42,12 @@ DEVICE_CALL void end_loops() {
     const int reason = loop_reason(pick.token);
     if (threadIdx.x == 0) pick.finish = min(pick.finish - 1u, reason - 1u) + 1;
   }
+}
+
+// Sets `row().verdict`, but for its scores.
+DEVICE void set_verdict(const Launch& launch, Verified verified) {
+  start_verdict(launch, verified);
+  if (UNLIKELY(may_loop())) end_loops();
 }
 
 DEVICE_CALL void score_verdict(const Launch& launch) {
