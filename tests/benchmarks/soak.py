@@ -2,7 +2,7 @@
 
 Requests with random settings come and go, steps overlap, and 1% of the rows are poisoned. Some have penalties over
 a long history. Now and then one gets drafts or other penalties, or is preempted or cancelled. Some are replayed alone
-on the CPU reference. Writes soak.json.
+on the CPU reference. Beam searches that part where rounding breaks a tie are counted apart. Writes soak.json.
 """
 
 import json
@@ -23,6 +23,7 @@ from tests.benchmarks.results import hardware
 from tests.cases import make_logits, random_params
 from tests.support import make_sampler, step
 from trt_sampler import FinishReason, Request
+from trt_sampler.layout import BeamColumn
 
 POOL_ROWS = 1200
 POISON_EVERY = 100
@@ -34,6 +35,7 @@ DRAFTS = 2
 EVENT_EVERY = 32  # steps between two events
 EVENTS = ("drafted", "drafted", "cancelled", "preempted", "updated")
 MEMORY_READINGS = 10
+ROUNDING = {"rtol": 1e-6, "atol": 2e-5}  # of a beam's fp32 sum of logprobs
 # Caches and allocators round their sizes. A leak of 17 bytes a step passes this in half a million steps.
 ALLOWED_GROWTH = {"host": 8 * 2**20, "device": 2 * 2**20}
 
@@ -129,10 +131,13 @@ class Soak:
         self.counts["ended in a loop"] += any(o.finish_reason is FinishReason.REPETITION for o in request.outputs)
         if request in self._logs:
             earlier, log = self._logs.pop(request)
-            found, expected = (_outcome(each, len(earlier)) for each in (request, self._replay(request, earlier, log)))
+            twin = self._replay(request, earlier, log)
+            found, expected = (_outcome(each, len(earlier)) for each in (request, twin))
             self.counts["requests replayed"] += 1
             self.counts["tokens replayed"] += sum(len(tokens) for tokens, _ in expected)
-            if found != expected:
+            if found != expected and request.params.use_beam_search and part_by_rounding(request, twin):
+                self.counts["beams parted by rounding"] += 1
+            elif found != expected:
                 self.wrong.append(f"{found}, not {expected}, with seed {request.seed} and {request.params}")
 
     def _replay(self, request, earlier, log):
@@ -182,6 +187,28 @@ def _penalties(rng):
 
 def _outcome(request, start):
     return [(output.token_ids[start:], output.finish_reason) for output in request.outputs]
+
+
+def part_by_rounding(request, twin):
+    """Whether the first beams that differ have the same scores, and some of them reach these by other sums.
+
+    Tokens of one parent with one logprob tie exactly, so their order is no matter of rounding.
+    """
+    for found, expected in zip(request.internals.beams.steps, twin.internals.beams.steps, strict=False):
+        ours, theirs = _candidates(found), _candidates(expected)
+        (parent, token), (score, logprob) = ours[:2] == theirs[:2], np.isclose(ours[2:], theirs[2:], **ROUNDING)
+        if not (parent & token).all():
+            return bool(score.all() and not (parent & logprob).all())
+    return False
+
+
+def _candidates(beam_step):
+    """Rows of parents, tokens, scores and logprobs: of the beams that go on, and then of those that end."""
+    ints, floats = beam_step.columns.T, beam_step.floats
+    running = [beam_step.parents, beam_step.tokens, floats(BeamColumn.CUMULATIVE), floats(BeamColumn.LOGPROB)]
+    ended = [ints[BeamColumn.ENDED_PARENT], ints[BeamColumn.ENDED_TOKEN]]
+    ended += [floats(BeamColumn.ENDED_CUMULATIVE), floats(BeamColumn.ENDED_LOGPROB)]
+    return np.hstack([running, np.where(ints[BeamColumn.ENDED_REASON], ended, 0)])
 
 
 def growth(readings):

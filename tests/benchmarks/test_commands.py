@@ -266,6 +266,20 @@ def test_soak_catches_a_wrong_token():
     assert run.wrong
 
 
+@pytest.mark.parametrize(
+    ("row", "is_excused"),
+    [([-1 + 1e-6, 2, -5, 0], True), ([-0.9, 2, -5, 0], False), ([-1 - 1e-6, -5, 2, 0], False)],
+    ids=["a tie of other sums", "a better score", "another token of the same logprob"],
+)
+@pytest.mark.parametrize("max_tokens", [1, 2], ids=["ended", "running"])
+def test_soak_excuses_only_beams_that_rounding_parts(row, is_excused, max_tokens):
+    sampler = make_sampler(4)
+    pair = [add(sampler, use_beam_search=True, logit_bias={0: 3.0}, max_tokens=max_tokens) for _ in range(2)]
+    step(sampler, pair, [[-1 - 1e-6, 2, -5, 0], row])
+    assert pair[0].outputs[0].token_ids != pair[1].outputs[0].token_ids
+    assert soak.part_by_rounding(*pair) is is_excused
+
+
 @pytest.mark.parametrize(("sizes", "grown"), [([0, 50, 50], {}), ([0, 10, 20], {"host": 10_000_000})])
 def test_soak_counts_growth_after_warming_up(sizes, grown):
     assert soak.growth([{"host": size * 10**6, "device": 0} for size in sizes]) == grown
