@@ -169,7 +169,11 @@ def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm)
         ({"typical_p": 2}, {}, r"typical_p must be in \[0, 1\]"),
         ({"dry_multiplier": "much"}, {}, "dry_multiplier must be a number"),
         ({"forced_token_ids": [VOCAB_SIZE]}, {}, "forced_token_ids holds id 2100, outside the vocabulary"),
-        ({"dry_multiplier": 1, "dry_breaker_ids": [[i] * 64 for i in range(80)]}, {}, "dry_breaker_ids would take"),
+        (
+            {"dry_multiplier": 1, "dry_breaker_ids": [[i] * 64 for i in range(80)]},
+            {},
+            "dry_breaker_ids would take 5201 ids",
+        ),
         ({"top_p_decay": 0.5}, {}, "top_p_decay is not among the extra settings"),
         ({"thinking_start_ids": [1]}, {}, "thinking_start_ids cannot act without thinking_token_budget"),
         ({"thinking_start_ids": [1]}, {"thinking_token_budget": 1}, "needs thinking_end_ids"),
