@@ -55,15 +55,16 @@ struct BestFirst {
   DEVICE Key floor_for(Key low) const { return low; }
 };
 
-// The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. Uses the list.
+// The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. It overwrites the
+// list, unless its first `listed` keys already include every token that reaches `floor`.
 template <class Order = BestFirst>
-DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass, Order order = {}) {
+DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass, Order order = {},
+                            int listed = INT_MAX) {
   const Softmax softmax = row().softmax();
   const Key top = order.top(strips);
   // Weights vanish 30 temperatures below the top, and logits rarely spread over more than 64.
   const float spread = fminf(by_mass ? 30 / softmax.inverse_temperature : 64, value_of(top) - value_of(floor));
   Binning binning = Binning::by_value(floor, top, spread);
-  int listed = kListCapacity + 1;
   while (binning.low < binning.high) {
     __syncthreads();  // the bins may still be being read
     scratch().bins[threadIdx.x] = scratch().bins[kThreads + threadIdx.x] = 0;
@@ -99,7 +100,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
     if (run) add_to_bin(run_bin, run);
     greatest = block_reduce<Max>(greatest);
     const Key least = ~block_reduce<Max>(least_inverted);
-    listed = scratch().num_listed;
+    if (listed > kListCapacity) listed = scratch().num_listed;
 
     Mass total;
     const Mass weight = static_cast<Mass>(scratch().bins[kThreads + threadIdx.x]) << 32 | scratch().bins[threadIdx.x];

@@ -27,18 +27,24 @@ struct Extent {
   Key best, last;
 };
 
-// Of those whose rank is `low` or more.
+// Of those whose rank is `low` or more. They are among the list's first `listed` keys, unless that is past its
+// capacity.
 template <class Order>
-DEVICE_CALL Extent extent_of(Order order, Key low) {
+DEVICE_CALL Extent extent_of(Order order, Key low, int listed) {
   const Strips strips = Strips::of(kAdjusted);
   Key best = 0, last_inverted = 0;
-  for_vectors(strips, pick_afresh(strips, order.floor_for(low)), [&](const Floats& values, u32 first) {
+  const auto widen = [&](Key token) {
+    if (order.rank(token) >= low) best = max(best, token), last_inverted = max(last_inverted, ~token);
+  };
+  if (listed <= kListCapacity) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < listed; index += kThreads) widen(scratch().list[index]);
+  } else {
+    for_vectors(strips, pick_afresh(strips, order.floor_for(low)), [&](const Floats& values, u32 first) {
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const Key token = make_key(values[i], first + i);
-      if (order.rank(token) >= low) best = max(best, token), last_inverted = max(last_inverted, ~token);
-    }
-  });
+      for (int i = 0; i < kVector; ++i) widen(make_key(values[i], first + i));
+    });
+  }
   best = block_reduce<Max>(best);
   return {best, best ? ~block_reduce<Max>(last_inverted) : 0};
 }
@@ -56,7 +62,8 @@ struct KeptSet {
 
   DEVICE void drop_all_but_last_from(float logprob) const {
     const float distance = below_top(logprob);
-    const Extent likely = distance <= 0 ? extent_of(BestFirst{}, floor_for(distance)) : Extent{};
+    const int listed = row().kept.count ? row().kept.count : INT_MAX;
+    const Extent likely = distance <= 0 ? extent_of(BestFirst{}, floor_for(distance), listed) : Extent{};
     if (likely.last != likely.best) narrow(row().kept.floor, likely.last);
   }
 
@@ -65,12 +72,14 @@ struct KeptSet {
     const NearestFirst order{row().softmax().top, fminf(below_top(logprob), 0), row().kept.floor};
     const Mass target = share_of(kept_mass(), fmaxf(share, 0));
     Key low = 0, cutoff = 0;
+    int listed = 0;
 #pragma unroll 1
     for (float radius = 4; cutoff == low && radius <= 64; radius *= 2) {  // further out no token has any mass
       low = floor_at(ordered(-radius * row().filter_temperature));
-      cutoff = find_cutoff(Strips::of(kAdjusted), low, target, true, order);
+      listed = row().kept.count ? row().kept.count : list_afresh(Strips::of(kAdjusted), order.floor_for(low));
+      cutoff = find_cutoff(Strips::of(kAdjusted), low, target, true, order, listed);
     }
-    const Extent band = extent_of(order, cutoff);
+    const Extent band = extent_of(order, cutoff, listed);
     narrow(band.last, band.best);
   }
 

@@ -169,6 +169,7 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
     const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
               dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
     // The vectors take turns in the first place, so that the long code of the dense kind is there only once.
+    static_assert(kVectorsPerLane == 4);
 #pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
     for (int v = 0; v < kVectorsPerLane; ++v) {
       Vector<T> vector = chunk.vectors[0];
