@@ -14,9 +14,8 @@ _HOMES = {
     "params": ("SamplingParams",),
     "request": ("KeptSet", "Request", "SequenceOutput"),
     "sampler": ("SampleState", "TorchSampler"),
-    "state": ("NoFreeSlots",),
     "stateless": ("Sampled", "sample_logits"),
-    "step": ("StepInputs", "StepOutputs"),
+    "step": ("NoFreeSlots", "StepInputs", "StepOutputs"),
 }
 
 __all__ = [
@@ -40,9 +39,8 @@ if TYPE_CHECKING:
     from trt_sampler.params import SamplingParams
     from trt_sampler.request import KeptSet, Request, SequenceOutput
     from trt_sampler.sampler import SampleState, TorchSampler
-    from trt_sampler.state import NoFreeSlots
     from trt_sampler.stateless import Sampled, sample_logits
-    from trt_sampler.step import StepInputs, StepOutputs
+    from trt_sampler.step import NoFreeSlots, StepInputs, StepOutputs
 else:
 
     def __getattr__(name: str) -> object:

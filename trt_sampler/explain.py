@@ -20,7 +20,7 @@ from trt_sampler.layout import bitmask_width
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.state.sizing import list_limits
+from trt_sampler.step.sizing import list_limits
 
 MAX_TOP = 1024
 

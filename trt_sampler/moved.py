@@ -14,9 +14,9 @@ _MODULES = {
     "executor.text": "text.stream",
     "executor.vocabulary": "text.vocabulary",
     "output_buffer": "step.output_buffer",
-    "progress": "state.progress",
+    "progress": "step.progress",
     "sample_state": "sampler.sample_state",
-    "sizing": "state.sizing",
+    "sizing": "step.sizing",
     "step_checks": "step.checks",
     "transfer": "common.transfer",
 }

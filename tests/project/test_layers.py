@@ -23,7 +23,6 @@ LAYERS = [
     {"sampling_utils"},
     {"ops"},
     {"backends"},
-    {"state"},
     {"step"},
     {"params"},
     {"features"},

@@ -6,7 +6,7 @@ from trt_sampler.backends.cuda import CudaBackend
 from trt_sampler.backends.library import load_extension
 from trt_sampler.backends.protocol import Backend, BackendConfig, Mailbox
 from trt_sampler.backends.reference import ReferenceBackend
-from trt_sampler.state import SlotTable
+from trt_sampler.step import SlotTable
 
 __all__ = ["Backend", "BackendConfig", "Mailbox", "load_extension", "make_backend", "resolve_device"]
 

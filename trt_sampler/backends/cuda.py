@@ -13,8 +13,7 @@ from trt_sampler.backends.library import DTYPES, load_extension
 from trt_sampler.backends.protocol import BackendConfig, Serve
 from trt_sampler.common.transfer import upload
 from trt_sampler.layout import Acceptance, Mode, Ties
-from trt_sampler.state import SlotTable
-from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns, constant, with_count
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
 

@@ -15,7 +15,7 @@ from trt_sampler.executor import CachedModel, Executor, Generation, Vocabulary
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.params import SamplingParams
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
-from trt_sampler.state.sizing import list_limits
+from trt_sampler.step.sizing import list_limits
 
 _WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
 

@@ -25,9 +25,9 @@ from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.processors import require_processed_rows
-from trt_sampler.state.table import Summary
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_inputs, check_logits
+from trt_sampler.step.table import Summary
 
 __all__ = ["Collective", "ShardedSampler", "broadcast_seed"]
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
+from trt_sampler.engine.extras import ExtraLimits
 from trt_sampler.features import Flag
 from trt_sampler.integrations.params.vllm import extra_settings
 from trt_sampler.integrations.plug_in import VLLM
 from trt_sampler.params import SamplingParams
-from trt_sampler.step.engine_extras import ExtraLimits
 
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _TAGS = ("thinking_start_ids", "thinking_end_ids", "thinking_forced_ids")

@@ -11,7 +11,7 @@ from trt_sampler.layout import BeamColumn, FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request.scores import TokenScores, decode_for
 from trt_sampler.request.sequence import Generated, Sequence
-from trt_sampler.state.progress import Progress
+from trt_sampler.step.progress import Progress
 
 
 @dataclass(frozen=True)

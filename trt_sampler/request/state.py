@@ -15,7 +15,7 @@ from trt_sampler.params import SamplingParams
 from trt_sampler.request.beam_log import BeamLog, BeamStep
 from trt_sampler.request.scores import PromptScores
 from trt_sampler.request.sequence import Sequence
-from trt_sampler.state.progress import Progress
+from trt_sampler.step.progress import Progress
 
 LogitsProcessor = Callable[[list[int], Tensor], Tensor]
 

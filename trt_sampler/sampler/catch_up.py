@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from trt_sampler.layout import FinishReason, RowError, StatusRow
 from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.flight import Flight
-from trt_sampler.state import SlotTable
+from trt_sampler.step import SlotTable
 
 _BEAMS_LOST = "a tensor-level step has moved these beams on, and their paths are lost: keep a beam request to one layer"
 _FAILED = "a tensor-level step has failed this sequence"

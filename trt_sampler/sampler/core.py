@@ -12,10 +12,9 @@ from trt_sampler.backends import BackendConfig, make_backend, resolve_device
 from trt_sampler.layout import Acceptance
 from trt_sampler.sampler.draft_vocabulary import DraftVocabulary
 from trt_sampler.sampler.routing import Router
-from trt_sampler.state import SlotTable
-from trt_sampler.state.sizing import most_edits
-from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.checks import check_outputs
+from trt_sampler.step.sizing import most_edits
 
 Run = Callable[[StepInputs, StepOutputs], None]
 

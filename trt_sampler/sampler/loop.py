@@ -26,8 +26,8 @@ from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core, Run
 from trt_sampler.sampler.roster import Roster
 from trt_sampler.sampler.sample_state import SampleState
-from trt_sampler.state.table import Rewrite
 from trt_sampler.step import StepInputs
+from trt_sampler.step.table import Rewrite
 
 
 class StepLoop:

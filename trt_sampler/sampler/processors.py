@@ -9,8 +9,7 @@ from torch import Tensor
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.sampler.batch import Batch
-from trt_sampler.state import SlotTable
-from trt_sampler.step import StepInputs
+from trt_sampler.step import SlotTable, StepInputs
 
 
 def attach_processed_rows(inputs: StepInputs, batch: Batch, vocab_size: int) -> dict[int, str]:

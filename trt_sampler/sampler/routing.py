@@ -4,8 +4,7 @@ from torch import Tensor
 
 from trt_sampler.args import Args
 from trt_sampler.sampling_utils import FlashInferDrawer
-from trt_sampler.state import SlotTable
-from trt_sampler.step import StepInputs
+from trt_sampler.step import SlotTable, StepInputs
 
 
 class Router:

@@ -1,5 +1,6 @@
-"""The contract of a step: its tensors, their checks, and the buffer that holds its outputs."""
+"""What a step works on: each slot's record on the device, and the step's own tensors with their checks."""
 
+from trt_sampler.step.table import NoFreeSlots, SlotTable
 from trt_sampler.step.tensors import StepInputs, StepOutputs
 
-__all__ = ["StepInputs", "StepOutputs"]
+__all__ = ["NoFreeSlots", "SlotTable", "StepInputs", "StepOutputs"]

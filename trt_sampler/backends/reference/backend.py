@@ -20,8 +20,7 @@ from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
 from trt_sampler.features import HEADER_INTS, Flag
 from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow, Ties
-from trt_sampler.state import SlotTable
-from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
 from trt_sampler.step.engine_tensors import EngineInputs
 

@@ -10,7 +10,7 @@ import torch
 from trt_sampler.args import Args, largest
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
-from trt_sampler.state.sizing import list_needs
+from trt_sampler.step.sizing import list_needs
 
 _idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(list)
 

@@ -15,7 +15,7 @@ from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS
 from trt_sampler.integrations.transformers.keywords import Keywords
 from trt_sampler.integrations.transformers.penalties import OutputPenalties
 from trt_sampler.params import SamplingParams, as_ids
-from trt_sampler.state.sizing import list_needs
+from trt_sampler.step.sizing import list_needs
 
 _HISTORY_PROCESSORS = (hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGramLogitsProcessor)
 _HISTORY_SETTINGS = ("repetition_penalty", "no_repeat_ngram_size", *OUTPUT_PENALTIES)

@@ -6,7 +6,7 @@ import torch
 from tests.support import make_sampler
 from trt_sampler import Request, SamplingParams
 from trt_sampler.explain import explain
-from trt_sampler.state.sizing import list_limits, list_needs
+from trt_sampler.step.sizing import list_limits, list_needs
 
 PARAMS = SamplingParams(
     top_p=0.9,

@@ -16,8 +16,8 @@ from trt_sampler.features.feature import FLOAT
 from trt_sampler.features.record import Record
 from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
-from trt_sampler.state.progress import Progress
-from trt_sampler.state.sizing import check_limits
+from trt_sampler.step.progress import Progress
+from trt_sampler.step.sizing import check_limits
 
 _PROGRESS = ("finish", "length")  # what steps change in a sample's header
 

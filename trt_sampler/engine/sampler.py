@@ -1,7 +1,4 @@
-"""`EngineSampler`: one launch a step, for an engine that keeps its own slots, settings, history and counts.
-
-The vLLM and SGLang plug-ins stand on it, and docs/own-state.md shows how another engine can.
-"""
+"""`EngineSampler` itself: its options, and the checks and the launch of a step."""
 
 import secrets
 from collections.abc import Callable
@@ -17,17 +14,15 @@ from trt_sampler.backends import BackendConfig, make_backend, resolve_device
 from trt_sampler.backends.protocol import Serve
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
+from trt_sampler.engine.extras import DEFAULT_MAX_IDS, ExtraLimits, Extras
+from trt_sampler.engine.outputs import Shapes, allocate, output_shapes
+from trt_sampler.engine.state import EngineState, bind_columns
 from trt_sampler.features.scores import MODES
 from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
 from trt_sampler.step.checks import check_bitmask, check_logits, check_processed
-from trt_sampler.step.engine_extras import DEFAULT_MAX_IDS, EXTRA_SETTINGS, ExtraLimits, Extras
-from trt_sampler.step.engine_outputs import Shapes, allocate, output_shapes
-from trt_sampler.step.engine_state import EngineState, bind_columns
 from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
-
-__all__ = ["EXTRA_SETTINGS", "Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineState", "Extras"]
 
 _MODES = {**MODES, "raw_logits": int(Score.LOGITS), "processed_logits": int(Score.PROCESSED | Score.LOGITS)}
 _INDEX_DTYPES = (torch.int32, torch.int64)
