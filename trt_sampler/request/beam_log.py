@@ -38,7 +38,7 @@ class BeamStep:
 
 
 @dataclass(frozen=True)
-class Tip:
+class PathEnd:
     """The last token of a path."""
 
     score: float
@@ -53,7 +53,7 @@ class Tip:
 class BeamPath:
     """The sequence that ends at a tip."""
 
-    def __init__(self, params: SamplingParams, index: int, steps: list[BeamStep], tip: Tip) -> None:
+    def __init__(self, params: SamplingParams, index: int, steps: list[BeamStep], tip: PathEnd) -> None:
         self.params, self.index, self.finish_reason = params, index, tip.reason
         self.beam: tuple[float, float] | None = (tip.cumulative, tip.score)
         self._steps, self._tip = steps, tip
@@ -92,7 +92,7 @@ class BeamLog:
     """
 
     def __init__(
-        self, params: SamplingParams, steps: list[BeamStep] | None = None, hypotheses: list[Tip] | None = None
+        self, params: SamplingParams, steps: list[BeamStep] | None = None, hypotheses: list[PathEnd] | None = None
     ) -> None:
         self._params = params
         self.steps = steps or []
@@ -103,7 +103,7 @@ class BeamLog:
     def num_rows(self) -> int:
         return self._params.beam_width(self.launched - 1) if self.launched else 1
 
-    def hypotheses(self) -> list[Tip]:
+    def hypotheses(self) -> list[PathEnd]:
         """The best of the paths that have ended."""
         searched, tips = self._ranked
         ended = [tip for at in range(searched, len(self.steps)) for tip in self._ended(at)]
@@ -140,11 +140,11 @@ class BeamLog:
             parents=np.stack([step.parents for step in self.steps], axis=1),
         )
 
-    def _ended(self, at: int) -> Iterator[Tip]:
+    def _ended(self, at: int) -> Iterator[PathEnd]:
         columns = self.steps[at].columns
         ended = columns[columns[:, BeamColumn.ENDED_REASON] != 0]
         for ints, floats in zip(ended.tolist(), ended.view(np.float32).tolist(), strict=True):
-            yield Tip(
+            yield PathEnd(
                 floats[BeamColumn.ENDED_SCORE],
                 floats[BeamColumn.ENDED_CUMULATIVE],
                 at,
@@ -154,15 +154,15 @@ class BeamLog:
                 FinishReason(ints[BeamColumn.ENDED_REASON]),
             )
 
-    def _running(self, reason: FinishReason | None) -> list[Tip]:
+    def _running(self, reason: FinishReason | None) -> list[PathEnd]:
         step, length = self.steps[-1], len(self.steps)
         columns = (step.floats(BeamColumn.CUMULATIVE), step.floats(BeamColumn.LOGPROB), step.parents, step.tokens)
         return [
-            Tip(total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason)
+            PathEnd(total / length**self._params.length_penalty, total, length - 1, parent, token, logprob, reason)
             for total, logprob, parent, token in zip(*(column.tolist() for column in columns), strict=True)
             if parent != BEAM_SEARCH_PAD_TOKEN
         ]
 
 
-def _best(tips: list[Tip], count: int) -> list[Tip]:
+def _best(tips: list[PathEnd], count: int) -> list[PathEnd]:
     return sorted(tips, key=lambda tip: -tip.score)[:count]

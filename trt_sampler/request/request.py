@@ -12,7 +12,7 @@ from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import stored, stored_v1
 from trt_sampler.request.outputs import SequenceOutput
-from trt_sampler.request.scores import UNSEEN, TokenScores
+from trt_sampler.request.scores import NO_SCORES, TokenScores
 from trt_sampler.request.state import LogitsProcessor, RequestState
 from trt_sampler.request.token_array import token_array
 
@@ -196,7 +196,7 @@ class Request:
         if self.params.prompt_logprobs is None:
             return None
         known = self.internals.prompt_scores.by_position()
-        return [known.get(at, UNSEEN) for at in range(len(self.internals.prompt))]
+        return [known.get(at, NO_SCORES) for at in range(len(self.internals.prompt))]
 
 
 def _unless_empty(value: Any) -> Any:

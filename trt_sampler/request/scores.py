@@ -28,12 +28,12 @@ class TokenScores:
         return {} if self.top is None else {**self.top, token: self.top.get(token, self.logprob)}
 
 
-UNSEEN = TokenScores()
+NO_SCORES = TokenScores()
 
 
 def decode(row: bytes, num_top: int, named_ids: tuple[int, ...] = ()) -> TokenScores:
     if not row:
-        return UNSEEN
+        return NO_SCORES
     ints, floats = np.frombuffer(row, np.int32).tolist(), np.frombuffer(row, np.float32).tolist()
     pairs = range(ScoreColumn.TOP, ScoreColumn.TOP + 2 * num_top, 2)
     return TokenScores(
@@ -108,6 +108,6 @@ class PromptScores:
         for first, out in self._pending:
             assert out.scores is not None
             for at, (row, error) in enumerate(zip(out.scores.cpu().numpy(), out.errors.tolist(), strict=True), first):
-                self._known[at] = UNSEEN if error else decode(row.tobytes(), self._num_top)
+                self._known[at] = NO_SCORES if error else decode(row.tobytes(), self._num_top)
         self._pending.clear()
         return self._known

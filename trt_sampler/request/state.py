@@ -114,7 +114,7 @@ class RequestState:
         for sample in self.samples:
             sample.params = params
 
-    def forget_flight(self) -> None:
+    def discard_pending(self) -> None:
         """Forgets the drafts, and that any step is in flight."""
         self.drafts.clear()
         if self.beams is not None:
@@ -122,7 +122,7 @@ class RequestState:
 
     def end(self, reason: FinishReason | None) -> None:
         """Ends whatever still runs, for this reason."""
-        self.forget_flight()
+        self.discard_pending()
         for sample in self.live:
             sample.finish_reason = reason
         self.live, self.ended_by = [], reason

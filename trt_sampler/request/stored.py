@@ -11,7 +11,7 @@ import numpy as np
 
 from trt_sampler.layout import BeamColumn, FinishReason
 from trt_sampler.params import SamplingParams
-from trt_sampler.request.beam_log import BeamLog, BeamStep, Tip
+from trt_sampler.request.beam_log import BeamLog, BeamStep, PathEnd
 from trt_sampler.request.scores import PromptScores, TokenScores
 from trt_sampler.request.sequence import Generated, Sequence
 from trt_sampler.request.state import Drafts, RequestState
@@ -116,4 +116,4 @@ def _to_beams(plain: Plain, params: SamplingParams) -> BeamLog:
         tokens, parents = np.array([step["tokens"], step["parents"]], np.int32)
         scores = {parent: TokenScores(**each) for parent, each in step["scores"].items()}
         steps.append(BeamStep(tokens, parents, columns.view(np.int32), scores, step["is_last"]))
-    return BeamLog(params, steps, [Tip(**{**tip, "reason": _reason(tip["reason"])}) for tip in plain["hypotheses"]])
+    return BeamLog(params, steps, [PathEnd(**{**tip, "reason": _reason(tip["reason"])}) for tip in plain["hypotheses"]])

@@ -44,7 +44,7 @@ class Admission:
         state.holder, state.was_added, self.request.slots = self, True, self.slots
 
     def close(self) -> None:
-        self.state.forget_flight()
+        self.state.discard_pending()
         self.state.holder, self.request.slots = None, ()
 
     def note_launch(self) -> None:

@@ -14,7 +14,7 @@ import torch
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.sampler.admission import Admission
-from trt_sampler.sampler.roster import Roster
+from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
 
 _CARRIED_FROM = 384  # a smaller batch is as quickly laid out afresh
@@ -44,7 +44,12 @@ class Batch:
     _widths = (0, 0, 0)
 
     def __init__(
-        self, requests: list[Request], roster: Roster, previous: "Batch | None", max_kept_ids: int, device: torch.device
+        self,
+        requests: list[Request],
+        roster: RequestIndex,
+        previous: "Batch | None",
+        max_kept_ids: int,
+        device: torch.device,
     ) -> None:
         self.vacated: list[int] = []
         self.requests, self._num_slots = requests, len(roster.token_lists)
@@ -98,7 +103,7 @@ class Batch:
         size = len(self.requests)
         return size >= _CARRIED_FROM and self._one_entry_each and len(self.vacated) <= size // _MOST_GONE_IN
 
-    def _find_scores(self, roster: Roster, max_kept_ids: int) -> None:
+    def _find_scores(self, roster: RequestIndex, max_kept_ids: int) -> None:
         needs = roster.score_needs.take(self._index, 1)
         scores, num_top, num_named, kept = np.maximum.reduce(needs, 1, initial=0).tolist()
         self.wants_scores, self.wants_kept = bool(scores), bool(kept)
@@ -108,7 +113,7 @@ class Batch:
         if kept:
             self.keeps, self.kept_lists = needs[-1], roster.kept_lists.take(self._index).tolist()
 
-    def _lay_out(self, roster: Roster, device: torch.device) -> None:
+    def _lay_out(self, roster: RequestIndex, device: torch.device) -> None:
         """The general case: drafts give an entry several rows, and spare beams have none."""
         self.irregular = [roster.admitted[request] for request in self.requests if request in roster.irregular]
         self.num_rows = 0

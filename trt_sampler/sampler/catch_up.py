@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from trt_sampler.layout import FinishReason, RowError, StatusRow
 from trt_sampler.sampler.admission import Admission
-from trt_sampler.sampler.flight import Flight
+from trt_sampler.sampler.pending_step import PendingStep
 from trt_sampler.step import SlotTable
 
 _BEAMS_LOST = "a tensor-level step has moved these beams on, and their paths are lost: keep a beam request to one layer"
@@ -37,7 +37,7 @@ def before_preempting(
     return bool(state.live), None
 
 
-def before_delivery(flight: Flight, holders: Mapping[int, Admission], table: SlotTable) -> None:
+def before_delivery(flight: PendingStep, holders: Mapping[int, Admission], table: SlotTable) -> None:
     """Fills in what came before this step. It waits for the device only where something did."""
     assert flight.before is not None
     status, batch = flight.results()["status"], flight.batch

@@ -23,14 +23,14 @@ class Core:
     """What a `TorchSampler`, its speculative workers and its shards share.
 
     repair:          set while a call changes several things. If the call is interrupted, it finishes or undoes them.
-    commits_unseen:  whether a tensor-level step has run, or been captured. Its tokens reach no `Request`.
+    device_is_ahead: whether a tensor-level step has run, or been captured. Its tokens reach no `Request`.
     """
 
     def __init__(self, args: Args, draft_to_target: Sequence[int] | Tensor | None) -> None:
         self.device = device = resolve_device(args.device)
         self.seed = secrets.randbits(63) if args.seed is None else args.seed
         self.repair: Callable[[], None] | None = None
-        self.commits_unseen = False
+        self.device_is_ahead = False
         routed = args.backend == "flashinfer"
         self.flashinfer_works = device.type == "cpu" or sampling_utils.warm_up_flashinfer(
             device,
@@ -63,15 +63,15 @@ class Core:
         digest = hashlib.blake2b(f"{self.seed % 2**64}:{number}".encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little") >> 1
 
-    def require_sound(self) -> None:
+    def require_consistent(self) -> None:
         if self.repair is not None:
             raise RuntimeError("an earlier call to this sampler was interrupted: call drain() to mend what it left")
 
-    def commit_unseen(self, run: Run, inputs: StepInputs, out: StepOutputs) -> None:
+    def run_tensor_step(self, run: Run, inputs: StepInputs, out: StepOutputs) -> None:
         """A tensor-level step, from checked inputs into the caller's outputs, which may have more entries."""
         out = check_outputs(out, inputs.slots.shape[0], inputs.num_nodes, self.device)
-        self.require_sound()
-        self.commits_unseen = True
+        self.require_consistent()
+        self.device_is_ahead = True
         run(inputs, out)
 
     def sample(self, inputs: StepInputs, out: StepOutputs) -> None:

@@ -24,7 +24,7 @@ from trt_sampler.sampler import catch_up, changes
 from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core, Run
-from trt_sampler.sampler.roster import Roster
+from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs
 from trt_sampler.step.table import Rewrite
@@ -34,14 +34,14 @@ class StepLoop:
     def __init__(self, args: Args, core: Core, mailbox_size: int) -> None:
         self._args, self._core, self._table = args, core, core.table
         self._mailboxes = [core.backend.make_mailbox(mailbox_size) for _ in range(args.max_steps_in_flight)]
-        self._roster = Roster(args.max_num_sequences)
+        self._roster = RequestIndex(args.max_num_sequences)
         self._admitted = self._roster.admitted
         self._in_flight: deque[SampleState] = deque()
         self._batch: Batch | None = None
         self._num_launched = self._num_added = 0
 
     def add(self, request: Request) -> None:
-        self._core.require_sound()
+        self._core.require_consistent()
         if request.finished or request.slots:
             raise ValueError(f"the request has already {'finished' if request.finished else 'been added'}")
         state = request.internals
@@ -89,14 +89,14 @@ class StepLoop:
         self._require_own(request)
         if not request.slots:
             return
-        if self._core.commits_unseen:
+        if self._core.device_is_ahead:
             self._change(partial(self._catch_up_and_close, self._admitted[request], self._num_pending(request.slots)))
         else:
             self._change(partial(self._close, request))
 
     def batch_for(self, requests: Sequence[Request]) -> Batch:
         """Also checks that another step may be launched."""
-        self._core.require_sound()
+        self._core.require_consistent()
         if len(self._in_flight) == len(self._mailboxes):
             raise RuntimeError(
                 f"max_steps_in_flight={len(self._in_flight)} steps are in flight: "
@@ -114,7 +114,7 @@ class StepLoop:
         buffer, out = layout.allocate(core.device)
         mailbox = self._mailboxes[self._num_launched % len(self._mailboxes)]
         before = None
-        if core.commits_unseen:
+        if core.device_is_ahead:
             before = torch.stack(self._table.read(batch.slots, "length", "finish")).to("cpu", non_blocking=True)
 
         core.repair = partial(self._take_back, batch)
@@ -135,7 +135,7 @@ class StepLoop:
 
     def update(self, state: SampleState) -> None:
         core = self._core
-        core.require_sound()
+        core.require_consistent()
         if not self._in_flight or state is not self._in_flight[0]:
             if isinstance(state, SampleState) and state.internals.drained:
                 return
@@ -157,18 +157,18 @@ class StepLoop:
         self._roster.irregular.add(request)
 
     def pending_tokens(self, slot: int) -> list[int]:
-        self._core.require_sound()
+        self._core.require_consistent()
         return [token for state in self._in_flight for token in state.internals.tokens_of(slot)]
 
     def pending_beam_steps(self, slots: tuple[int, ...]) -> list[BeamStep]:
-        self._core.require_sound()
+        self._core.require_consistent()
         return [step for state in self._in_flight for step in state.internals.beam_steps_of(slots)]
 
     def holds(self, request: Request) -> bool:
         return request in self._admitted
 
     def _require_own(self, request: Request) -> None:
-        self._core.require_sound()
+        self._core.require_consistent()
         if request.slots and request not in self._admitted:
             raise ValueError("the request belongs to another sampler")
 
@@ -221,7 +221,7 @@ class StepLoop:
 
     def _most_tokens(self, sample: Sample) -> int:
         """Once every launched step is done. It waits for the device only if the host has not seen them all."""
-        if self._core.commits_unseen:
+        if self._core.device_is_ahead:
             return len(self._table.fetch(sample.slot)[0])
         launched = [state.outputs.accepted_tokens for state in self._in_flight if state.internals.advances(sample.slot)]
         return len(sample) + sum(1 if accepted is None else accepted.shape[1] for accepted in launched)
@@ -264,7 +264,7 @@ class StepLoop:
         for admission in filter(None, map(self._admitted.get, batch.requests)):
             state, seed = admission.state, admission.request.seed
             assert seed is not None
-            state.forget_flight()
+            state.discard_pending()
             progress = state.progress()
             record = self._table.encode(state.params, state.prompt, progress, bool(state.processors))
             self._table.write(admission.slots, record, state.params, seed, progress)

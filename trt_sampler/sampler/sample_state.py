@@ -4,7 +4,7 @@ from torch import Tensor
 
 from trt_sampler.backends import Mailbox
 from trt_sampler.sampler.batch import Batch
-from trt_sampler.sampler.flight import Flight
+from trt_sampler.sampler.pending_step import PendingStep
 from trt_sampler.step import StepOutputs
 from trt_sampler.step.output_buffer import OutputBuffer
 
@@ -29,7 +29,7 @@ class SampleState:
         failures: dict[int, str],
     ) -> None:
         self.outputs = outputs
-        self.internals = Flight(plan, buffer, mailbox, failures)
+        self.internals = PendingStep(plan, buffer, mailbox, failures)
         self.new_tokens = outputs.new_tokens if plan.token_entries is None else self._by_next_row(outputs.new_tokens)
 
     @property

@@ -174,7 +174,7 @@ class TorchSampler:
         """
         batch = check_inputs(batch, self.args, self.device)
         require_processed_rows(batch, self.core.table)
-        self.core.commit_unseen(self._sample, batch, out)
+        self.core.run_tensor_step(self._sample, batch, out)
 
     def make_outputs(self, size: int, *, num_drafts: int = 0, scores: bool = True) -> StepOutputs:
         """Allocates outputs for `step`, for `size` entries and any settings that `Args` allows."""
@@ -190,7 +190,7 @@ class TorchSampler:
         """
         batch = check_inputs(batch, self.args, self.device, shard=True)
         self._check_candidates(batch, candidates, ())
-        self.core.require_sound()
+        self.core.require_consistent()
         self.core.backend.nominate(batch, candidates)
 
     def commit(self, batch: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
@@ -200,7 +200,7 @@ class TorchSampler:
         """
         batch = check_inputs(batch, self.args, self.device, shard=True)
         self._check_candidates(batch, candidates, (None,))
-        self.core.commit_unseen(lambda inputs, first: self.core.backend.elect(inputs, candidates, first), batch, out)
+        self.core.run_tensor_step(lambda inputs, first: self.core.backend.elect(inputs, candidates, first), batch, out)
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """Fills `request.prompt_logprobs` from the logits of prompt positions `start` onwards, in any chunks.
@@ -233,7 +233,7 @@ class TorchSampler:
         checks.tensor("out", out, (None, None), self.device)
         if len(out) > len(slots):
             raise ValueError(f"out must have at most a row for each of the {len(slots)} slots, got {len(out)}")
-        self.core.require_sound()
+        self.core.require_consistent()
         self.core.backend.trace_beams(slots, out)
 
     # A `ShardedSampler` overrides these three.

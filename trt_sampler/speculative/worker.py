@@ -91,7 +91,7 @@ class SpecWorkerBase:
         batch = check_inputs(batch, sampler.args, sampler.device, proposing=True)
         tokens = torch.empty_like(slots)
         probs = logits.new_empty(batch.logits.shape, dtype=torch.float32) if return_probs else None
-        self._core.require_sound()
+        self._core.require_consistent()
         self._core.backend.propose(mode, batch, tokens, probs)
         if batch.draft_ids is None or not batch.draft_ids.shape[1] or mode is not Mode.PROPOSE_TEMPERED:
             self._mode = mode
@@ -164,7 +164,7 @@ class SpecWorkerBase:
         # The logits would misstate the chances of drafts that were drawn in another way, and bias the output.
         if self._mode is not Mode.PROPOSE_TEMPERED:
             batch = replace(batch, draft_logits=None)
-        self._core.commit_unseen(self._core.backend.sample, batch, out)
+        self._core.run_tensor_step(self._core.backend.sample, batch, out)
         assert out.accepted_tokens is not None
         if len(out.new_tokens) > (size := len(slots)):
             return out.accepted_tokens[:size], out.counts[:size]

@@ -1,4 +1,4 @@
-"""Tensor parallelism: `broadcast_seed` for replicated logits, and `ShardedSampler` for logits split by vocabulary."""
+"""`ShardedSampler`: a step on logits that are split by vocabulary."""
 
 import math
 import zlib
@@ -18,8 +18,13 @@ from trt_sampler.common.nvtx import ranged
 from trt_sampler.common.transfer import upload
 from trt_sampler.features import Flag, candidates_needed
 from trt_sampler.features.scores import NEEDS_KEPT_SET
-from trt_sampler.integrations.collective import Collective, Group, as_collective, broadcast_seed, stack_integers
-from trt_sampler.integrations.shard_scores import write_shard_scores
+from trt_sampler.integrations.distributed.collective import (
+    Group,
+    as_collective,
+    broadcast_seed,
+    stack_integers,
+)
+from trt_sampler.integrations.distributed.scores import write_shard_scores
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
@@ -28,8 +33,6 @@ from trt_sampler.sampler.processors import require_processed_rows
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_inputs, check_logits
 from trt_sampler.step.table import Summary
-
-__all__ = ["Collective", "ShardedSampler", "broadcast_seed"]
 
 _MIN_CANDIDATES = 2  # the winner of the shard's race, and its best token
 _WHOLE_ROW = 0  # in place of a number of candidates
@@ -79,7 +82,7 @@ class ShardedSampler(TorchSampler):
         if batch.vocab_offset not in (0, self.vocab_offset):
             raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
         require_processed_rows(batch, self.core.table)
-        self.core.commit_unseen(self._sample, batch, out)
+        self.core.run_tensor_step(self._sample, batch, out)
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""

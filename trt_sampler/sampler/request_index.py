@@ -11,7 +11,7 @@ from trt_sampler.request import Request
 from trt_sampler.sampler.admission import Admission
 
 
-class Roster:
+class RequestIndex:
     """Each call that changes it may be repeated after an interrupt.
 
     holders:   the admission that has each slot.

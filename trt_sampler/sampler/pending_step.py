@@ -24,7 +24,7 @@ _FEW_IN = 8  # up to one entry in so many is quicker to send to a throwaway list
 _run_all = deque[None](maxlen=0).extend
 
 
-class Flight:
+class PendingStep:
     """dropped:  the slots that have been given up or stopped since the launch. Their entries reach nobody.
     before:   after tensor-level steps, each entry's length and finish reason at the launch, on the host.
     failures: a message for each entry that the host knows a better one for, should it fail. It ends the request.

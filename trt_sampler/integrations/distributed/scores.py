@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from trt_sampler.integrations.collective import Collective
+from trt_sampler.integrations.distributed.collective import Collective
 from trt_sampler.layout import Score, ScoreColumn
 from trt_sampler.stateless import score_rows
 from trt_sampler.step import StepOutputs
