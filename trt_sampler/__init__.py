@@ -7,8 +7,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from trt_sampler import moved
-
 _HOMES = {
     "layout": ("FinishReason", "RowError"),
     "params": ("SamplingParams",),
@@ -55,6 +53,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
-
-
-moved.install()

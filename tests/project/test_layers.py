@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 # From the top down. A part is a module or a folder of trt_sampler, and imports only itself and the layers below.
 LAYERS = [
     {"__init__", "__main__"},
-    {"cli", "moved"},
+    {"cli"},
     {"integrations"},
     {"executor"},
     {"explain", "rl", "speculative", "text", "watermark"},

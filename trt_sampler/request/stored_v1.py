@@ -3,6 +3,8 @@
 The columns and attribute names here are those of that version, and do not follow the rest of the package.
 """
 
+import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,17 @@ _OWN_ATTRIBUTES = (
 
 
 class Attributes:
-    """Stands in for each internal class that such a pickle names: see `trt_sampler.moved`."""
+    """Stands in for each internal class that such a pickle names."""
+
+
+def register_modules(sequence_output: type) -> None:
+    """Lets `pickle` find the two modules of that version that are gone. It imports `Request` before it needs them."""
+    for name, classes in (
+        ("outputs", {"SequenceOutput": sequence_output, "PromptScores": Attributes, "TokenScores": Attributes}),
+        ("beam_log", dict.fromkeys(("BeamLog", "BeamStep", "_Tip"), Attributes)),
+    ):
+        module = sys.modules[f"trt_sampler.{name}"] = ModuleType(f"trt_sampler.{name}")
+        vars(module).update(classes)
 
 
 def request(old: Plain) -> Plain:
