@@ -1,4 +1,4 @@
-"""Checks on values that users pass. Every error names the field and the value."""
+"""Checks on values that users pass. Every error names the field, and shows at most a line of the value."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sized
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -39,8 +40,27 @@ class WrongType(TypeError, ValueError):
     """A value of the wrong type. It is a ValueError too, so one `except` covers all bad input."""
 
 
+class _ShortRepr(reprlib.Repr):
+    def repr1(self, value: Any, level: int) -> str:
+        if isinstance(value, Mapping):
+            value = {key: ... if "watermark" in str(key) else value[key] for key in islice(value, self.maxdict + 1)}
+        elif isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print a very long one
+            return f"an integer of {value.bit_length()} bits"
+        return super().repr1(value, level)
+
+
+def shown(value: object) -> str:
+    """A value as an error may show it: on one short line, and without a watermark's key."""
+    return one_line(str(value) if isinstance(value, np.number) else _ShortRepr().repr(value), 80)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    line = " ".join(text[: width + 1].splitlines())
+    return line if len(text) <= width else f"{line[: width - 3]}..."
+
+
 def wrong_type(name: str, value: object, expected: str) -> WrongType:
-    return WrongType(f"{name} must be {expected}, got {reprlib.repr(value)}")
+    return WrongType(f"{name} must be {expected}, got {shown(value)}")
 
 
 def instance(name: str, value: object, kind: type[T]) -> T:
@@ -53,7 +73,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, value, "an integer")
     if not low <= int(value) <= high:
-        raise ValueError(f"{name} must be in [{low}, {high}], got {value}")
+        raise ValueError(f"{name} must be in [{low}, {high}], got {shown(value)}")
     return int(value)
 
 
@@ -69,7 +89,7 @@ def real(name: str, value: Any, low: float = -FLOAT32_MAX, high: float = FLOAT32
     except OverflowError:
         number = math.nan
     if not low <= number <= high:  # NaN fails both comparisons
-        raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value}")
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {shown(value)}")
     return number
 
 
@@ -88,7 +108,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     for option in options:
         if isinstance(value, type(option)) and value == option:  # a string enum will do, but not 1 for True
             return option
-    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {shown(value)}")
 
 
 def items(name: str, value: Any) -> list[Any]:
@@ -108,7 +128,7 @@ def integers(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> tupl
 def some_integers(name: str, value: Any, low: int = 0) -> tuple[int, ...]:
     values = integers(name, value, low)
     if not values:
-        raise ValueError(f"{name} must not be empty, got {value!r}")
+        raise ValueError(f"{name} must not be empty, got {shown(value)}")
     return values
 
 
