@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trt_sampler import sampling_utils
 from trt_sampler.args import Args as SamplerArgs
+from trt_sampler.backends import resolve_device
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.nvtx import ranged
@@ -41,6 +42,7 @@ class TorchSampler:
     """
 
     Args = SamplerArgs
+    _warms_up_flashinfer = True
 
     def __init__(self, args: SamplerArgs, *, draft_to_target: Sequence[int] | Tensor | None = None) -> None:
         sampling_utils.require_flashinfer()
@@ -48,6 +50,9 @@ class TorchSampler:
             raise checks.wrong_type("args", args, "a TorchSampler.Args")
         self.args = args
         self.vocab_size = args.vocab_size
+        if self._warms_up_flashinfer and args.backend == "auto":  # the other backend launches all that it needs
+            device = resolve_device(args.device)
+            sampling_utils.warm_up_flashinfer(device, args.vocab_size, on_build_failure=args.on_build_failure)
         try:
             with torch.inference_mode(False):  # tensors made in inference mode could not be written outside it
                 self.core = Core(args, draft_to_target)
@@ -59,8 +64,7 @@ class TorchSampler:
                 f"the device has no room for a sampler with max_num_sequences={args.max_num_sequences} and "
                 f"max_seq_len={args.max_seq_len}: lower those, or the limits on lists in Args. {error}"
             ) from None
-        self.device, self.seed = self.core.device, self.core.seed
-        self.flashinfer_works, self.draft_vocabulary = self.core.flashinfer_works, self.core.draft_vocabulary
+        self.device, self.seed, self.draft_vocabulary = self.core.device, self.core.seed, self.core.draft_vocabulary
 
     def __reduce__(self) -> NoReturn:
         """The records and the backend hold addresses, which a copy would share or lose."""
@@ -260,3 +264,9 @@ class TorchSampler:
             raise ValueError(
                 f"candidates must hold 2 or more a shard and {MAX_SORTED} at most, got {list(candidates.shape)}"
             )
+
+
+class SamplerWithoutWarmUp(TorchSampler):
+    """For this package's own loops, which call no op. It builds FlashInfer's kernels only if its backend needs them."""
+
+    _warms_up_flashinfer = False
