@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from trt_sampler import sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.backends import BackendConfig, make_backend, resolve_device
 from trt_sampler.layout import Acceptance
@@ -31,13 +30,6 @@ class Core:
         self.seed = secrets.randbits(63) if args.seed is None else args.seed
         self.repair: Callable[[], None] | None = None
         self.device_is_ahead = False
-        routed = args.backend == "flashinfer"
-        self.flashinfer_works = device.type == "cpu" or sampling_utils.warm_up_flashinfer(
-            device,
-            args.vocab_size,
-            on_build_failure=args.on_build_failure,
-            needed_by='backend="flashinfer"' if routed else None,
-        )
         config = BackendConfig(
             vocab_size=args.vocab_size,
             num_slots=args.max_num_sequences,
@@ -50,7 +42,7 @@ class Core:
         )
         self.table = SlotTable(args, device)
         self.backend = make_backend(config, device, self.table)
-        self._router = Router(args, self.table, self.derive_seed(-1)) if routed else None
+        self._router = Router(args, self.table, self.derive_seed(-1)) if args.backend == "flashinfer" else None
         self.draft_vocabulary = (
             None if draft_to_target is None else DraftVocabulary(draft_to_target, args.vocab_size, device)
         )
