@@ -68,7 +68,13 @@ def random_params(rng, vocab, *, ids=None, max_samples=1, max_beams=0, **fixed):
     fields |= fixed
     if fields.get("min_tokens") and fields["max_tokens"]:
         fields["min_tokens"] = min(fields["min_tokens"], fields["max_tokens"])
-    return SamplingParams(**fields)
+    return marked_unless_greedy(fields)
+
+
+def marked_unless_greedy(fields):
+    """A greedy request refuses a watermark's key."""
+    unmarked = SamplingParams(**fields | {"watermark_key": None})
+    return unmarked if unmarked.greedy else SamplingParams(**fields)
 
 
 def _some(rng, chance, **options):

@@ -1,6 +1,7 @@
 """Which draws carry the mark, that it distorts none, and the detector."""
 
 import math
+import pickle
 import random
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tests.sampler.helpers import SMALL_RECORDS, random_logits, resume, tokens_o
 from tests.speculative.markov import one_step
 from tests.statistics import SIGNIFICANCE, assert_follows
 from tests.support import add, decode, make_sampler, step, toy_model
+from trt_sampler import SamplingParams
 from trt_sampler.common.constants import WATERMARK_MEMORY
 from trt_sampler.speculative import SpecWorkerBase
 from trt_sampler.watermark import Detection, detect
@@ -25,17 +27,23 @@ MODEL = toy_model(VOCAB)
 MARKED = {"temperature": 1.0, "watermark_key": KEY}
 
 
-def write(device, length=40, **params):
+def write(device, length=64, **params):
     sampler = make_sampler(VOCAB, device)
     return tokens_of(decode(sampler, [add(sampler, max_tokens=length, **params)], MODEL)[0])
 
 
-def next_tokens(device, output, prompt=(0,), **params):
-    """What six seeds draw from a flat row after these tokens."""
-    sampler = make_sampler(1000, device, max_num_sequences=6, max_seq_len=len(prompt) + len(output) + 1)
-    requests = [resume(sampler, prompt, output, seed=seed, **{"temperature": 1.0, **params}) for seed in range(6)]
-    step(sampler, requests, torch.zeros(6, 1000))
+def next_tokens(device, output, prompt=(0,), seeds=6, **params):
+    """What each seed draws from a flat row after these tokens."""
+    sampler = make_sampler(1000, device, max_num_sequences=seeds, max_seq_len=len(prompt) + len(output) + 1)
+    requests = [resume(sampler, prompt, output, seed=seed, **{"temperature": 1.0, **params}) for seed in range(seeds)]
+    step(sampler, requests, torch.zeros(seeds, 1000))
     return [tokens_of(request)[-1] for request in requests]
+
+
+def marked_tokens(device, output, prompt=(0,), seeds=6, **params):
+    """Those that differ from what the same seed draws without a key."""
+    plain, marked = (next_tokens(device, output, prompt, seeds, **each) for each in ({}, MARKED | params))
+    return [token for token, own in zip(marked, plain, strict=True) if token != own]
 
 
 @pytest.mark.parametrize(
@@ -61,50 +69,79 @@ def test_the_mark_survives_cutting_and_pasting():
     ids=["whole", "filtered"],
 )
 def test_over_keys_a_marked_draw_follows_the_row(device, settings, probs):
-    """The keys count up and the seed is one, so nothing but the key's hash can spread the draws."""
+    """The keys count up and the seed is one that leaves the draw marked, so only the key's hash can spread them."""
     ids, size = [3, 17, 31, 32, 70], 1500
-    sampler = make_sampler(80, device, max_num_sequences=size, max_seq_len=8, **SMALL_RECORDS)
-    settings = {"temperature": 1.0, "seed": 0, **settings}
-    requests = [resume(sampler, output=[1, 2, 3, 4], watermark_key=key, **settings) for key in range(size)]
+    sampler = make_sampler(80, device, max_num_sequences=size, max_seq_len=48, **SMALL_RECORDS)
+    settings = {"temperature": 1.0, "seed": 1, **settings}
+    requests = [resume(sampler, output=range(40), watermark_key=key, **settings) for key in range(size)]
     row = torch.zeros(80).index_put((torch.tensor(ids),), torch.tensor([0.4, 0.3, 0.2, 0.07, 0.03])).log()
     step(sampler, requests, row.expand(size, -1))
     drawn = [tokens_of(request)[-1] for request in requests]
     assert_follows([drawn.count(token) for token in ids], probs)
 
 
+def test_under_one_key_a_draw_is_marked_or_follows_the_row(device):
+    """The coin that leaves a draw unmarked must not lean on that draw's noise."""
+    probs, size = np.array([0.4, 0.3, 0.2, 0.1]), 600
+    sampler = make_sampler(4, device, max_num_sequences=size, max_seq_len=8, **SMALL_RECORDS)
+    requests = [resume(sampler, output=[0, 1, 2, 3, 0, 0], seed=seed, **MARKED) for seed in range(size)]
+    step(sampler, requests, torch.tensor(probs).float().log().expand(size, -1))
+    counts, unmarked = np.bincount([tokens_of(request)[-1] for request in requests]), 1 / 16 + 3 / 6
+    assert_follows(counts, unmarked * probs + (1 - unmarked) * (np.arange(4) == counts.argmax()))
+
+
 def test_a_marked_draw_goes_by_the_key_and_the_context_alone(device):
-    (token,) = set(next_tokens(device, [1, 2, 3, 4], **MARKED))
-    assert set(next_tokens(device, [9, 2, 3, 4, 1, 2, 3, 4], [1, 2, 3, 4, 5], **MARKED)) == {token}
-    assert set(next_tokens(device, [1, 2, 3, 4], watermark_key=KEY - 2**64)) == {token}
-    assert token not in next_tokens(device, [0, 2, 3, 4], **MARKED)
+    start = list(range(50, 80))
+    (token,) = set(marked_tokens(device, [*start, 1, 2, 3, 4]))
+    assert set(marked_tokens(device, [*start, 9, 2, 3, 4, 1, 2, 3, 4], [1, 2, 3, 4, 5])) == {token}
+    assert set(marked_tokens(device, [*start, 1, 2, 3, 4], watermark_key=KEY - 2**64)) == {token}
+    assert token not in marked_tokens(device, [*start, 0, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("length", "share"), [(4, 3 / 16), (48, 7 / 8)])
+def test_the_share_of_marked_draws_grows_with_the_output(device, length, share):
+    count = len(marked_tokens(device, range(length), seeds=150))
+    assert_follows([count, 150 - count], [share, 1 - share])
+
+
+@pytest.mark.parametrize("apart", ["n", "seed"])
+def test_samples_that_begin_alike_part_and_each_is_marked(device, apart):
+    def samples():
+        sampler, settings = make_sampler(VOCAB, device), {"forced_token_ids": range(6), "max_tokens": 48, **MARKED}
+        choices = [{"n": 8, "seed": 1}] if apart == "n" else [{"seed": seed} for seed in range(8)]
+        requests = decode(sampler, [add(sampler, **settings, **choice) for choice in choices], MODEL)
+        return [tuple(output.token_ids) for request in requests for output in request.outputs]
+
+    texts = samples()
+    assert len({text[:20] for text in texts}) == 8
+    assert max(detect(text, key=KEY).p_value for text in texts) < 1e-8
+    assert samples() == texts
 
 
 @pytest.mark.parametrize(
     "output",
-    [[], [1, 2, 3], [1, 2, 3, 4, 9, 1, 2, 3, 4], [1, 1, 1, 1, 1]],
+    [[], [1, 2, 3], [1, 2, 3, 4, *range(9, 50), 1, 2, 3, 4], [*range(9, 50), 1, 1, 1, 1, 1]],
     ids=["first", "fourth", "repeated", "overlapping"],
 )
 def test_the_first_and_repeated_contexts_take_the_requests_own_noise(device, output):
     prompt = [5, 6, 7, 8, 9]
-    assert next_tokens(device, output, prompt, **MARKED) == next_tokens(device, output, prompt)
+    assert not marked_tokens(device, output, prompt)
 
 
 @pytest.mark.parametrize(("length", "is_marked"), [(WATERMARK_MEMORY, False), (WATERMARK_MEMORY + 1, True)])
 def test_a_context_is_marked_again_once_it_has_left_the_memory(device, length, is_marked):
     output = [1, 2, 3, 4, *[9] * (length - 8), 1, 2, 3, 4]
-    expected = next_tokens(device, [1, 2, 3, 4], **MARKED) if is_marked else next_tokens(device, output)
-    assert next_tokens(device, output, **MARKED) == expected
+    assert bool(marked_tokens(device, output)) == is_marked
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"temperature": 0.0}, {"top_k": 1}, {"temperature": 1.0, "forced_token_ids": range(40)}],
-    ids=["unset", "cold", "top_k", "forced"],
-)
-def test_greedy_and_forced_tokens_carry_no_mark(device, settings):
-    tokens = write(device, watermark_key=KEY, **settings)
-    assert tokens == write(device, **settings)
-    assert detect(tokens, key=KEY).p_value > 1e-3
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.0}, {"top_k": 1}], ids=str)
+def test_a_greedy_request_refuses_a_key_but_a_stored_one_opens(settings):
+    with pytest.raises(ValueError, match=r"^watermark_key .* greedy") as raised:
+        SamplingParams(watermark_key=987654321, **settings)
+    assert "987654321" not in str(raised.value)
+    stored = SamplingParams(**settings)
+    vars(stored)["watermark_key"] = KEY
+    assert pickle.loads(pickle.dumps(stored)) == SamplingParams(**settings)
 
 
 @pytest.mark.parametrize("with_probs", [False, True], ids=["logits", "probs"])
@@ -146,6 +183,16 @@ def test_each_context_is_scored_once():
     assert detect([1, 2, 3] * 50 + [7], key=KEY) == once
 
 
+def test_a_phrase_that_texts_share_is_evidence_for_the_first_alone():
+    shared, seen = write("cpu", **MARKED), set()  # as if the key were unlucky for this phrase
+    texts = [[*shared, *own] for own in np.random.default_rng(0).integers(50_000, size=(50, 20))]
+    first, *others = (detect(text, key=KEY, seen=seen) for text in texts)
+    assert first == detect(texts[0], key=KEY)
+    assert {each.num_scored for each in others} == {20}
+    assert stats.kstest([each.p_value for each in others], "uniform").pvalue > SIGNIFICANCE
+    assert detect(texts[0], key=KEY, seen=seen).p_value == 1
+
+
 def test_the_p_value_is_accurate_in_long_texts_and_far_into_the_tail():
     long = detect(np.random.default_rng(0).integers(50_000, size=200_000), key=KEY)
     assert long.p_value == pytest.approx(stats.gamma.sf(long.score, 199_996), rel=1e-7)
@@ -153,7 +200,7 @@ def test_the_p_value_is_accurate_in_long_texts_and_far_into_the_tail():
     sampler = make_sampler(4000, max_seq_len=256)
     tokens = tokens_of(decode(sampler, [add(sampler, max_tokens=200, **MARKED)], lambda _: torch.zeros(1, 4000))[0])
     small, smaller = detect(tokens[:90], key=KEY), detect(tokens, key=KEY)
-    assert 0 < small.p_value < 1e-180
+    assert 0 < small.p_value < 1e-120
     assert small.p_value == pytest.approx(stats.gamma.sf(small.score, 86), rel=1e-9, abs=0)
     # scipy's tail underflows here, so it is taken as Tricomi's function times exp(-x).
     count, score = 196, smaller.score

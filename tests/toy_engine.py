@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from tests.cases import marked_unless_greedy
 from trt_sampler import SamplingParams
 from trt_sampler.engine import EXTRA_SETTINGS, ChainDrafts, EngineState
 from trt_sampler.features.top_p import round_down
@@ -72,7 +73,7 @@ def with_random_extras(rng, entry, ids):
         {"top_p_base": rng.choice(["top_k", "row"])},
     ]
     fields = {name: value for choice in rng.sample(choices, rng.randint(1, 4)) for name, value in choice.items()}
-    return replace(entry, params=replace(entry.params, **fields))
+    return replace(entry, params=marked_unless_greedy(vars(entry.params) | fields))
 
 
 def extras_of(entries, sampler):
@@ -82,7 +83,7 @@ def extras_of(entries, sampler):
         fields = {name: getattr(entry.params, name) for name in EXTRA_SETTINGS}
         if fields["penalty_last_n"] is None and fields["prompt_ignore_length"] is None:
             fields |= dict.fromkeys(_PENALTIES)
-        if (params := SamplingParams(**fields)) != SamplingParams():
+        if (params := SamplingParams(temperature=1.0, **fields)) != SamplingParams(temperature=1.0):
             extras = extras or sampler.make_extras()
             extras.set(slot, params, prompt_length=len(entry.prompt))
     return extras

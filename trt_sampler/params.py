@@ -112,6 +112,8 @@ class SamplingParams:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle holds plain values, and one from an earlier release lacks the newer fields."""
         vars(self).update(state)
+        if self.greedy:  # a stored request may have a key that it never used
+            vars(self)["watermark_key"] = None
         SamplingParams.__post_init__(self)
 
     def __eq__(self, other: object) -> bool:

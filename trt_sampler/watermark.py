@@ -30,10 +30,17 @@ class Detection:
     num_scored: int
 
 
-def detect(token_ids: Sequence[int] | np.ndarray | Tensor, *, key: int, context: int = 4) -> Detection:
+_NOTHING_SCORED = Detection(1.0, 0.0, 0.0, 0)
+
+
+def detect(
+    token_ids: Sequence[int] | np.ndarray | Tensor, *, key: int, context: int = 4, seen: set[int] | None = None
+) -> Detection:
     """Tests one text for the mark of this `watermark_key` and `watermark_context`.
 
     token_ids: the output or any stretch of it, without padding. Unmarked tokens, such as a prompt's, only dilute it.
+    seen:      one set, empty at first, for all texts that are tested together. A phrase that several of them share is
+               then evidence only for the first, and cannot raise a false alarm in each.
 
     A text of `context` tokens or fewer gets a p-value of 1. Raises ValueError on bad input, and never shows the key.
     """
@@ -41,11 +48,19 @@ def detect(token_ids: Sequence[int] | np.ndarray | Tensor, *, key: int, context:
     context = SETTINGS["watermark_context"].check("context", context)
     tokens = np.array(checks.integers("token_ids", token_ids, high=MAX_VOCAB_SIZE - 1), np.uint64)
     if len(tokens) <= context:
-        return Detection(1.0, 0.0, 0.0, 0)
+        return _NOTHING_SCORED
     # Equal contexts have equal noise, so only the first of them gives a score that is independent of the others.
     digests, firsts = np.unique(digest(tokens[at : at - context] for at in range(context)), return_index=True)
+    scored = tokens[firsts + context]
+    if seen is not None:
+        phrases = digest([digests, scored]).tolist()
+        is_new = np.array([phrase not in seen for phrase in phrases])
+        seen.update(phrases)
+        digests, scored = digests[is_new], scored[is_new]
+    if not len(scored):
+        return _NOTHING_SCORED
     noise = keyed_noise(key, np.tile(digests, 2))  # a token takes two hashes: its strip's and its own
-    exponentials = noise.exponentials(torch.from_numpy(tokens[firsts + context].astype(np.int64))).numpy()
+    exponentials = noise.exponentials(torch.from_numpy(scored.astype(np.int64))).numpy()
     score = float(-np.log(-np.expm1(-exponentials)).sum())
     log_p_value = _log_gamma_tail(len(digests), score)
     return Detection(math.exp(log_p_value), log_p_value / math.log(10), score, len(digests))

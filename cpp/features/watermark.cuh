@@ -14,6 +14,9 @@ struct Watermark {
   DEVICE void prepare() const {
     const int end = row().position, earliest = max(row().header.prompt_length, end - kWatermarkMemory);
     if (end - earliest < watermark_context || has_repeat({earliest, end, watermark_context}) || threadIdx.x) return;
+    // Some draws keep the request's own noise, or answers that begin alike would go on alike.
+    const float unmarked = 1.f / 16 + 3.f / (end - row().header.prompt_length);
+    if (row().noise(Purpose::WATERMARK | row().header.epoch << 8).passes(unmarked)) return;
     u64 digest = 0;
 #pragma unroll 1
     for (int at = end - watermark_context; at < end; ++at)

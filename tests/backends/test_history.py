@@ -116,7 +116,7 @@ def repeat_settings(rng, ids):
                 "dry_penalty_last_n": window,
                 "dry_breaker_ids": breakers,
             },
-            {"watermark_key": 5, "watermark_context": rng.choice([1, 4, 64])},
+            {"temperature": 1.0, "watermark_key": 5, "watermark_context": rng.choice([1, 4, 64])},
             {
                 "repetition_detection": {
                     "min_pattern_size": shortest,

@@ -1,4 +1,5 @@
-"""How often the watermark is found in a real model's answers, and how often in text that has none.
+"""How often the watermark is found in a real model's answers, how often in text that has none, and how often
+marked answers repeat.
 
 python -m tests.benchmarks.detection [--model NAME] [--device cuda] [--texts 48] [--keys 200]
 """
@@ -15,6 +16,7 @@ from trt_sampler.executor import Executor, load_model, load_tokenizer
 from trt_sampler.watermark import detect
 
 LENGTHS = (50, 100, 200)
+REPEAT_LENGTHS = (25, 50)
 LEVELS = (1e-2, 1e-4, 1e-6)
 ALARM_LEVELS = (1e-1, 1e-2, 1e-3, 1e-4)
 SETTINGS = {
@@ -52,6 +54,20 @@ def write(executor, settings, keys):
     ]
     executor.finish()
     return [generation.completions[0] for generation in generations]
+
+
+def report_repeats(executor, name, settings, rng, count):
+    """For a few prompts, `count` answers each: the share of pairs that are equal over their first tokens."""
+    for marked in (False, True):
+        answers = []
+        for task, topic in zip(_TASKS, _TOPICS, strict=False):
+            key = rng.getrandbits(64) if marked else None
+            params = SamplingParams(**settings, watermark_key=key, n=count, seed=0, max_tokens=max(REPEAT_LENGTHS))
+            answers.append(executor.submit(task.format(topic), params))
+        executor.finish()
+        pairs = [pair for each in answers for pair in itertools.combinations(each.completions, 2)]
+        shares = (statistics.mean(a.token_ids[:n] == b.token_ids[:n] for a, b in pairs) for n in REPEAT_LENGTHS)
+        print_row(name, "marked" if marked else "unmarked", len(pairs), *(f"{share:.1%}" for share in shares))
 
 
 def print_row(*cells):
@@ -94,6 +110,10 @@ def main(argv=None):
     for name, settings in SETTINGS.items():
         keys = [rng.getrandbits(64) for _ in range(args.texts)]
         report_marked(name, [tokenized(each.text) for each in write(executor, settings, keys)], keys)
+
+    print_row("settings", "answers", "pairs", *(f"equal for {length} tokens" for length in REPEAT_LENGTHS))
+    for name, settings in SETTINGS.items():
+        report_repeats(executor, name, settings, rng, max(args.texts // len(_TASKS), 2))
 
     print_row("unmarked text", "tokens", "tests", *(f"p < {level:g}" for level in ALARM_LEVELS))
     answers = write(executor, SETTINGS["T 0.7, top-k 50, top-p 0.9"], [None] * args.texts)

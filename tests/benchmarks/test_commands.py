@@ -300,8 +300,8 @@ def test_exactness_expects_the_tokens_that_a_filter_keeps(variant):
 
 
 def test_exactness_marks_the_draws_once_they_have_a_context():
-    plain, marked = (next(exactness.rounds(exactness.Row(1e-7, v), "cpu", 3, 3, 3)) for v in ("plain", "watermark"))
-    assert [torch.equal(*pair) for pair in zip(plain, marked, strict=True)] == [True, True, False]
+    plain, marked = (next(exactness.rounds(exactness.Row(1e-7, v), "cpu", 8, 3, 3)) for v in ("plain", "watermark"))
+    assert [torch.equal(*pair) for pair in zip(plain.split(4), marked.split(4), strict=True)] == [True, False]
 
 
 def test_each_round_of_exactness_takes_the_next_seeds():

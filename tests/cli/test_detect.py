@@ -51,13 +51,13 @@ def test_what_generate_marks_detect_finds_and_neither_shows_the_key(command, mon
 @pytest.mark.model
 def test_generate_says_that_greedy_text_is_not_marked(command):
     flags = ("generate", "Once", "--watermark-key", KEY, "--max-tokens", 1)
-    assert "greedy text carries no watermark" in command(*flags).err
+    assert "this request is greedy" in command(*flags).err
     assert "watermark" not in command(*flags, "--temperature", 1).err
 
 
 @pytest.mark.parametrize("key", [KEY, str(KEY), hex(KEY), f" {KEY:#X}\n"], ids=repr)
 def test_a_line_may_hold_its_key_as_a_string(tmp_path, key):
-    (line,) = read(tmp_path, json.dumps({"prompt": "a", "watermark_key": key}).encode())
+    (line,) = read(tmp_path, json.dumps({"prompt": "a", "temperature": 1, "watermark_key": key}).encode())
     assert line.settings.params.watermark_key == KEY
 
 

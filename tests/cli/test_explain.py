@@ -113,9 +113,9 @@ def test_a_loop_that_ends_a_thinking_block_is_explained_by_the_budgets_step():
 def test_the_explained_draw_is_the_marked_one():
     def drawn(**settings):
         choices = [SamplingParams(temperature=1, seed=seed, **settings) for seed in range(5)]
-        return {explain(LOGITS, [0], params, output_ids=[1, 2, 3, 4]).drawn for params in choices}
+        return {explain(LOGITS, [0], params, output_ids=[0] * 60 + [1, 2, 3, 4]).drawn for params in choices}
 
-    assert len(drawn()) > len(drawn(watermark_key=1)) == 1
+    assert len(drawn()) > len(drawn(watermark_key=1))
 
 
 def test_the_step_that_leaves_nothing_is_named():

@@ -87,7 +87,6 @@ def test_extra_settings_come_through_vllm_xargs(client):
         "forced_token_ids": forced,
         "no_repeat_ngram_size": 1,
         "temperature_last": True,
-        "watermark_key": 2**64 - 1,
     }
     xargs |= {"dry_multiplier": 0.8, "dry_breaker_ids": "[5, [6, 7]]"}
     chunks = streamed(client, temperature=0, logprobs=0, extra_body={"vllm_xargs": xargs})

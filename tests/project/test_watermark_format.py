@@ -8,11 +8,10 @@ import math
 from pathlib import Path
 
 import pytest
-import torch
 from scipy import stats
 
 from tests.sampler.helpers import resume, tokens_of
-from tests.support import decode, make_sampler
+from tests.support import make_sampler, step
 from trt_sampler.watermark import detect
 
 GOLDEN = json.loads((Path(__file__).parents[2] / "golden" / "watermark.json").read_text(encoding="utf-8"))
@@ -42,6 +41,10 @@ def exponential(key, context, token):
     own = philox([token + 2**31, low, high, 5], key)[0]
     least, own = (-math.log1p(-(word + 0.5) / WORD) for word in (least, own))
     return least / 32 + (0 if token % 32 == place % 32 else own)
+
+
+def is_marked(seed, position, output_length):
+    return (philox([0, position, 0, 5], seed)[0] + 0.5) / WORD >= 1 / 16 + 3 / output_length
 
 
 def scores(key, size, tokens):
@@ -84,8 +87,10 @@ def test_a_stored_text_is_written_and_detected_as_ever(device, case):
 
     found = detect(tokens, key=key, context=size)
     assert [found.score, found.p_value] == stored
-    sampler = make_sampler(len(logits), device)
-    marking = {"temperature": 1.0, "watermark_key": key, "watermark_context": size}
-    request = resume(sampler, [3, 1], tokens[:size], max_tokens=len(tokens), **marking)
-    decode(sampler, [request], lambda _: torch.tensor([logits]))
-    assert tokens_of(request) == tokens
+
+    seed = next(seed for seed in range(9) if is_marked(seed, position=101, output_length=100))
+    sampler, marking = make_sampler(len(logits), device), {"watermark_key": key, "watermark_context": size}
+    outputs = [[3] * (100 - size) + tokens[at - size : at] for at in range(size, len(tokens))]
+    requests = [resume(sampler, output=output, temperature=1.0, seed=seed, **marking) for output in outputs]
+    step(sampler, requests, [logits] * len(requests))
+    assert [tokens_of(request)[-1] for request in requests] == tokens[size:]

@@ -28,8 +28,6 @@ class Session:
         if not drafting and (args.draft_len is not None or args.acceptance):
             raise ValueError("--draft-len and --acceptance need --prompt-lookup or --draft-model")
         _check_sizes(args)
-        if any(each.params.watermark_key is not None and each.params.greedy for each in requests):
-            terminal.note("greedy text carries no watermark: give a temperature")
         target, tokenizer = model.load(args, args.model)
         vocabulary = Vocabulary(tokenizer, CachedModel(target).vocab_size)
         params = list(_servable(requests, vocabulary))

@@ -44,6 +44,8 @@ class ExtraLimits:
         checks.instance("params", params, SamplingParams)
         for name, default in _OTHER_DEFAULTS:
             value = getattr(params, name)
+            if name == "temperature" and value == 1:  # it only says that the request draws, as a watermark demands
+                continue
             if value is not default and (default is None or value != default):
                 raise ValueError(f"{name} is not among the extra settings that an engine's request can have")
         if self.top_p_base != "filtered" and params.top_p_base not in ("filtered", self.top_p_base):

@@ -32,8 +32,12 @@ class Watermark(Feature):
     parameters = (("watermark_key", ctypes.c_uint64), ("watermark_context", INT))
     in_engines = True
 
+    def check(self, params: Params) -> None:
+        if params.watermark_key is not None and params.greedy and not params.use_beam_search:
+            raise ValueError("watermark_key needs a draw to mark, and this request is greedy: set a temperature")
+
     def encode(self, params: Params, record: Record) -> bool:
-        if params.watermark_key is None or not record.draws:
+        if params.watermark_key is None:
             return False
         record.header.watermark_key = params.watermark_key % 2**64
         record.header.watermark_context = params.watermark_context

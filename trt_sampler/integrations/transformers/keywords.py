@@ -8,7 +8,7 @@ import transformers as hf
 
 from trt_sampler.args import Args, largest
 from trt_sampler.common import checks
-from trt_sampler.features import FEATURES, SETTINGS, Stage
+from trt_sampler.features import FEATURES, SETTINGS, WARPERS, Stage
 from trt_sampler.integrations.params.generation_config import OUTPUT_PENALTIES
 from trt_sampler.params import SamplingParams
 
@@ -17,6 +17,7 @@ OWN_SETTINGS = tuple(name for name in SETTINGS if name not in vars(hf.Generation
 KEYWORDS = (*OWN_SETTINGS, "max_kept_ids")
 
 _STAGES = {setting.name: feature.stage for feature in FEATURES for setting in feature.settings}
+_NEED_A_DRAW = (*WARPERS, "watermark_key")
 _REFUSED = {  # transformers has sized the batch, the cache and the padding before it calls us
     "n": "use num_return_sequences",
     "best_of": "use num_return_sequences, and choose by the logprobs",
@@ -63,11 +64,9 @@ class Keywords:
         if (biases := params.logit_bias) and "logit_bias" in settings:
             sums = {token: bias + biases.get(token, 0) for token, bias in settings["logit_bias"].items()}
             settings["logit_bias"] = {**biases, **sums}
-        result = replace(params, **settings) if settings else params
-        lacks_a_draw = params.temperature is None and result.watermark_key is not None  # the text would be unmarked
-        if lacks_a_draw or (params.greedy and not result.greedy):
-            raise ValueError(f"{', '.join(self.acting(Stage.TEMPERATURE, Stage.DRAW))} needs do_sample=True")
-        return result
+        if params.temperature is None and (drawing := [name for name in settings if name in _NEED_A_DRAW]):
+            raise ValueError(f"{', '.join(drawing)} needs do_sample=True")
+        return replace(params, **settings) if settings else params
 
     def seeds(self, greedy: bool) -> list[int]:
         """One for each prompt. Without any given, a sampled call takes them from torch's default generator."""

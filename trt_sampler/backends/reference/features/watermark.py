@@ -1,6 +1,7 @@
 """The noise of a marked draw. Its layout is a stored format: docs/watermark.md spells it out."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from trt_sampler.backends.reference.context import Context
@@ -26,10 +27,18 @@ def keyed_noise(key: int, context_digest: Any) -> Noise:
     return Noise(key, context_digest % 2**32, context_digest >> 32, Purpose.WATERMARK)
 
 
+def unmarked_chance(output_length: int) -> float:
+    """Keyed noise alone would continue equal beginnings alike. Unmarked draws part them, and matter most early on."""
+    return 1 / 16 + 3 / output_length
+
+
 def noise(context: Context) -> Noise | None:
-    """None where the request's own noise serves: at first, and after tokens that have occurred before."""
+    """None where the request's own noise serves: at first, after tokens that have occurred before, and by chance."""
     header, size = context.header, context.header.watermark_context
     output = context.history[header.prompt_length :][-WATERMARK_MEMORY:]
     if len(output) < size or max(repeat_lengths(output)) >= size:
+        return None
+    coin = replace(context.noise(Purpose.TARGET), purpose=Purpose.WATERMARK)
+    if coin.uniform() < unmarked_chance(len(context.history) - header.prompt_length):
         return None
     return keyed_noise(header.watermark_key, digest(output[-size:]))
