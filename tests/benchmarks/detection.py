@@ -56,8 +56,9 @@ def write(executor, settings, keys):
     return [generation.completions[0] for generation in generations]
 
 
-def report_repeats(executor, name, settings, rng, count):
+def report_repeats(executor, name, settings, count):
     """For a few prompts, `count` answers each: the share of pairs that are equal over their first tokens."""
+    rng = random.Random(0)
     for marked in (False, True):
         answers = []
         for task, topic in zip(_TASKS, _TOPICS, strict=False):
@@ -113,7 +114,7 @@ def main(argv=None):
 
     print_row("settings", "answers", "pairs", *(f"equal for {length} tokens" for length in REPEAT_LENGTHS))
     for name, settings in SETTINGS.items():
-        report_repeats(executor, name, settings, rng, max(args.texts // len(_TASKS), 2))
+        report_repeats(executor, name, settings, max(args.texts // len(_TASKS), 2))
 
     print_row("unmarked text", "tokens", "tests", *(f"p < {level:g}" for level in ALARM_LEVELS))
     answers = write(executor, SETTINGS["T 0.7, top-k 50, top-p 0.9"], [None] * args.texts)
