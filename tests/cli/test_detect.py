@@ -10,7 +10,7 @@ import pytest
 from tests.cli.test_batch import read
 from tests.executor import models
 from tests.project.test_watermark_format import GOLDEN
-from trt_sampler.cli.watermark_key import VARIABLE
+from trt_sampler.integrations.watermark_key import VARIABLE
 from trt_sampler.watermark import detect
 
 KEY = 9876543210987654321

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from trt_sampler.cli import json_lines, records, terminal, watermark_key
+from trt_sampler.cli import json_lines, records, terminal
 from trt_sampler.common import checks
 from trt_sampler.executor import load_tokenizer
 from trt_sampler.features import SETTINGS
+from trt_sampler.integrations import watermark_key
 from trt_sampler.text.vocabulary import utf8
 from trt_sampler.watermark import detect
 

@@ -13,7 +13,8 @@ from trt_sampler.args import (
     ON_BUILD_FAILURE,
     Args,
 )
-from trt_sampler.cli import setting_flags, watermark_key
+from trt_sampler.cli import setting_flags
+from trt_sampler.integrations import watermark_key
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "a message to the model, or text for it to continue"

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from trt_sampler.cli import watermark_key
 from trt_sampler.features import FEATURES, SETTINGS, Stage
+from trt_sampler.integrations import watermark_key
 
 DEFAULT_MAX_TOKENS = 256
 

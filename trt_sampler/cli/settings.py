@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trt_sampler.cli import watermark_key
 from trt_sampler.cli.setting_flags import ALIASES, DEFAULT_MAX_TOKENS, NAMES
 from trt_sampler.common import checks
 from trt_sampler.features import SETTINGS
+from trt_sampler.integrations import watermark_key
 from trt_sampler.params import SamplingParams, logit_bias_from_json
 from trt_sampler.text import Vocabulary, thinking_tags
 from trt_sampler.text.breakers import with_breakers
