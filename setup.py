@@ -1,11 +1,11 @@
 """Builds cpp/ into one shared library, ahead of time. It needs nvcc and a host compiler, but no torch and no GPU."""
 
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,15 +13,15 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-# Machine code for sm_80 also runs on sm_86 and sm_89. Any other later GPU compiles the PTX that is kept too.
-DEFAULT_ARCHS = "80 90 100 120"
+# The source has two paths: one before Hopper, and one with its clusters and overlapped launches. Machine code for
+# sm_80 also runs on sm_86 and sm_89, and a GPU after sm_90 compiles the PTX that is kept too.
+PATHS = (80, 90)
 # No fast math: flushed denormals would change the order of logits.
 FLAGS = ["-O3", "-std=c++17", "-Icpp", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 USUAL_NVCC = Path("/usr/local/cuda/bin/nvcc")
 SOURCES = Path("cpp")
 # Not setuptools' own build folder, which an editable install throws away.
-BUILT = Path("build/cuda/libtrt_sampler.so")
-RECIPE = BUILT.with_name("recipe.txt")
+BUILT = Path("build/cuda")
 
 
 def find_nvcc() -> Path:
@@ -38,8 +38,12 @@ def find_nvcc() -> Path:
     sys.exit("trt-sampler needs nvcc 12 or later: set CUDA_HOME, or build with pip's default build isolation.")
 
 
-def ask(nvcc: Path, question: str) -> str:
-    return subprocess.run([nvcc, question], capture_output=True, text=True, check=False).stdout
+def ask(program: Path | str, *question: str) -> str:
+    """What the program prints, or nothing if it is missing."""
+    try:
+        return subprocess.run([program, *question], capture_output=True, text=True, check=False).stdout
+    except OSError:
+        return ""
 
 
 def major_version(nvcc: Path) -> int:
@@ -47,55 +51,61 @@ def major_version(nvcc: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def known_archs(nvcc: Path) -> list[str]:
-    return re.findall(r"compute_(\d+)", ask(nvcc, "--list-gpu-arch"))
+def choose_archs(nvcc: Path) -> set[int]:
+    """Those that were asked for, or else those of this machine's GPUs, or else one for each path of the source."""
+    known = {int(arch) for arch in re.findall(r"compute_(\d+)", ask(nvcc, "--list-gpu-arch"))}
+    asked = os.environ.get("TRT_SAMPLER_CUDA_ARCHS")
+    if asked == "all":  # machine code runs on every later GPU of the same major version
+        return {arch for arch in known if arch >= PATHS[0] and arch % 10 == 0}
+    if asked:
+        archs = {int(arch) for arch in re.findall(r"\d+", asked.replace(".", ""))}
+        if not archs or min(archs) < PATHS[0]:
+            sys.exit(f'TRT_SAMPLER_CUDA_ARCHS must be "all" or list targets from 80 up, such as "80 90", got {asked!r}')
+        return archs
+    listed = ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    own = {int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", listed, re.MULTILINE)}
+    return {arch if arch in known else path_of(arch) for arch in own if arch >= PATHS[0]} or set(PATHS)
+
+
+def path_of(arch: int) -> int:
+    return max(path for path in PATHS if path <= arch)
 
 
 def arch_flags(nvcc: Path) -> list[str]:
-    asked = os.environ.get("TRT_SAMPLER_CUDA_ARCHS")
-    archs = re.findall(r"\d+", asked.replace(".", "")) if asked else DEFAULT_ARCHS.split()
-    if not asked:
-        archs = [arch for arch in archs if arch in known_archs(nvcc)]
-    if not archs or min(map(int, archs)) < 80:
-        sys.exit(f'TRT_SAMPLER_CUDA_ARCHS must list targets from 80 up, such as "80 90", got {asked!r}')
-    # The source has two paths, before Hopper and from it on, so the targets share the front end's work.
+    """The targets of one path share the front end's work."""
+    archs = sorted(choose_archs(nvcc))
     codes: dict[int, list[str]] = {}
-    for arch in sorted(set(map(int, archs))):
-        codes.setdefault(80 if arch < 90 else 90, []).append(f"sm_{arch}")
+    for arch in archs:
+        codes.setdefault(path_of(arch), []).append(f"sm_{arch}")
     codes[max(codes)].append(f"compute_{max(codes)}")
-    names = " ".join(sorted(set(archs), key=int))
     return [
-        f'-DTRT_SAMPLER_ARCHS="{names}"',
+        f'-DTRT_SAMPLER_ARCHS="{" ".join(map(str, archs))}"',
         *(f"-gencode=arch=compute_{path},code=[{','.join(code)}]" for path, code in codes.items()),
     ]
 
 
-def is_current(recipe: str) -> bool:
-    """Whether the last build had this compiler and these flags, and began after every change to the sources."""
-    if not (BUILT.is_file() and RECIPE.is_file() and RECIPE.read_text() == recipe):
-        return False
-    return all(path.stat().st_mtime < BUILT.stat().st_mtime for path in SOURCES.rglob("*"))
+def compile_source(nvcc: Path, flags: list[str], source: Path, force: bool) -> Path:
+    """Compiles into a folder of the source's own, unless the last build there had the same compiler, flags and files.
 
-
-def compile_library(nvcc: Path, flags: list[str], sources: list[str]) -> None:
-    began = time.time()
-    BUILT.parent.mkdir(parents=True, exist_ok=True)
-
-    def compile_source(source: str) -> Path:
-        target = BUILT.with_name(f"{Path(source).stem}.o")
-        done = subprocess.run(
-            [nvcc, *flags, "-Xptxas=-v", "-c", source, "-o", target], stderr=subprocess.PIPE, text=True, check=False
-        )
-        if done.returncode:
-            sys.exit(done.stderr)
-        target.with_suffix(".log").write_text(done.stderr)  # the registers and spills, which a test holds to a budget
+    The folder keeps the PTX and the compiler's report, which a test holds to a budget.
+    """
+    folder = BUILT / source.stem
+    target, recipe_file = folder / f"{source.stem}.o", folder / "recipe.txt"
+    files = [source, *sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cuh"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    recipe = ask(nvcc, "--version") + " ".join([*flags, digest])
+    if not force and recipe_file.is_file() and recipe_file.read_text() == recipe:
         return target
-
-    with ThreadPoolExecutor(len(sources)) as pool:
-        objects = list(pool.map(compile_source, sources))
-    libraries = f"-L{nvcc.parent.parent / 'lib'}"  # where the PyPI packages keep the runtime
-    subprocess.run([nvcc, *flags, "-shared", "--cudart=static", libraries, *objects, "-o", BUILT], check=True)
-    os.utime(BUILT, (began, began))  # so that a file saved during the build counts as newer
+    print(f"compiling {source} with {nvcc} {' '.join(flags)}", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    command = [nvcc, *flags, "--threads=0", "-Xptxas=-v", "--keep", f"--keep-dir={folder}", "-c", source, "-o", target]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    (folder / "report.txt").write_text(done.stderr)
+    recipe_file.write_text(recipe)
+    return target
 
 
 class BuildLibrary(build_ext):
@@ -105,15 +115,12 @@ class BuildLibrary(build_ext):
     def build_extension(self, ext: Extension) -> None:
         nvcc = find_nvcc()
         flags = [*FLAGS, *arch_flags(nvcc)]
-        recipe = ask(nvcc, "--version") + " ".join([*flags, *ext.sources])
-        if self.force or not is_current(recipe):
-            print(f"compiling with {nvcc} {' '.join(flags)}", flush=True)
-            RECIPE.unlink(missing_ok=True)
-            compile_library(nvcc, flags, ext.sources)
-            RECIPE.write_text(recipe)
+        with ThreadPoolExecutor(len(ext.sources)) as pool:
+            objects = list(pool.map(lambda source: compile_source(nvcc, flags, Path(source), self.force), ext.sources))
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(BUILT, target)
+        libraries = f"-L{nvcc.parent.parent / 'lib'}"  # where the PyPI packages keep the runtime
+        subprocess.run([nvcc, *flags, "-shared", "--cudart=static", libraries, *objects, "-o", target], check=True)
 
 
 class AnyPythonWheel(bdist_wheel):

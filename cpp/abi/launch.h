@@ -6,107 +6,104 @@
 
 namespace trt_sampler {
 
-#define TRT_SAMPLER_STRUCT(Name, FIELDS) \
-  struct Name {                          \
-    TRT_SAMPLER_FIELDS(FIELDS)           \
-  };
-
-// clang-format off
 // By the time that a kernel sees it, `data` is where id 0 would be, and `stride` is in bytes.
-#define TRT_SAMPLER_LOGITS(X)                                                                                          \
-  X(const char*, data) X(i64, stride) X(const int*, first_rows) X(int, first_id) X(int, end_id) X(int, dtype)          \
-  X(int, num_rows)
-TRT_SAMPLER_STRUCT(Logits, TRT_SAMPLER_LOGITS)
+struct Logits {
+  TRT_SAMPLER_FIELDS((const char*, data) (i64, stride) (const int*, first_rows) (int, first_id) (int, end_id)
+                     (int, dtype) (int, num_rows));
+};
 
 // `weighs` marks the first of block verification's two launches, which only finds p / q of each draft.
-#define TRT_SAMPLER_BATCH(X) X(const int*, slots) X(int, size) X(int, nodes) X(int, mode) X(int, weighs)
-TRT_SAMPLER_STRUCT(Batch, TRT_SAMPLER_BATCH)
+struct Batch {
+  TRT_SAMPLER_FIELDS((const int*, slots) (int, size) (int, nodes) (int, mode) (int, weighs));
+};
+
+// Which of the kernel's shortcuts the launch can take. host/launch.cu works it out.
+struct Route {
+  int is_plain_step;  // Mode::SAMPLE with no drafts, processed rows or given tokens
+  int starts_early;   // the kernel's own body can stream the logits: bf16, at full width, into shared memory
+};
 
 // How the stream shares the memory system. host/launch.cu works it out.
-#define TRT_SAMPLER_PACING(X) X(int, head_start_ns) X(int, num_sms) X(int, exceeds_l2)
-TRT_SAMPLER_STRUCT(Pacing, TRT_SAMPLER_PACING)
+struct Pacing {
+  TRT_SAMPLER_FIELDS((int, head_start_ns) (int, num_sms) (int, exceeds_l2));
+};
 
-#define TRT_SAMPLER_TABLE(X)                                                                                           \
-  X(int*, records) X(i64, record_ints) X(int, num_slots) X(int, vocab_size) X(int16_t*, beam_parents) X(int, beam_steps)
-TRT_SAMPLER_STRUCT(Table, TRT_SAMPLER_TABLE)
+struct Table {
+  TRT_SAMPLER_FIELDS((int*, records) (i64, record_ints) (int, num_slots) (int, vocab_size) (int16_t*, beam_parents)
+                     (int, beam_steps));
+};
 
 // What the caller has settled beforehand for some rows: a grammar's mask, a processor's result, or the token.
-#define TRT_SAMPLER_GIVEN(X)                                                                                           \
-  X(const u32*, bitmask) X(i64, bitmask_stride) X(const float*, processed) X(const int*, processed_rows)               \
-  X(int, num_processed) X(const int*, tokens)
-TRT_SAMPLER_STRUCT(Given, TRT_SAMPLER_GIVEN)
+struct RowOverrides {
+  TRT_SAMPLER_FIELDS((const u32*, bitmask) (i64, bitmask_stride) (const float*, processed)
+                     (const int*, processed_rows) (int, num_processed) (const int*, tokens));
+};
 
-#define TRT_SAMPLER_OUTPUTS(X)                                                                                         \
-  X(int*, scores) X(int*, new_tokens) X(int*, status) X(int*, beams) X(int*, accepted_tokens) X(int*, accepted_nodes)  \
-  X(int, num_top) X(int, scores_width) X(int*, kept_ids) X(int, kept_width) X(int, status_stride)
-TRT_SAMPLER_STRUCT(Outputs, TRT_SAMPLER_OUTPUTS)
+struct Outputs {
+  TRT_SAMPLER_FIELDS((int*, scores) (int*, new_tokens) (int*, status) (int*, beams) (int*, accepted_tokens)
+                     (int*, accepted_nodes) (int, num_top) (int, scores_width) (int*, kept_ids) (int, kept_width)
+                     (int, status_stride));
+};
 
 // The drafter's distributions are in `rows`, or else `addresses` has the address and the count of each entry's.
-#define TRT_SAMPLER_DRAFTS(X)                                                                                          \
-  X(const int*, ids) X(const int*, parents) X(int, count) X(int, acceptance) X(int, relaxed_top_n)                     \
-  X(float, relaxed_margin) X(const char*, rows) X(const i64*, addresses) X(const int*, columns) X(i64, entry_stride)   \
-  X(i64, stride) X(int, dtype) X(int, width) X(int, rows_are_logits)
-TRT_SAMPLER_STRUCT(Drafts, TRT_SAMPLER_DRAFTS)
+struct Drafts {
+  TRT_SAMPLER_FIELDS((const int*, ids) (const int*, parents) (int, count) (int, acceptance) (int, relaxed_top_n)
+                     (float, relaxed_margin) (const char*, rows) (const i64*, addresses) (const int*, columns)
+                     (i64, entry_stride) (i64, stride) (int, dtype) (int, width) (int, rows_are_logits));
+};
 
-#define TRT_SAMPLER_SHARDS(X) X(int*, candidates) X(int, count) X(int, num_candidates)
-TRT_SAMPLER_STRUCT(Shards, TRT_SAMPLER_SHARDS)
+struct Shards {
+  TRT_SAMPLER_FIELDS((int*, candidates) (int, count) (int, num_candidates));
+};
 
 // A step of Mode::ENGINE. `batch.slots` may be int64, and `drafts.ids` holds the input token of every row.
-#define TRT_SAMPLER_ENGINE(X)                                                                                          \
-  X(int, slots_are_wide) X(int, length_bias) X(int, num_inputs) X(const i64*, input_indices) \
-  X(i64*, tokens) X(int*, counts) X(int*, rejected) X(int*, failures)                                                  \
-  X(i64*, logprob_ids) X(float*, logprobs) X(i64*, ranks) X(int, logprobs_width)                                       \
-  X(int, kept_width) X(int*, kept_ids) X(int*, kept_counts) X(u8*, kept_masks)
-TRT_SAMPLER_STRUCT(Engine, TRT_SAMPLER_ENGINE)
+struct Engine {
+  TRT_SAMPLER_FIELDS((int, slots_are_wide) (int, length_bias) (int, num_inputs) (const i64*, input_indices)
+                     (i64*, tokens) (int*, counts) (int*, rejected) (int*, failures) (i64*, logprob_ids)
+                     (float*, logprobs) (i64*, ranks) (int, logprobs_width) (int, kept_width) (int*, kept_ids)
+                     (int*, kept_counts) (u8*, kept_masks));
+};
 
-// Python gives the first four. configure() works out the rest: see row/workspace.cuh.
-#define TRT_SAMPLER_WORKSPACE(X)                                                                                       \
-  X(char*, memory) X(int, max_nodes) X(int, max_edits) X(int, max_beam_candidates) X(int, shared_edits)                \
-  X(int, num_resident) X(i64, lease_bytes) X(i64, arrivals_at) X(i64, verdicts_at) X(i64, ratios_at)                   \
-  X(i64, beam_candidates_at) X(i64, leases_at)
-TRT_SAMPLER_STRUCT(Workspace, TRT_SAMPLER_WORKSPACE)
+// Python gives the first four. configure() works out the rest: see row/workspace.cuh. A row's tables take their bytes
+// in shared memory or else in its lease, and the other count is 0.
+struct Workspace {
+  TRT_SAMPLER_FIELDS((char*, memory) (int, max_nodes) (int, max_edits) (int, max_beam_candidates) (int, shared_edits)
+                     (int, tables_in_shared) (int, tables_in_lease) (int, num_resident) (i64, lease_bytes)
+                     (i64, arrivals_at) (i64, verdicts_at) (i64, ratios_at) (i64, beam_candidates_at) (i64, leases_at));
+};
 
 // The map of a drafter's own vocabulary, in which the logits then are. `order` is null where it is the identity.
-#define TRT_SAMPLER_NARROW(X) X(const int*, columns) X(const int*, order) X(const int*, starts) X(int, width)
-TRT_SAMPLER_STRUCT(Narrow, TRT_SAMPLER_NARROW)
+struct Narrow {
+  TRT_SAMPLER_FIELDS((const int*, columns) (const int*, order) (const int*, starts) (int, width));
+};
 
 // Where Mode::FILTER and Mode::PROPOSE_FILTERED write their rows, which are as wide as the logits and contiguous.
-#define TRT_SAMPLER_FILTERED(X) X(char*, rows) X(int, as_probs) X(int, ties)
-TRT_SAMPLER_STRUCT(Filtered, TRT_SAMPLER_FILTERED)
+struct Filtered {
+  TRT_SAMPLER_FIELDS((char*, rows) (int, as_probs) (int, ties));
+};
 
 // The slots' tables of counts. Python gives the first two, and configure() works out the rest: see row/counts.cuh.
-#define TRT_SAMPLER_COUNTS(X)                                                                                          \
-  X(char*, memory) X(int, max_history) X(int, has_cells) X(int, entries_at) X(int, num_entries) X(i64, slot_bytes)
-TRT_SAMPLER_STRUCT(Counts, TRT_SAMPLER_COUNTS)
+struct Counts {
+  TRT_SAMPLER_FIELDS((char*, memory) (int, max_history) (int, has_cells) (int, entries_at) (int, num_entries)
+                     (i64, slot_bytes));
+};
 
 // What a block needs first comes first, so that it lies together in the constant cache.
-#define TRT_SAMPLER_LAUNCH(X)                                                                                          \
-  X(Logits, logits) X(Batch, batch) X(Pacing, pacing) X(Table, table) X(Given, given) X(Outputs, out)                  \
-  X(Workspace, workspace) X(Counts, counts) X(Drafts, drafts) X(Shards, shards) X(Engine, engine)                   \
-  X(Narrow, narrow) X(Filtered, filtered)
-TRT_SAMPLER_STRUCT(Launch, TRT_SAMPLER_LAUNCH)
-// clang-format on
+struct Launch {
+  TRT_SAMPLER_FIELDS((Logits, logits) (Batch, batch) (Route, route) (Pacing, pacing) (Table, table)
+                     (RowOverrides, overrides) (Outputs, out) (Workspace, workspace) (Counts, counts) (Drafts, drafts)
+                     (Shards, shards) (Engine, engine) (Narrow, narrow) (Filtered, filtered));
+};
 
 // Where a row without a record gets one field of its header or parameters from. It works out
 // `source + stride * slot`, and takes what lies at that address, or the number itself: see ColumnKind.
-#define TRT_SAMPLER_COLUMN(X) X(u64, source) X(int, stride) X(u16, to) /* bytes into the header */ X(u16, kind)
-TRT_SAMPLER_STRUCT(Column, TRT_SAMPLER_COLUMN)
+struct FieldSource {
+  TRT_SAMPLER_FIELDS((u64, source) (int, stride) (u16, to) /* bytes into the header */ (u16, kind));
+};
 
-struct Columns {
+struct FieldSources {
   i64 count;
-  Column list[kMaxColumns];
+  FieldSource list[kMaxColumns];
 };
-
-// The builds of the kernel, among which the host chooses. Each leaves out the code that its launches cannot reach.
-enum class Variant {
-  kStep,       // Mode::SAMPLE with no drafts, processed rows or given tokens
-  kGeneral,    // every other launch that streams logits for slots with records
-  kStateless,  // rows that take their settings from columns
-  kSpilled,    // all of those, for a vocabulary whose tables do not fit shared memory
-  kElect,      // Mode::ELECT, which reads no logits
-};
-
-template <Variant>
-const void* kernel_of();
 
 }  // namespace trt_sampler

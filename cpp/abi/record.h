@@ -7,6 +7,8 @@
 
 namespace trt_sampler {
 
+using Flags = u64;  // a bit for each feature
+
 // Where a list lies: in bytes from the start of the record, or from address 0 for a row that has no record.
 template <class T>
 struct List {
@@ -23,14 +25,10 @@ struct FirstStops {
 };
 
 struct Header {
-  // clang-format off
-#define FIELDS(X)                                                                                                      \
-  X(u32, flags) X(int, finish) X(int, length) X(int, sample) X(u64, seed) X(List<int>, tokens)                         \
-  X(int, prompt_length) X(int, max_length) X(int, num_stops) X(int, stops_at) X(FirstStops, first_stops)               \
-  X(int, lookback) X(int, arrivals) X(int, is_routed) X(u32, epoch) X(int, prefill_length)
-  // clang-format on
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((Flags, flags) (int, finish) (int, length) (u64, seed) (List<int>, tokens) (int, sample)
+                     (int, prompt_length) (int, max_length) (int, num_stops) (int, stops_at) (FirstStops, first_stops)
+                     (int, lookback) (int, arrivals) (int, is_routed) (u32, epoch) (int, prefill_length)
+                     (int, must_repeat) (int, draft_depth) (int, tokens_width) (float, draft_temperature));
 };
 
 }  // namespace trt_sampler

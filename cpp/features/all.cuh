@@ -3,19 +3,23 @@
 
 #include <utility>
 
+#include "features/feature.cuh"
+
+namespace trt_sampler {
+
+// A feature's place here gives it its flag, so its file is included nowhere else. It may use the features before it.
 // clang-format off
 #include "features/processors.cuh"
 #include "features/embedding_bias.cuh"
 #include "features/logit_bias.cuh"
 #include "features/penalties.cuh"
-#include "features/count_penalties.cuh"
 #include "features/dry.cuh"
 #include "features/bad_words.cuh"
 #include "features/ngram.cuh"
 #include "features/allowed_ids.cuh"
-#include "features/allowed_list.cuh"
 #include "features/min_tokens.cuh"
 #include "features/forced.cuh"
+#include "features/repetition.cuh"
 #include "features/thinking.cuh"
 #include "features/temperature.cuh"
 #include "features/top_n_sigma.cuh"
@@ -30,31 +34,29 @@
 #include "features/xtc_probability.cuh"
 #include "features/temperature_last.cuh"
 #include "features/watermark.cuh"
-#include "features/repetition.cuh"
+#include "features/stops.cuh"
 #include "features/scores.cuh"
 #include "features/beams.cuh"
 // clang-format on
-
-namespace trt_sampler {
 
 constexpr int kNumFeatures = __COUNTER__ - kFirstCount;
 constexpr int kParametersEnd = Listed<kNumFeatures - 1>::kEnd;
 using EachFeature = std::make_integer_sequence<int, kNumFeatures>;
 
 template <int... kIndices>
-constexpr u32 flags_with(u32 traits, std::integer_sequence<int, kIndices...>) {
-  return ((Listed<kIndices>::kIsServed && Listed<kIndices>::kTraits & traits ? Listed<kIndices>::kFlag : 0) | ...);
+constexpr Flags flags_with(u32 traits, std::integer_sequence<int, kIndices...>) {
+  return ((Listed<kIndices>::kTraits & traits ? Listed<kIndices>::kFlag : 0) | ...);
 }
 
 // The flags of the features that have any of these traits.
 template <u32 kTraits>
-constexpr u32 kFlagsWith = flags_with(kTraits, EachFeature{});
+constexpr Flags kFlagsWith = flags_with(kTraits, EachFeature{});
 
-constexpr u32 kAdjustingFlags = kFlagsWith<Trait::kEdits | Trait::kChangesValues> & ~kFlag<Forced> | kFlag<AllowedIds>;
+constexpr Flags kAdjustingFlags = kFlagsWith<Trait::kEdits | Trait::kChangesValues> & ~kFlag<Forced>;
 
 // Calls visit(parameters, flag) for each feature that has the trait and is among `flags`, in the list's order.
 template <u32 kTrait, int kIndex = 0, class Visit>
-DEVICE void for_each_feature(u32 flags, Visit visit, void* record = &row()) {
+DEVICE void for_each_feature(Flags flags, Visit visit, void* record = &row()) {
   if constexpr (kIndex < kNumFeatures) {
     using Next = Listed<kIndex>;
     if constexpr (Next::kFlag & kFlagsWith<kTrait>) {
@@ -64,19 +66,19 @@ DEVICE void for_each_feature(u32 flags, Visit visit, void* record = &row()) {
   }
 }
 
-// Makes this token the only one of the row, whatever else would adjust it. The whole block calls it, before the stream.
-DEVICE void force(int token) {
-  __syncthreads();  // the flags have been read
-  if (threadIdx.x) return;
-  row().forced = token, row().header.flags = row().header.flags & ~kAdjustingFlags | kFlag<Forced>;
-  row().bitmask = row().allowed = nullptr, row().processed = nullptr;
-  row().plan.adjusted = row().plan.has_edits = true, row().plan.is_dense = row().plan.is_bounded = false;
-}
-
+// The whole block calls it, before the stream. A forced token is then the only one, whatever else would adjust the row.
 DEVICE_CALL void prepare_features() {
-  const u32 flags = row().header.flags;
+  const Flags flags = row().header.flags;
   __syncthreads();  // the flags and the plan have been read
-  for_each_feature<Trait::kPrepares>(flags, [](auto& feature, u32) { feature.prepare(), __syncthreads(); });
+  for_each_feature<Trait::kPrepares>(flags, [](auto& feature, Flags) { feature.prepare(), __syncthreads(); });
+  if (!has<Forced>()) return;
+  __syncthreads();  // the flags have been read
+  if (threadIdx.x == 0) {
+    Plan& plan = row().plan;
+    row().header.flags &= ~kAdjustingFlags, row().bitmask = row().allowed = nullptr, row().processed = nullptr;
+    plan.adjusted = plan.has_edits = true, plan.is_dense = plan.looks_up_counts = plan.lazy_penalties = false;
+  }
+  __syncthreads();
 }
 
 }  // namespace trt_sampler

@@ -1,15 +1,11 @@
-// The tokens that a request allows, as a bitmask. It is read beside a grammar's: see prepare/reader.cuh.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
+// The tokens that a request allows. A record has a bitmask, which the plan sets beside a grammar's. An engine has a
+// list of ids: each becomes an edit, and all others are banned.
 
 struct AllowedIds {
-#define FIELDS(X) X(List<u32>, allowed_bitmask)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
-};
-TRT_SAMPLER_FEATURE(AllowedIds, "allowed_ids", 0);
+  TRT_SAMPLER_FIELDS((List<u32>, allowed_bitmask) (List<int>, allowed_ids) (int, num_allowed));
 
-}  // namespace trt_sampler
+  DEVICE Use settle(int) const { return num_allowed > 0 ? kOn : kOff; }
+  DEVICE void mark(const Touch& touch) const { touch.each(items(allowed_ids), num_allowed, kAllowed); }
+  DEVICE float penalize(u32, float value, u32 tally) const { return tally & kAllowed ? value : -INFINITY; }
+};
+TRT_SAMPLER_FEATURE(AllowedIds, "allowed_ids", kBan | Trait::kPenalizes | Trait::kFromTensors);

@@ -1,19 +1,9 @@
 // A beam's settings, and the state of its search. finish/beams.cuh makes the step.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct Beams {
-  // clang-format off
-#define FIELDS(X) \
-  X(List<int>, widths) X(List<float>, hypotheses) X(int, num_widths) X(int, first_slot) X(int, num_beams) \
-  X(float, length_penalty) X(float, diversity_rate) X(int, early_stopping) \
-  X(float, cumulative) X(int, num_hypotheses) X(int, agreed)
-  // clang-format on
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((List<int>, widths) (List<float>, hypotheses) (int, num_widths) (int, first_slot)
+                     (int, num_beams) (float, length_penalty) (float, diversity_rate) (int, early_stopping)
+                     (float, cumulative) (int, num_hypotheses) (int, agreed));
 };
 TRT_SAMPLER_FEATURE(Beams, "beams", 0);
 
@@ -25,5 +15,3 @@ DEVICE bool is_beam_of_group(const Launch& launch, const int* slots, int index, 
   const Beams& beams = beams_of(launch, slots[index]);
   return beams.first_slot == slots[0] && header_of(launch, slots[index]).sample == index && beams.num_beams == count;
 }
-
-}  // namespace trt_sampler

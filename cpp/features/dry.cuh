@@ -1,19 +1,9 @@
 // DRY: penalises the token that would extend a repeat, the more the longer that repeat is.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct Dry {
-  // clang-format off
-#define FIELDS(X) \
-  X(List<u32>, breaker_bitmask) X(List<int>, breaker_tokens) X(List<int>, breaker_offsets) \
-  X(int, num_breakers) X(float, dry_multiplier) X(float, dry_base) X(int, dry_allowed) X(int, dry_longest) \
-  X(int, dry_window)
-  // clang-format on
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((List<u32>, breaker_bitmask) (List<int>, breaker_tokens) (List<int>, breaker_offsets)
+                     (int, num_breakers) (float, dry_multiplier) (float, dry_base) (int, dry_allowed)
+                     (int, dry_longest) (int, dry_window));
 
   // Shortens `dry_longest` to the tokens after the latest breaker.
   DEVICE void prepare() {
@@ -25,18 +15,10 @@ struct Dry {
     if (after && threadIdx.x == 0) dry_longest = row().position - after;
   }
 
-  // Calls visit(id, repeat), at least for the longest repeat of each token that it penalises.
-  template <class Visit>
-  DEVICE void for_each(Visit visit) const {
+  DEVICE void mark(const Touch& touch) const {
     if (dry_longest < dry_allowed) return;
-    for_each_repeat({window_start(dry_window), row().position, dry_allowed, dry_longest}, [=](int id, int repeat) {
-      if (!is_breaker(id)) visit(id, repeat);
-    });
-  }
-
-  template <class Touch>
-  DEVICE void mark(Touch touch) const {
-    for_each([=](int id, int) { touch(id, kRepeats); });
+    touch_repeats({window_start(dry_window), row().position, dry_allowed, dry_longest}, touch.pass, kRepeats,
+                  breaker_bitmask.at ? items(breaker_bitmask) : nullptr);
   }
 
   // The power is in double, so that it rounds as the reference's does.
@@ -49,7 +31,7 @@ struct Dry {
 
  private:
   DEVICE bool is_breaker(u32 id) const {
-    return breaker_bitmask.at && __ldg(items(breaker_bitmask) + id / 32) >> id % 32 & 1;
+    return breaker_bitmask.at && id < shared_launch().table.vocab_size && has_bit(items(breaker_bitmask), id);
   }
 
   // Bisects the longer breakers. They are stored backwards and sorted, and none begins with another.
@@ -69,5 +51,3 @@ struct Dry {
   }
 };
 TRT_SAMPLER_FEATURE(Dry, "dry", Trait::kEdits | Trait::kChangesValues | Trait::kPrepares | Trait::kInEngines);
-
-}  // namespace trt_sampler

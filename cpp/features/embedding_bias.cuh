@@ -1,24 +1,18 @@
 // A bias for every token.
-#pragma once
 
-#include "features/feature.cuh"
-
-namespace trt_sampler {
+// A bias of +inf forces its token. It counts as a number that no logit comes near, and that sums can still hold.
+DEVICE float finite_bias(float bias) { return bias == INFINITY ? 0x1p100f : bias; }
 
 struct EmbeddingBias {
-#define FIELDS(X) X(const float*, embedding_bias)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((const float*, embedding_bias));
 
-  DEVICE float add_to(float value, u32 id) const { return value + __ldg(embedding_bias + id); }
+  DEVICE float add_to(float value, u32 id) const { return value + finite_bias(__ldg(embedding_bias + id)); }
 
   DEVICE Floats add_to(Floats values, u32 first) const {
     const Floats bias = Floats::load(embedding_bias, first, row().span);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) values.set(i, values[i] + bias[i]);
+    for (int i = 0; i < kVector; ++i) values.set(i, values[i] + finite_bias(bias[i]));
     return values;
   }
 };
 TRT_SAMPLER_FEATURE(EmbeddingBias, "embedding_bias", Trait::kChangesValues);
-
-}  // namespace trt_sampler

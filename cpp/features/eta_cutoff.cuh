@@ -1,14 +1,7 @@
 // The same as the epsilon cutoff, at min(eta, sqrt(eta) exp(-entropy)).
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct EtaCutoff {
-#define FIELDS(X) X(float, eta_cutoff)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((float, eta_cutoff));
 
   DEVICE Use settle(int) const { return eta_cutoff > 0 ? kOn : kOff; }
 
@@ -19,5 +12,3 @@ struct EtaCutoff {
   }
 };
 TRT_SAMPLER_FEATURE(EtaCutoff, "eta_cutoff", kLateFilter | Trait::kNeedsEntropy);
-
-}  // namespace trt_sampler

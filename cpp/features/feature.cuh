@@ -4,6 +4,7 @@
 // and is switched on. A feature with no traits of its own is therefore off every shortcut, and cannot be ignored.
 #pragma once
 
+#include "row/counts.cuh"
 #include "row/history.cuh"
 #include "row/vectors.cuh"
 
@@ -11,36 +12,31 @@ namespace trt_sampler {
 
 struct Trait {
   enum : u32 {
-    kEdits = 1,           // mark(touch) calls touch(id, tally) for each token that it changes or bans
-    kPenalizes = 2,       // penalize(id, value, tally) gives the new value of each token that any feature marked
-    kChangesValues = 4,   // it adds to logits or scales them, so a beam needs its logprobs first
-    kWarps = 8,           // a greedy row goes without it
-    kFilters = 16,        // it narrows the kept set
-    kRaisesFloor = 32,    // floor(top) is the least key that it keeps, before top-k
-    kSuitsShards = 64,    // a filter that can be applied to the shards' best k tokens
-    kFast = 128,          // it asks nothing of the plan that the fast plan lacks
-    kExpires = 256,       // has_expired(position) says that it no longer matters
-    kFromColumns = 512,   // settle(vocab_size) says what its unchecked parameters amount to
-    kColumnsOnly = 1024,  // no record has it
-    kInEngines = 2048,    // an engine's record of extra settings may have it
-    kPrepares = 4096,     // the whole block calls prepare() before the stream, and then passes a barrier
-    kRefines = 8192,      // refine(set) narrows the kept set that top-p left: see select/refine.cuh
-    kNeedsEntropy = 16384,
+    kEdits = 1,          // mark(touch) calls touch(id, tally) for each token that it changes or bans
+    kPenalizes = 2,      // penalize(id, value, tally) gives the new value of each token that any feature marked
+    kChangesValues = 4,  // it adds to logits or scales them, so a beam needs its logprobs first
+    kWarps = 8,          // a greedy row goes without it
+    kFilters = 16,       // it narrows the kept set
+    kRaisesFloor = 32,   // floor(top) is the least key that it keeps, before top-k
+    kSuitsShards = 64,   // a filter that can be applied to the shards' best k tokens
+    kFast = 128,         // it asks nothing of the plan that the fast plan lacks
+    kExpires = 256,      // has_expired(position) says that it no longer matters
+    kFromTensors = 512,  // settle(vocab_size) says what its unchecked parameters amount to
+    kInEngines = 1024,   // an engine's record of extra settings may have it
+    kPrepares = 2048,    // the whole block calls prepare() before the stream, and then passes a barrier
+    kRefines = 4096,     // refine(set) narrows the kept set that top-p left: see select/refine.cuh
+    kNeedsEntropy = 8192,
   };
 };
 
 // What settle() returns.
 enum Use { kOff, kOn, kGreedy };
 
-// An edit's tally: how often the token counts towards presence and frequency, and these flags.
-constexpr u32 kCounted = 1, kCountMask = (1u << 27) - 1;
-constexpr u32 kRepeats = 1u << 27, kSeen = 1u << 28, kBiased = 1u << 29, kBanned = 1u << 30, kAllowed = 1u << 31;
-
 // The usual kinds of feature.
 constexpr u32 kBan = Trait::kEdits;
 constexpr u32 kPenalty = Trait::kEdits | Trait::kPenalizes | Trait::kChangesValues;
 constexpr u32 kFilter = Trait::kWarps | Trait::kFilters;
-constexpr u32 kLateFilter = kFilter | Trait::kRefines | Trait::kFromColumns;
+constexpr u32 kLateFilter = kFilter | Trait::kRefines | Trait::kFromTensors;
 
 // Features are numbered in the order in which features/all.cuh includes them.
 template <int kIndex>
@@ -57,13 +53,11 @@ struct Listed<-1> {
 template <class F, int kIndex, u32 kTraits_>
 struct Listing {
   using Feature = F;
-  static constexpr u32 kFlag = 1u << kIndex, kTraits = kTraits_;
+  static constexpr Flags kFlag = Flags{1} << kIndex;
+  static constexpr u32 kTraits = kTraits_;
   static constexpr int kOffset = (Listed<kIndex - 1>::kEnd + alignof(F) - 1) / alignof(F) * alignof(F);
   static constexpr int kEnd = kOffset + (std::is_empty_v<F> ? 0 : sizeof(F));
-  static constexpr bool kIsServed = kTraits & Trait::kColumnsOnly                         ? kServesColumns
-                                    : kTraits & (Trait::kFromColumns | Trait::kInEngines) ? true
-                                                                                          : kServesRecords;
-  static_assert(kIndex < 32 && kEnd <= kMaxParameterBytes);
+  static_assert(kIndex < 64 && kEnd <= kMaxParameterBytes);
 };
 
 // Follows a feature's struct. `name` is that of its files.
@@ -77,7 +71,7 @@ struct Listing {
   struct Listed<index> : Place<F> {}
 
 template <class F>
-constexpr u32 kFlag = Place<F>::kIsServed ? Place<F>::kFlag : 0;
+constexpr Flags kFlag = Place<F>::kFlag;
 
 // Whether the feature is switched on for this row.
 template <class F>

@@ -1,22 +1,14 @@
 // Forces the first tokens of the output. A forced row has one edit, which is all that is left of it.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
-
-DEVICE void force(int token);
 
 struct Forced {
-#define FIELDS(X) X(List<int>, forced_ids) X(int, num_forced)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((List<int>, forced_ids) (int, num_forced));
 
   DEVICE bool has_expired(int position) const { return u32(position - row().header.prompt_length) >= num_forced; }
-  DEVICE void prepare() const { force(items(forced_ids)[row().position - row().header.prompt_length]); }
+  DEVICE void prepare() const {
+    if (threadIdx.x == 0) row().forced = items(forced_ids)[row().position - row().header.prompt_length];
+  }
 
-  template <class Touch>
-  DEVICE void mark(Touch touch) const {
+  DEVICE void mark(const Touch& touch) const {
     if (threadIdx.x == 0) touch(row().forced, kAllowed);
   }
 
@@ -25,4 +17,8 @@ struct Forced {
 TRT_SAMPLER_FEATURE(Forced, "forced",
                     kBan | Trait::kPenalizes | Trait::kExpires | Trait::kPrepares | Trait::kInEngines);
 
-}  // namespace trt_sampler
+// For another feature's prepare().
+DEVICE void force(int token) {
+  __syncthreads();  // the flags have been read
+  if (threadIdx.x == 0) row().forced = token, row().header.flags |= kFlag<Forced>;
+}

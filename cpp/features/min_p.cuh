@@ -1,14 +1,7 @@
 // Keeps the tokens that are at least `min_p` times as likely as the best.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct MinP {
-#define FIELDS(X) X(float, min_p)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((float, min_p));
 
   DEVICE Use settle(int) const { return !(min_p < 1) ? kGreedy : min_p > 0 ? kOn : kOff; }
 
@@ -18,6 +11,4 @@ struct MinP {
   }
 };
 TRT_SAMPLER_FEATURE(MinP, "min_p",
-                    kFilter | Trait::kRaisesFloor | Trait::kSuitsShards | Trait::kFast | Trait::kFromColumns);
-
-}  // namespace trt_sampler
+                    kFilter | Trait::kRaisesFloor | Trait::kSuitsShards | Trait::kFast | Trait::kFromTensors);

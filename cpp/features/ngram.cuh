@@ -1,20 +1,10 @@
 // Bans each token that would repeat an n-gram of the prompt and output.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct Ngram {
-#define FIELDS(X) X(int, ngram) X(int, ngram_window)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((int, ngram) (int, ngram_window));
 
-  template <class Touch>
-  DEVICE void mark(Touch touch) const {
-    for_each_repeat({window_start(ngram_window), row().position, ngram - 1}, [=](int id, int) { touch(id, kBanned); });
+  DEVICE void mark(const Touch& touch) const {
+    touch_repeats({window_start(ngram_window), row().position, ngram - 1}, touch.pass, kBanned);
   }
 };
 TRT_SAMPLER_FEATURE(Ngram, "ngram", kBan | Trait::kInEngines);
-
-}  // namespace trt_sampler

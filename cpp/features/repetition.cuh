@@ -1,14 +1,7 @@
 // Ends a sequence whose last tokens are copies of one block, unless it is thinking.
-#pragma once
-
-#include "features/thinking.cuh"
-
-namespace trt_sampler {
 
 struct Repetition {
-#define FIELDS(X) X(int, min_pattern) X(int, max_pattern) X(int, pattern_count) X(int, loops_from)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((int, min_pattern) (int, max_pattern) (int, pattern_count) (int, loops_from));
 };
 TRT_SAMPLER_FEATURE(Repetition, "repetition", 0);
 
@@ -23,11 +16,3 @@ DEVICE bool completes_loop(int position, int token) {
          has_repeat({first, position, -1, 0, position - longest, position - loop.min_pattern + 1,
                      loop.pattern_count - 1, token});
 }
-
-DEVICE_CALL int loop_reason(int token) {
-  const bool ends =
-      completes_loop(row().position, token) && !(has<Thinking>() && parameters<Thinking>().is_open_after(token));
-  return ends ? FinishReason::REPETITION : 0;
-}
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Whether a token ends its sequence. Every record has this feature, so it has no flag, and the header holds its stops.
-#pragma once
-
-#include "row/record.cuh"
-
-namespace trt_sampler {
 
 // Why this token would end the sequence, or 0, going by the stops from `first` on. End ids come before stop words.
 DEVICE int finish_reason(int token, int first = 0, int stride = 1) {
@@ -15,10 +10,10 @@ DEVICE int finish_reason(int token, int first = 0, int stride = 1) {
   return row().record && row().position + 1 >= row().header.max_length ? FinishReason::LENGTH : 0;
 }
 
-// The same, shared among a warp. The lesser reason wins, and 0 is the greatest.
-DEVICE int finish_reason_by_warp(int token) {
-  if (!kServesRecords) return 0;
-  return __reduce_min_sync(kAllLanes, finish_reason(token, lane(), 32) - 1u) + 1;
-}
+// Of two reasons the one with the lesser rank wins. No reason has the greatest.
+DEVICE u32 rank_of(int reason) { return reason - 1u; }
+DEVICE int reason_with(u32 rank) { return rank + 1; }
 
-}  // namespace trt_sampler
+DEVICE int finish_reason_by_warp(int token) {
+  return reason_with(__reduce_min_sync(kAllLanes, rank_of(finish_reason(token, lane(), 32))));
+}

@@ -1,14 +1,7 @@
 // The temperature. A row without it is greedy.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct Temperature {
-#define FIELDS(X) X(float, temperature)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((float, temperature));
 
   DEVICE Use settle(int) {
     row().is_cold = !(temperature >= kColdest);
@@ -16,6 +9,4 @@ struct Temperature {
     return row().is_cold ? kGreedy : kOn;
   }
 };
-TRT_SAMPLER_FEATURE(Temperature, "temperature", Trait::kWarps | Trait::kFast | Trait::kFromColumns);
-
-}  // namespace trt_sampler
+TRT_SAMPLER_FEATURE(Temperature, "temperature", Trait::kWarps | Trait::kFast | Trait::kFromTensors);

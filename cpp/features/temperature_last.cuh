@@ -1,14 +1,7 @@
 // Makes the filters see the untempered row: the plan leaves the temperature out, and this brings it in.
-#pragma once
-
-#include "features/temperature.cuh"
-
-namespace trt_sampler {
 
 struct TemperatureLast {
-#define FIELDS(X) X(int, temperature_last)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((int, temperature_last));
 
   DEVICE Use settle(int) const { return temperature_last && parameters<Temperature>().temperature != 1 ? kOn : kOff; }
 
@@ -18,5 +11,3 @@ struct TemperatureLast {
   }
 };
 TRT_SAMPLER_FEATURE(TemperatureLast, "temperature_last", kLateFilter);
-
-}  // namespace trt_sampler

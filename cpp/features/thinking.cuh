@@ -1,21 +1,8 @@
 // Forces the end of a thinking block whose budget is spent, or which loops.
-#pragma once
-
-#include "features/forced.cuh"
-
-namespace trt_sampler {
-
-DEVICE bool may_loop();
-DEVICE bool completes_loop(int position, int token);
 
 struct Thinking {
-  // clang-format off
-#define FIELDS(X) \
-  X(u64, latest_tag) X(List<int>, start_ids) X(List<int>, closing_ids) X(int, num_start_ids) X(int, num_closing_ids) \
-  X(int, num_end_ids) X(int, thinking_budget)
-  // clang-format on
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((u64, latest_tag) (List<int>, start_ids) (List<int>, closing_ids) (int, num_start_ids)
+                     (int, num_closing_ids) (int, num_end_ids) (int, thinking_budget));
 
   // Leaves the latest tag itself in `latest_tag`.
   DEVICE void prepare() {
@@ -54,4 +41,9 @@ struct Thinking {
 };
 TRT_SAMPLER_FEATURE(Thinking, "thinking", Trait::kPrepares | Trait::kInEngines);
 
-}  // namespace trt_sampler
+// A loop ends the sequence only outside a thinking block. The whole block of threads calls it.
+DEVICE_CALL int loop_reason(int token) {
+  const bool ends =
+      completes_loop(row().position, token) && !(has<Thinking>() && parameters<Thinking>().is_open_after(token));
+  return ends ? FinishReason::REPETITION : 0;
+}

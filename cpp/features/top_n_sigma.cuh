@@ -1,14 +1,7 @@
 // Keeps the logits within n standard deviations of the best.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct TopNSigma {
-#define FIELDS(X) X(float, top_n_sigma)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((float, top_n_sigma));
 
   DEVICE Use settle(int) const { return top_n_sigma >= 0 ? kOn : kOff; }
 
@@ -16,6 +9,4 @@ struct TopNSigma {
   DEVICE void scale(float deviation) { top_n_sigma = deviation > 0 ? top_n_sigma * deviation : 0; }
   DEVICE Key floor(float top) const { return floor_at(ordered(__fsub_ru(top, top_n_sigma))); }
 };
-TRT_SAMPLER_FEATURE(TopNSigma, "top_n_sigma", kFilter | Trait::kRaisesFloor | Trait::kFromColumns);
-
-}  // namespace trt_sampler
+TRT_SAMPLER_FEATURE(TopNSigma, "top_n_sigma", kFilter | Trait::kRaisesFloor | Trait::kFromTensors);

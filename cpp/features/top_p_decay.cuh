@@ -1,18 +1,8 @@
 // Lowers top-p with each token since the last reset id.
-#pragma once
-
-#include "features/top_p.cuh"
-
-namespace trt_sampler {
 
 struct TopPDecay {
-  // clang-format off
-#define FIELDS(X) \
-  X(u64, latest_reset) X(List<int>, reset_ids) X(int, num_reset_ids) X(float, top_p_decay) \
-  X(float, top_p_min)
-  // clang-format on
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((u64, latest_reset) (List<int>, reset_ids) (int, num_reset_ids) (float, top_p_decay)
+                     (float, top_p_min));
 
   // Replaces the row's top-p by its value at this position.
   DEVICE void prepare() const {
@@ -34,5 +24,3 @@ struct TopPDecay {
   }
 };
 TRT_SAMPLER_FEATURE(TopPDecay, "top_p_decay", kFilter | Trait::kSuitsShards | Trait::kPrepares);
-
-}  // namespace trt_sampler

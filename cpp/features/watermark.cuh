@@ -1,15 +1,8 @@
 // Keys the race's noise by a secret and the latest tokens. docs/watermark.md gives the layout, which is a stored
 // format.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct Watermark {
-#define FIELDS(X) X(u64, watermark_key) X(int, watermark_context)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((u64, watermark_key) (int, watermark_context));
 
   DEVICE void prepare() const {
     const int end = row().position, earliest = max(row().header.prompt_length, end - kWatermarkMemory);
@@ -26,5 +19,3 @@ struct Watermark {
   }
 };
 TRT_SAMPLER_FEATURE(Watermark, "watermark", Trait::kWarps | Trait::kPrepares | Trait::kInEngines);
-
-}  // namespace trt_sampler

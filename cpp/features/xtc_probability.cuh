@@ -1,14 +1,7 @@
 // XTC: now and then drops the likely tokens, all but the last of them.
-#pragma once
-
-#include "features/feature.cuh"
-
-namespace trt_sampler {
 
 struct XtcProbability {
-#define FIELDS(X) X(float, xtc_probability) X(float, xtc_threshold)
-  TRT_SAMPLER_FIELDS(FIELDS)
-#undef FIELDS
+  TRT_SAMPLER_FIELDS((float, xtc_probability) (float, xtc_threshold));
 
   DEVICE Use settle(int) const { return xtc_probability > 0 ? kOn : kOff; }
 
@@ -24,5 +17,3 @@ struct XtcProbability {
   }
 };
 TRT_SAMPLER_FEATURE(XtcProbability, "xtc_probability", kLateFilter | Trait::kPrepares);
-
-}  // namespace trt_sampler

@@ -55,7 +55,7 @@ DEVICE int offer_candidates(const Launch& launch, int width) {
   for (int index = threadIdx.x; index < min(sorted, wanted); index += kThreads) {
     const int token = id_of(scratch().list[index]);
     const float value = value_of(scratch().list[index]);
-    const float cumulative = (row().plan.shifted || processed_row() ? value : raw.logprob(value)) + search().cumulative;
+    const float cumulative = (row().plan.shifted || row().processed ? value : raw.logprob(value)) + search().cumulative;
     const float logprob = raw.logprob(row().plan.adjusted ? value_at(kRaw, token) : value);
     beam_candidates_of(launch, row().slot)[index] = {cumulative, logprob, token, finish_reason(token)};
     if (isfinite(BeamGroup::priority(cumulative, row().header.sample))) count = index + 1;
@@ -253,8 +253,8 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
 }
 
 // Penalties and bias act on a beam's logprobs, which only a first pass gives.
-DEVICE_CALL void restream_as_logprobs(const Launch& launch) {
-  stream_again(launch, [] { row().shift_top = row().raw.top, row().shift_log = row().raw.log_sum; });
+DEVICE_CALL void restream_as_logprobs() {
+  stream_again([] { row().shift_top = row().raw.top, row().shift_log = row().raw.log_sum; });
 }
 
 DEVICE_CALL void finish_beam_row(const Launch& launch) {
@@ -273,7 +273,7 @@ DEVICE_CALL void finish_beam_row(const Launch& launch) {
   int count = 0, error = search().cumulative > -INFINITY ? row().error : 0;
   if (row().plan.streams) {
     const bool has_logprobs = row().tops[kRaw] >= kOrderedLowest;
-    if (row().plan.shifted && has_logprobs && row().tops[kRaw] < kOrderedInfinity) restream_as_logprobs(launch);
+    if (row().plan.shifted && has_logprobs && row().tops[kRaw] < kOrderedInfinity) restream_as_logprobs();
     error = has_logprobs ? streamed_error() : RowError::NOTHING_LEFT;
     if (!error && !(count = offer_candidates(launch, width))) error = RowError::NOTHING_LEFT;
   }

@@ -1,7 +1,6 @@
 // Committing: the last node of an entry to finish follows the verdicts, appends the tokens and writes the outputs.
 #pragma once
 
-#include "features/stops.cuh"
 #include "finish/engine.cuh"
 
 namespace trt_sampler {
@@ -21,7 +20,7 @@ struct EntryOutputs {
     int *const tokens = launch.out.new_tokens, *const status = launch.out.status, *const beams = launch.out.beams;
     const i64 in_status = index * launch.out.status_stride + entry;
     return {row().entry,
-            nodes_of(launch),
+            launch.batch.nodes,
             index == 0 ? tokens + entry : nullptr,
             (status != nullptr) & (index < kStatusRows) ? status + in_status : nullptr,
             (beams != nullptr) & (index < kBeamColumns) ? beams + entry * kBeamColumns + index : nullptr,
@@ -65,7 +64,7 @@ DEVICE void commit_alone(const Launch& launch, int token, int finish, int error)
   int* const tokens = items(row().header.tokens);
   if ((record != nullptr) & (lane() == 0)) tokens[length] = token, set_progress(record, length + !error, finish);
   outputs.write(!error, token, finish, error);
-  if (kServesRecords && UNLIKELY(row().plan.has_table & !finish) && lane() == 0) count_emitted(launch, 0, token);
+  if (UNLIKELY(row().plan.has_table & !finish) && lane() == 0) count_emitted(launch, 0, token);
 }
 
 DEVICE void write_pick_scores(const Launch& launch, const Pick& pick, int place) {
@@ -141,7 +140,7 @@ DEVICE void commit_path(const Launch& launch) {
   set_status(launch, StatusRow::COUNT, row().entry, depth + !mine.error);
   set_status(launch, StatusRow::FINISH, row().entry, pick.finish);
   set_status(launch, StatusRow::ERROR, row().entry, mine.error);
-  if (kServesRecords && row().plan.has_table && !pick.finish) count_emitted(launch, node, pick.token);
+  if (row().plan.has_table && !pick.finish) count_emitted(launch, node, pick.token);
 }
 
 // Commits `row().verdict`, which thread 0 has written. With several nodes, clear_outputs() has come first.
@@ -149,7 +148,8 @@ DEVICE void commit(const Launch& launch) {
   if (has_other_nodes()) {
     if (threadIdx.x == 0) verdicts_of(launch, row().slot)[row().node] = row().verdict;
     // A record has a count of its own, which its next request starts afresh.
-    int& arrivals = has_columns(launch) ? arrivals_of(launch, row().slot) : header_of(launch, row().slot).arrivals;
+    int& arrivals =
+        has_tensor_params(launch) ? arrivals_of(launch, row().slot) : header_of(launch, row().slot).arrivals;
     if (arrives_last(arrivals, row().num_active)) commit_path(launch);
   } else if (is_warp(0)) {
     __syncwarp();

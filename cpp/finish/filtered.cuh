@@ -47,7 +47,7 @@ DEVICE_CALL void filter_row(const Launch& launch) {
       row().plan.greedy ? set_kept(floor_at(ordered(top)), 0) : find_kept_with_ties();
       const float scale = launch.filtered.as_probs ? 1 / from_mass(kept_mass()) : 1;
       if (threadIdx.x == 0) row().cut = {value_of(row().kept.floor), top, scale, -1};
-      if (proposes(launch)) token = race_in_kept(row().purpose, NoHandicap{});
+      if (proposes(launch)) token = race_in_kept(row().purpose);
     }
   }
   if (proposes(launch) && threadIdx.x == 0) launch.out.new_tokens[row().entry] = token;
@@ -128,7 +128,7 @@ DEVICE_CALL void write_filtered_row(const Launch& launch) {
   with_dtype(row().dtype, [&](auto zero) {
     using In = decltype(zero);
     if (launch.filtered.as_probs) return write_share_as<In, float, true>(cut, launch.filtered.rows, width);
-    if (kServesColumns) write_share_as<In, In, false>(cut, launch.filtered.rows, width);
+    write_share_as<In, In, false>(cut, launch.filtered.rows, width);
   });
 }
 

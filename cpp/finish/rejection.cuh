@@ -80,7 +80,7 @@ DEVICE bool can_stop_without_draft(const Launch& launch) { return row().node == 
 DEVICE int draw_residual(const Residual& residual) {
   const int token = race_in_kept(row().at_depth(Purpose::RESIDUAL), residual);
   // Empty if p and q agree to within rounding, or if q is no distribution.
-  return token >= 0 ? token : race_in_kept(row().at_depth(Purpose::RESIDUAL), NoHandicap{});
+  return token >= 0 ? token : race_in_kept(row().at_depth(Purpose::RESIDUAL));
 }
 
 // Whether block verification may end at this node, which has a draft.
@@ -108,7 +108,7 @@ DEVICE Verified verify_by_probability(const Launch& launch) {
     if (threadIdx.x == 0) ratios_of(launch, row().slot)[row().node] = ratio;
     return {};
   }
-  if (isnan(ratio)) return {race_in_kept(row().purpose, NoHandicap{}), by_block && can_stop_without_draft(launch)};
+  if (isnan(ratio)) return {race_in_kept(row().purpose), by_block && can_stop_without_draft(launch)};
   if (by_block) residual.weight = block_weight(launch);
   const bool rejects = by_block ? can_stop_before_draft(residual) : !passes(ratio);
   return {rejects ? draw_residual(residual) : row().next_draft, rejects};

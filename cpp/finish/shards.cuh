@@ -13,7 +13,7 @@ DEVICE int* nominations_of(const Launch& launch, int shard, int place) {
 }
 
 DEVICE_CALL void nominate(const Launch& launch, int error) {
-  const u32 filters = row().header.flags & kFlagsWith<Trait::kFilters>;
+  const Flags filters = row().header.flags & kFlagsWith<Trait::kFilters>;
   const bool fits =
       has<TopK>() && top_k() <= launch.shards.num_candidates && !(filters & ~kFlagsWith<Trait::kSuitsShards>);
   if (has<Beams>() || (filters && !fits)) error = RowError::NEEDS_GATHER;
@@ -22,7 +22,7 @@ DEVICE_CALL void nominate(const Launch& launch, int error) {
     count = min(sort_best(Strips::of(kAdjusted), top_k(), kAnyFinite), top_k());
   } else if (!error) {
     set_kept(kAnyFinite, 0);
-    const int winner = row().plan.greedy ? -1 : race_in_wide_kept(row().purpose, NoHandicap{});
+    const int winner = row().plan.greedy ? -1 : race_in_wide_kept(row().purpose);
     if (warp()) return;
     const int best = best_token(row().tops[kAdjusted]);  // it fixes the row's maximum, which the winner is rescored by
     const int id = lane() ? winner : best;

@@ -8,7 +8,7 @@
 namespace trt_sampler {
 
 DEVICE int row_error() { return row().plan.streams ? streamed_error() : row().error; }
-DEVICE bool may_pass_draft() { return draft_row() && row().rule == Acceptance::BLOCK; }
+DEVICE bool may_pass_draft() { return row().draft_row && row().rule == Acceptance::BLOCK; }
 
 // What the entry's rule makes of the node's draw, if there was one.
 DEVICE_CALL Verified verify(const Launch& launch) {
@@ -33,14 +33,14 @@ DEVICE void start_verdict(const Launch& launch, Verified verified) {
   if (lane() == 0) row().verdict = {{error ? 0 : token, finish}, {row().next_draft, draft_finish}, error, can_stop};
 }
 
-// Adds to the verdict what repetition detection finds. The lesser reason wins, and 0 is the greatest.
+// Adds to the verdict what repetition detection finds.
 DEVICE_CALL void end_loops() {
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; !row().verdict.error && index <= may_pass_draft(); ++index) {
     Pick& pick = index ? row().verdict.draft : row().verdict.own;
     const int reason = loop_reason(pick.token);
-    if (threadIdx.x == 0) pick.finish = min(pick.finish - 1u, reason - 1u) + 1;
+    if (threadIdx.x == 0) pick.finish = reason_with(min(rank_of(pick.finish), rank_of(reason)));
   }
 }
 

@@ -4,8 +4,6 @@
 #include "common/export.h"
 #include "features/all.cuh"
 #include "host/launch.h"
-#include "kernels/count_tokens.h"
-#include "kernels/trace_beams.h"
 
 namespace trt_sampler {
 namespace {
@@ -33,7 +31,7 @@ void describe_fields(std::string& text, const std::string& start, const T& value
 template <class Listing>
 void describe_feature(std::string& text) {
   text += std::string("Feature ") + Listing::kName + " " + std::to_string(Listing::kFlag);
-  for (u32 trait : {Trait::kFilters, Trait::kSuitsShards, Trait::kFromColumns})
+  for (u32 trait : {Trait::kFilters, Trait::kSuitsShards, Trait::kFromTensors})
     text += Listing::kTraits & trait ? " 1" : " 0";
   text += "\n";
   if constexpr (kHasFields<typename Listing::Feature>)
@@ -53,7 +51,7 @@ std::string describe(std::integer_sequence<int, kIndices...>) {
   TRT_SAMPLER_CONSTANTS(DESCRIBE_CONSTANT)
   describe_fields(text, "Header ", Header{}, 0);
   (describe_feature<Listed<kIndices>>(text), ...);
-  describe_fields(text, "Column ", Column{}, 0);
+  describe_fields(text, "FieldSource ", FieldSource{}, 0);
   describe_fields(text, "Call ", Call{}, 0);
   return text;
 }

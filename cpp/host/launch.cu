@@ -1,20 +1,19 @@
-// Sizes the fused kernel's memory for a device, chooses its build for each launch, and shapes the launch.
+// Sizes the fused kernel's memory for a device, and shapes each launch. The kernels are compiled here, once.
 #include <algorithm>
 
 #include "host/launch.h"
-#include "row/counts.cuh"
+#include "kernels/count_tokens.cuh"
+#include "kernels/fused.cuh"
+#include "kernels/trace_beams.cuh"
 
 namespace trt_sampler {
 namespace {
 
-const void* kernel_for(const Call& call) {
-  const Launch& launch = call.launch;
-  if (launch.batch.mode == Mode::ELECT) return kernel_of<Variant::kElect>();
-  if (call.host.tables_spill) return kernel_of<Variant::kSpilled>();
-  if (call.columns) return kernel_of<Variant::kStateless>();
-  const bool is_step =
-      launch.batch.mode == Mode::SAMPLE && !launch.drafts.count && !launch.given.tokens && !launch.given.processed_rows;
-  return is_step ? kernel_of<Variant::kStep>() : kernel_of<Variant::kGeneral>();
+Route route_of(const Launch& launch) {
+  const bool adds_nothing = !launch.drafts.count && !launch.overrides.tokens && !launch.overrides.processed_rows;
+  return {launch.batch.mode == Mode::SAMPLE && adds_nothing,
+          launch.batch.mode != Mode::ELECT && launch.logits.dtype == kBfloat16 && !launch.narrow.columns &&
+              launch.workspace.tables_in_shared};
 }
 
 i64 round_up(i64 bytes) { return (bytes + 255) / 256 * 256; }
@@ -32,16 +31,16 @@ int cluster_size(const Call& call, int rows) {
 // take twice as long as the rest. So one that needs most SMs asks for too much memory to share any. Larger clusters are
 // left alone, since they would no longer all fit their groups of SMs at once.
 int shared_bytes_for(const Call& call, int rows, int cluster) {
-  if (call.launch.batch.mode == Mode::ELECT) return sizeof(Fixed);
   const int blocks = rows * cluster, num_sms = call.launch.pacing.num_sms;
   const bool needs_most_sms = blocks <= num_sms && 2 * blocks > num_sms;
   return call.host.is_hopper_or_later && needs_most_sms && cluster <= 2 ? call.host.lone_shared_bytes
                                                                         : call.host.shared_bytes;
 }
 
-// Returns the workspace's size. `spilled_bytes` is that of the tables, if they lie in the leases.
-i64 lay_out(Workspace& space, i64 num_slots, int spilled_bytes) {
-  space.lease_bytes = round_up(spilled_bytes + (space.max_edits > space.shared_edits ? 8ll * space.max_edits : 0));
+// Returns the workspace's size.
+i64 lay_out(Workspace& space, i64 num_slots) {
+  space.lease_bytes =
+      round_up(space.tables_in_lease + (space.max_edits > space.shared_edits ? 8ll * space.max_edits : 0));
   const i64 nodes = num_slots * space.max_nodes;
   space.arrivals_at = round_up(space.num_resident * sizeof(int));
   space.verdicts_at = space.arrivals_at + round_up(num_slots * sizeof(int));
@@ -68,35 +67,28 @@ cudaError_t configure(Call& call) {
   TRY(cudaDeviceGetAttribute(&reserved, cudaDevAttrReservedSharedMemoryPerBlock, host.device));
   TRY(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, host.device));
   TRY(cudaDeviceGetAttribute(&host.l2_bytes, cudaDevAttrL2CacheSize, host.device));
-  TRY(cudaFuncGetAttributes(&attributes, kernel_of<Variant::kElect>()));
-  const int most = per_block - attributes.sharedSizeBytes, for_two = per_sm / 2 - reserved - attributes.sharedSizeBytes;
+  TRY(cudaFuncGetAttributes(&attributes, fused_kernel));  // which loads it, so that no request can stall on that
+  TRY(cudaFuncSetAttribute(fused_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, per_block));
+  const int most = host.shared_limit ? std::min(host.shared_limit, per_block) : per_block;
+  const int for_two = std::min(per_sm, most + reserved) / 2 - reserved;
 
   // The edits take what the tables leave, without costing the SM its second block.
   const int tables = Tables::bytes(Tables::chunks_of(launch.table.vocab_size)), fixed = sizeof(Fixed);
-  host.tables_spill = fixed + tables > most;
-  const int shared_tables = host.tables_spill ? 0 : tables, taken = fixed + shared_tables;
+  (fixed + tables <= most ? space.tables_in_shared : space.tables_in_lease) = tables;
+  const int taken = fixed + space.tables_in_shared;
   const int room = (taken <= for_two ? for_two : most) - taken;
   space.shared_edits = std::min({space.max_edits, kMaxSharedEdits, room / 4});
   host.shared_bytes = taken + 4 * space.shared_edits;
   host.lone_shared_bytes = std::max(host.shared_bytes, std::min(for_two + 1, most));
   host.is_hopper_or_later = has_clusters && attributes.ptxVersion >= 90;
   // The portable limit. 16 would save a lone row up to 0.6 us, but cannot launch on a stream of a green context.
-  host.max_cluster = host.is_hopper_or_later && !host.tables_spill ? 8 : 1;
+  host.max_cluster = host.is_hopper_or_later && space.tables_in_shared ? 8 : 1;
 
-  // This also loads each build that the sampler can reach, so that none can fail or stall on a request.
-  const void* kernels[] = {kernel_of<Variant::kStateless>(), kernel_of<Variant::kStep>(),
-                           kernel_of<Variant::kGeneral>()};
-  if (host.tables_spill) kernels[0] = kernel_of<Variant::kSpilled>();
-  int blocks_per_sm = 1;
-  for (int index = 0; index < (launch.table.records && !host.tables_spill ? 3 : 1); ++index) {
-    int blocks;
-    TRY(cudaFuncSetAttribute(kernels[index], cudaFuncAttributeMaxDynamicSharedMemorySize, most));
-    TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernels[index], kThreads, host.shared_bytes));
-    blocks_per_sm = std::max(blocks_per_sm, blocks);
-  }
+  int blocks_per_sm;
+  TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, fused_kernel, kThreads, host.shared_bytes));
   space.num_resident = blocks_per_sm * launch.pacing.num_sms;
   CountTable::lay_out(launch.counts, launch.table.vocab_size);
-  host.workspace_bytes = lay_out(space, launch.table.num_slots, tables - shared_tables);
+  host.workspace_bytes = lay_out(space, launch.table.num_slots);
   return cudaSuccess;
 }
 
@@ -117,6 +109,7 @@ cudaError_t launch_rows(Call call) {
   const bool takes_turns = resident == 2 * launch.pacing.num_sms && rows > 2 * resident;
   // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.
   launch.pacing.head_start_ns = takes_turns ? std::min(row_bytes / 26, 10000) : 0;
+  launch.route = route_of(launch);
   const u32 size = cluster_size(call, rows);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};
@@ -126,9 +119,18 @@ cudaError_t launch_rows(Call call) {
   const cudaLaunchConfig_t config{
       dim3(rows, size), dim3(kThreads), static_cast<size_t>(shared_bytes_for(call, rows, size)),
       call.host.stream, attributes,     num_attributes};
-  static const Columns kNoColumns{};
-  void* arguments[] = {&launch, const_cast<Columns*>(call.columns ? call.columns : &kNoColumns)};
-  return cudaLaunchKernelExC(&config, kernel_for(call), arguments);
+  return cudaLaunchKernelEx(&config, fused_kernel, launch, call.columns ? *call.columns : FieldSources{});
+}
+
+cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count,
+                                cudaStream_t stream) {
+  const cudaLaunchConfig_t config{dim3(count), dim3(2 * kThreads), 0, stream};
+  return cudaLaunchKernelEx(&config, count_tokens_kernel, launch, slots, first_slot);
+}
+
+cudaError_t launch_trace_beams(const Launch& launch, int* indirection, int beams, int width, cudaStream_t stream) {
+  const cudaLaunchConfig_t config{dim3(beams), dim3(128), 0, stream};
+  return beams ? cudaLaunchKernelEx(&config, trace_beams_kernel, launch, indirection, width) : cudaSuccess;
 }
 
 }  // namespace trt_sampler

@@ -7,20 +7,23 @@
 
 namespace trt_sampler {
 
-// clang-format off
-// Python gives the first four. configure() works out the rest, once for a sampler.
-#define TRT_SAMPLER_HOST(X)                                                                                            \
-  X(cudaStream_t, stream) X(int, device) X(int, vocab_offset) X(int, logits_width)                                     \
-  X(int, tables_spill) X(int, shared_bytes) X(int, lone_shared_bytes) X(int, max_cluster) X(int, is_hopper_or_later)   \
-  X(int, l2_bytes) X(i64, workspace_bytes)
-TRT_SAMPLER_STRUCT(Host, TRT_SAMPLER_HOST)
+// Python gives the first five, and configure() works out the rest, once for a sampler. A `shared_limit` other than 0
+// is the most shared memory that a block may take, so that a test can run as a smaller GPU would.
+struct Host {
+  TRT_SAMPLER_FIELDS((cudaStream_t, stream) (int, device) (int, vocab_offset) (int, logits_width) (int, shared_limit)
+                     (int, shared_bytes) (int, lone_shared_bytes) (int, max_cluster) (int, is_hopper_or_later)
+                     (int, l2_bytes) (i64, workspace_bytes));
+};
 
-#define TRT_SAMPLER_CALL(X) X(Launch, launch) X(Host, host) X(const Columns*, columns)
-TRT_SAMPLER_STRUCT(Call, TRT_SAMPLER_CALL)
-// clang-format on
+struct Call {
+  TRT_SAMPLER_FIELDS((Launch, launch) (Host, host) (const FieldSources*, columns));
+};
 
-// Both expect `call.host.device` to be current.
+// These expect `call.host.device` to be current.
 cudaError_t configure(Call& call);
 cudaError_t launch_rows(Call call);
+// For `count` slots that have penalties: those in `slots`, or `first_slot` if that is null.
+cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count, cudaStream_t stream);
+cudaError_t launch_trace_beams(const Launch& launch, int* indirection, int beams, int width, cudaStream_t stream);
 
 }  // namespace trt_sampler

@@ -5,11 +5,13 @@
 
 namespace trt_sampler {
 
-// By a warp, a column a lane, so that all of the loads are in flight at once. Other fields stay as they are.
-DEVICE void read_columns(const Columns& columns, int entry, int slot) {
+// By a warp, a column a lane, so that all of the loads are in flight at once. Other fields stay as they are, and so
+// do the penalties of a record of extra settings, whose flags these are.
+DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags extras) {
 #pragma unroll 1
   for (int index = lane(); index < static_cast<int>(columns.count); index += 32) {
-    const Column column = columns.list[index];
+    const FieldSource column = columns.list[index];
+    if (extras & kFlag<Penalties> && u32(column.to - Place<Penalties>::kOffset) < sizeof(Penalties)) continue;
     const u64 place =
         column.source + static_cast<i64>(column.kind & ColumnKind::BY_ENTRY ? entry : slot) * column.stride;
     const bool loads = column.kind & ColumnKind::LOADS, is_wide = column.kind & ColumnKind::WIDE;
@@ -23,15 +25,15 @@ DEVICE void read_columns(const Columns& columns, int entry, int slot) {
 
 // The flags come in as the features that have columns, and go out as those that are switched on, among which are the
 // `extras` of the slot's record. By one thread.
-DEVICE void settle_columns(const Launch& launch, u32 extras) {
-  u32& flags = row().header.flags;
+DEVICE void settle_columns(const Launch& launch, Flags extras) {
+  Flags& flags = row().header.flags;
   bool is_greedy = false;
-  for_each_feature<Trait::kFromColumns>(flags, [&](auto& feature, u32 flag) {
+  for_each_feature<Trait::kFromTensors>(flags & ~extras, [&](auto& feature, Flags flag) {
     const Use use = feature.settle(launch.table.vocab_size);
     if (use == kOff) flags &= ~flag;
     is_greedy |= use == kGreedy;
   });
-  flags = (flags | extras) & ~(extras & kFlag<Penalties> ? kFlag<CountPenalties> : 0);
+  flags |= extras, row().extra_flags = extras;
   if (is_greedy) flags &= ~kFlagsWith<Trait::kWarps>;
   row().purpose = row().header.epoch << 8;
 }

@@ -11,10 +11,9 @@
 
 namespace trt_sampler {
 
-// Calls touch(id, tally) for each reason that a token has to be edited. The id may lie outside the span.
-template <class Touch>
-DEVICE void for_each_reason(Touch touch) {
-  for_each_feature<Trait::kEdits>(row().header.flags, [&](const auto& feature, u32) { feature.mark(touch); });
+// Touches each token once for each reason that it has to be edited. A barrier must follow.
+DEVICE_CALL void touch_edits(Touch::Pass pass) {
+  for_each_feature<Trait::kEdits>(row().header.flags, [&](const auto& feature, Flags) { feature.mark(Touch{pass}); });
 }
 
 // An edit's final value, from its biased logit. It holds a copy of the parameters, so that they stay in registers.
@@ -29,7 +28,7 @@ struct EditValue {
 
   DEVICE float operator()(u32 id, float value, u32 tally) {
     for_each_feature<Trait::kPenalizes>(
-        copy.header.flags, [&](const auto& feature, u32) { value = feature.penalize(id, value, tally); }, &copy);
+        copy.header.flags, [&](const auto& feature, Flags) { value = feature.penalize(id, value, tally); }, &copy);
     if (!(value < INFINITY)) atomicMax(&row().error, RowError::ADJUSTED_NOT_FINITE);
     return tally & kBanned || (masks && is_masked(id)) ? -INFINITY : value;
   }
@@ -53,18 +52,11 @@ DEVICE int index_edits(Tables tables) {
   return row().num_edits;
 }
 
-// `tallies` must be zero. Each of `values` holds its token's id until the value is known.
-template <bool kInLease>
-DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
+// Turns each edit's id and tally into its final value.
+DEVICE void fill_edits(int count) {
   const Reader raw(kRaw);
-  for_each_reason([=, span = raw.span](u32 id, u32 tally) {
-    if (!span.holds(id)) return;
-    const u32 index = edit_index(tables, id);
-    u32* mine = (kInLease ? tallies : scratch().tallies) + index;
-    if (!(tally == kCounted ? atomicAdd(mine, tally) : atomicOr(mine, tally))) values[index] = __uint_as_float(id);
-  });
-  __syncthreads();
-
+  const u32* tallies = row().tallies;
+  float* values = row().edit_values;
   EditValue final_value;
   const bool is_dense = row().plan.is_dense || is_narrow();
   const auto unedited = [&](u32 id) { return is_dense ? dense_value(id) : load_float(raw.logits, raw.dtype, id); };
@@ -89,65 +81,70 @@ DEVICE void fill_edits(Tables tables, int count, float* values, u32* tallies) {
       if (!(tally[i] & kBiased)) values[first + i * kThreads] = final_value(id[i], value[i], tally[i]);
   }
   if (!has<LogitBias>()) return;
-  parameters<LogitBias>().for_own([&](u32 id, float bias) {
-    if (!raw.span.holds(id)) return;
-    const u32 index = edit_index(tables, id);
-    values[index] = final_value(id, unedited(id) + bias, tallies[index]);
-  });
+  const LogitBias& bias = parameters<LogitBias>();
+#pragma unroll 1
+  for (int at = threadIdx.x; at < bias.num_biases; at += kThreads) {
+    const u32 id = __ldg(items(bias.bias_ids) + at);
+    if (!raw.span.holds(id)) continue;
+    const u32 index = edit_index(Tables::of_row(), id);
+    values[index] = final_value(id, unedited(id) + finite_bias(__ldg(items(bias.biases) + at)), tallies[index]);
+  }
+}
+
+DEVICE void clear_tallies(int count) {
+  u32* tallies = row().tallies;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
+  __syncthreads();
 }
 
 // DRY goes by each token's longest repeat, for which the tallies have room only now.
-DEVICE_CALL void penalize_repeats(int count, u32* tallies) {
+DEVICE_CALL void penalize_repeats() {
   __syncthreads();  // the tallies have been read
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
-  __syncthreads();
-  parameters<Dry>().for_each([=](u32 id, int repeat) {
-    if (row().span.holds(id)) atomicMax(tallies + edit_index(Tables::of_row(), id), repeat);
-  });
+  clear_tallies(row().num_edits);
+  parameters<Dry>().mark(Touch{Touch::kGreatest});
   __syncthreads();
   float* values = row().edit_values;
 #pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads)
-    if (tallies[index]) values[index] = parameters<Dry>().after_repeat(values[index], tallies[index]);
+  for (int index = threadIdx.x; index < row().num_edits; index += kThreads)
+    if (const u32 repeat = row().tallies[index]) values[index] = parameters<Dry>().after_repeat(values[index], repeat);
 }
 
-DEVICE_CALL void fill_edits_in_lease(const Launch& launch, int count) {
+// For more edits than shared memory holds.
+DEVICE void move_edits_to_lease(const Launch& launch, int count) {
   if (threadIdx.x == 0) {
     if (!row().lease) take_lease(launch);
-    row().edit_values = reinterpret_cast<float*>(row().lease + (kTablesSpill ? Tables::bytes(row().num_chunks) : 0));
+    row().edit_values = reinterpret_cast<float*>(row().lease + launch.workspace.tables_in_lease);
+    row().tallies = reinterpret_cast<u32*>(row().edit_values) + launch.workspace.max_edits;
   }
   __syncthreads();
-  u32* tallies = reinterpret_cast<u32*>(row().edit_values) + launch.workspace.max_edits;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
-  __syncthreads();
-  fill_edits<true>(Tables::of_row(), count, row().edit_values, tallies);
-  if (has<Dry>()) penalize_repeats(count, tallies);
+  clear_tallies(count);
 }
 
 // A barrier must follow.
-DEVICE_CALL void build_edits(const Launch& launch) {
+DEVICE_CALL void build_edits() {
+  const Launch& launch = shared_launch();
   const Tables tables = Tables::of_row();
-  const int shared_edits = launch.workspace.shared_edits;
-  float* values = reinterpret_cast<float*>(sized_memory()) + (kTablesSpill ? 0 : Tables::bytes(tables.chunks) / 4);
 #pragma unroll 1
   for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads)
     reinterpret_cast<uint4*>(tables.edited())[i] = {};
 #pragma unroll
   for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads)
     reinterpret_cast<uint4*>(scratch().tallies)[i + threadIdx.x] = {};
-  if (threadIdx.x == 0) row().edit_values = values, row().num_edits = 0;
+  if (threadIdx.x == 0) {
+    row().edit_values = reinterpret_cast<float*>(sized_memory() + launch.workspace.tables_in_shared);
+    row().tallies = scratch().tallies, row().num_edits = 0;
+  }
   __syncthreads();
-  for_each_reason([=, span = row().span](u32 id, u32) {
-    if (span.holds(id)) atomicOr(tables.edited() + id / kStrip, 1u << id % kStrip);
-  });
+  touch_edits(Touch::kMark);
   __syncthreads();
-  const int count = index_edits(tables);
+  const int count = index_edits(Tables::of_row());
   if (!count) return;
-  if (count > shared_edits) return fill_edits_in_lease(launch, count);
-  fill_edits<false>(tables, count, values, scratch().tallies);
-  if (has<Dry>()) penalize_repeats(count, scratch().tallies);
+  if (count > launch.workspace.shared_edits) move_edits_to_lease(launch, count);
+  touch_edits(Touch::kTally);
+  __syncthreads();
+  fill_edits(row().num_edits);
+  if (has<Dry>()) penalize_repeats();
 }
 
 }  // namespace trt_sampler

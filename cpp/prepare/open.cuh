@@ -16,7 +16,7 @@ struct Location {
   int first_row, num_rows;  // of an engine's entry
 
   static DEVICE Location of(const Launch& launch, u32 place) {
-    const int nodes = nodes_of(launch), entry = nodes == 1 ? place : place / nodes;
+    const int nodes = launch.batch.nodes, entry = nodes == 1 ? place : place / nodes;
     return {int(place),
             entry,
             int(place) - entry * nodes,
@@ -76,14 +76,14 @@ struct Parts {
 
 // This can run while the kernel before still does.
 DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
-  const int slot = has_columns(launch) ? -1 : __ldcv(launch.batch.slots + at.entry);
+  const int slot = has_tensor_params(launch) ? -1 : __ldcv(launch.batch.slots + at.entry);
   constexpr int kCopied = offsetof(Row, logits), kCleared = offsetof(Row, drafts);
   static_assert(kCleared - kCopied <= 32 * sizeof(uint4));
-  if (has_columns(launch)) Parts{}.store();
+  if (has_tensor_params(launch)) Parts{}.store();
   if (lane() < (kCleared - kCopied) / sizeof(uint4)) reinterpret_cast<uint4*>(&row().logits)[lane()] = {};
   __syncwarp();
   if (lane() == 0) {
-    row().span = at.span, row().dtype = launch.logits.dtype,
+    row().tables = sized_memory(), row().span = at.span, row().dtype = launch.logits.dtype,
     row().num_chunks = Tables::chunks_of(launch.table.vocab_size);
     row().entry = at.entry, row().node = at.node, row().place = at.place;
   }
@@ -95,34 +95,35 @@ DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
 // By one thread, while the header is on its way.
 DEVICE void note_location(const Launch& launch, const Location& at) {
   row().logits = at.logits, row().logits_row = at.logits_row;
-  if (launch.given.bitmask) row().bitmask = launch.given.bitmask + at.logits_row * launch.given.bitmask_stride;
-  if (kTablesSpill) take_lease(launch);
+  if (launch.overrides.bitmask)
+    row().bitmask = launch.overrides.bitmask + at.logits_row * launch.overrides.bitmask_stride;
+  if (UNLIKELY(launch.workspace.tables_in_lease)) take_lease(launch), row().tables = row().lease;
 }
 
 DEVICE void read_row_from_record(const Launch& launch, const Location& at, Guess guess) {
   Parts copy = Parts::of(guess.record);
   const int slot = __ldcg(launch.batch.slots + at.entry);
   if (lane() == 0) note_location(launch, at);
-  if (kServesDrafts) read_drafts(launch, at.entry);
+  read_drafts(launch, at.entry);
   if (UNLIKELY(slot != guess.slot)) guess = Guess::of(launch, slot), copy = Parts::of(guess.record);
   copy.store();
   if (lane() == 0) row().slot = slot, row().record = row().origin = guess.record;
   __syncwarp();
 }
 
-DEVICE void read_row_from_columns(const Launch& launch, const Columns& columns, const Location& at) {
+DEVICE void read_row_from_columns(const Launch& launch, const FieldSources& columns, const Location& at) {
   const int* slots = launch.batch.slots;
   const int slot = slots ? __ldcg(slots + (at.entry << launch.engine.slots_are_wide)) : at.entry;
   if (lane() == 0) note_location(launch, at);
   read_engine_drafts(launch, at.first_row, at.num_rows);
-  u32 extras = 0;
+  Flags extras = 0;
   if (UNLIKELY(launch.table.records) && is_mode<Mode::ENGINE>(launch) && is_slot(launch, slot)) {
     const Parts copy = Parts::of(record_of(launch, slot));
-    copy.store(), extras = copy.first.x;  // lane 0 has the flags
+    copy.store(), extras = __shfl_sync(kAllLanes, Flags{copy.first.y} << 32 | copy.first.x, 0);  // lane 0 has them
     if (lane() == 0) row().origin = record_of(launch, slot);
     __syncwarp();
   }
-  if (is_slot(launch, slot)) read_columns(columns, at.entry, slot);
+  if (is_slot(launch, slot)) read_columns(columns, at.entry, slot, extras);
   __syncwarp();
   if (lane() == 0) {
     row().slot = slot, row().num_rows = at.num_rows;
@@ -140,7 +141,7 @@ DEVICE void settle_row(const Launch& launch) {
     return;
   }
   __syncwarp();  // the header has been read, and may now be changed
-  if (kServesDrafts && launch.drafts.count) trace_drafts(launch);
+  if (launch.drafts.count) trace_drafts(launch);
   if (lane() == 0 && is_slot(launch, row().slot)) plan_row<false>(launch);
 }
 

@@ -9,16 +9,16 @@ constexpr int kShortWalk = 4096;  // up to so many tokens, walking them beats lo
 
 enum Need { kNothing, kFinish, kLogits };
 
-DEVICE int wanted_scores(const Launch& launch, u32 flags) {
+DEVICE int wanted_scores(const Launch& launch, Flags flags) {
   return flags & kFlag<Scores> && (launch.out.scores || is_mode<Mode::ENGINE>(launch))
              ? parameters<Scores>().score_flags
              : 0;
 }
 
-// All that Variant::kStep does without: the other modes, drafts, given tokens and processed rows.
+// All that a plain step does without: the other modes, drafts, given tokens and processed rows.
 DEVICE Need plan_mode(const Launch& launch) {
   Header& header = row().header;
-  const Given& given = launch.given;
+  const RowOverrides& given = launch.overrides;
   if (given.processed_rows && row().logits_row >= 0) {
     const int index = given.processed_rows[row().logits_row];
     if (index >= 0 && index < given.num_processed)
@@ -26,8 +26,7 @@ DEVICE Need plan_mode(const Launch& launch) {
   }
   if (is_mode<Mode::ENGINE>(launch)) {
     if (header.length + max(row().num_rows, 1) <= header.prefill_length) return kNothing;
-    if (row().processed)
-      header.flags &= ~(kAdjustingFlags & kFlagsWith<Trait::kFromColumns>);  // the engine has applied its own
+    if (row().processed) header.flags &= ~kAdjustingFlags | row().extra_flags;  // the engine has applied its own
   }
   if (has<Beams>()) {
     if (proposes(launch) || weighs(launch)) return kNothing;
@@ -52,18 +51,18 @@ DEVICE Need plan_mode(const Launch& launch) {
   return row().is_given && !wanted_scores(launch, header.flags) ? kFinish : kLogits;
 }
 
-DEVICE u32 flags_at(int position) {
-  u32 flags = row().header.flags;
+DEVICE Flags flags_at(int position) {
+  Flags flags = row().header.flags;
   for_each_feature<Trait::kExpires>(
-      ~0u, [&](const auto& feature, u32 flag) { flags &= feature.has_expired(position) ? ~flag : ~0u; });
+      ~Flags{}, [&](const auto& feature, Flags flag) { flags &= feature.has_expired(position) ? ~flag : ~Flags{}; });
   return flags;
 }
 
 // Whether the row is a running request's that has only the commonest settings, in a launch that adds nothing to them.
 DEVICE bool has_fast_plan(const Launch& launch) {
-  return kVariant == Variant::kStep &&
+  return launch.route.is_plain_step &&
          !(row().header.finish | flags_at(row().header.length) & ~kFlagsWith<Trait::kFast>)&(row().record != nullptr) &
-             !launch.given.bitmask;
+             !launch.overrides.bitmask;
 }
 
 // An engine reports a row that is greedy by its temperature as one that no filter has touched.
@@ -72,21 +71,20 @@ DEVICE bool keeps_whole_row(const Launch& launch, int scores) {
 }
 
 // Whether the kept set is needed after the draw.
-DEVICE bool reports_kept(int scores) {
-  return (scores & (Score::PROCESSED | Score::KEPT_IDS)) | (kServesDrafts && row().has_draft);
-}
+DEVICE bool reports_kept(int scores) { return (scores & (Score::PROCESSED | Score::KEPT_IDS)) | row().has_draft; }
 
 // By one thread, with `row()` cleared and the header in place. Bitwise `&` and `|` keep it free of branches.
 // kFast promises that has_fast_plan() holds, which lets most of this fold away.
 template <bool kFast>
 DEVICE void plan_row(const Launch& launch) {
-  const Need need = kFast ? kLogits : row().header.finish ? kNothing : kServesDrafts ? plan_mode(launch) : kLogits;
+  const bool is_plain = kFast || launch.route.is_plain_step;
+  const Need need = kFast ? kLogits : row().header.finish ? kNothing : is_plain ? kLogits : plan_mode(launch);
   if (need == kNothing) return;
-  const int position = row().header.length + depth();
-  u32 flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
-  const auto any = [&](u32 mask) { return (flags & mask) != 0; };
-  const bool is_processed = processed_row(), has_bitmask = !kFast && launch.given.bitmask;
-  const bool is_given = kServesDrafts && row().is_given;
+  const int position = row().header.length + (is_plain ? 0 : row().depth);
+  Flags flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
+  const auto any = [&](Flags mask) { return (flags & mask) != 0; };
+  const bool is_processed = !is_plain && row().processed, has_bitmask = !kFast && launch.overrides.bitmask;
+  const bool is_given = !is_plain && row().is_given;
   const int scores = wanted_scores(launch, flags);
 
   const bool is_beam = any(kFlag<Beams>) & is_mode<Mode::SAMPLE>(launch);
@@ -96,39 +94,42 @@ DEVICE void plan_row(const Launch& launch) {
   const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch) & !writes_rows(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
   const bool refines = draws & any(kFlagsWith<Trait::kRefines>),
-             needs_kept = reports_kept(scores) | refines | writes_rows(launch);
+             needs_kept = (!kFast && reports_kept(scores)) | refines | writes_rows(launch);
   const bool scores_raw =
       (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 & !(scores & (Score::PROCESSED | Score::LOGITS));
   const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
                          (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
 
-  bool has_table = false, is_bounded = false;
-  if (UNLIKELY(any(kFlag<Penalties> | kFlag<CountPenalties>))) {
-    has_table = kServesRecords && any(kFlag<Penalties>) && parameters<Penalties>().counted == row().header.length + 1;
-    if (has_table) parameters<CountPenalties>().take(parameters<Penalties>());
-    is_bounded = (has_table | any(kFlag<CountPenalties>)) && draws && !sums_kept && !any(kFlag<TopNSigma>) &&
-                 parameters<CountPenalties>().only_lowers();
-    if (has_table && (is_bounded || position - parameters<Penalties>().start_for(position) > kShortWalk))
-      flags ^= kFlag<Penalties> | kFlag<CountPenalties>;
+  bool has_table = false, looks_up_counts = false, is_lazy = false;
+  if (UNLIKELY(any(kFlag<Penalties>))) {
+    const Penalties& penalties = parameters<Penalties>();
+    has_table = row().record && penalties.counted == row().header.length + 1;
+    is_lazy = (has_table || penalties.output_counts.at) && draws && !sums_kept && !any(kFlag<TopNSigma>) &&
+              penalties.only_lowers();
+    looks_up_counts =
+        has_table ? is_lazy || position - penalties.start_for(position) > kShortWalk : penalties.output_counts.at != 0;
   }
-  const bool has_counts = any(kFlag<CountPenalties>);
+  const bool has_allowed = any(kFlag<AllowedIds>) && parameters<AllowedIds>().allowed_bitmask.at;
+  if (has_allowed) row().allowed = items(parameters<AllowedIds>().allowed_bitmask), flags &= ~kFlag<AllowedIds>;
   const bool shifted = is_beam & !is_processed & any(kFlagsWith<Trait::kChangesValues>);
-  const bool has_edits = any(kFlagsWith<Trait::kEdits>);
-  const bool is_dense = is_processed | shifted | any(kFlag<EmbeddingBias>) | has_counts & !is_bounded;
+  const bool has_edits = any(kFlagsWith<Trait::kEdits> & ~(looks_up_counts ? kFlag<Penalties> : 0));
+  const bool is_dense = is_processed | shifted | any(kFlag<EmbeddingBias>) | looks_up_counts & !is_lazy;
 
   Plan plan{};
   plan.active = true, plan.streams = streams, plan.is_beam = is_beam, plan.greedy = greedy;
-  plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_dense, plan.is_bounded = is_bounded;
-  plan.adjusted = !shifted & (has_edits | is_dense | has_bitmask | any(kFlag<AllowedIds>) | is_narrow(launch));
+  plan.has_edits = has_edits, plan.shifted = shifted, plan.is_dense = is_dense;
+  plan.looks_up_counts = looks_up_counts, plan.lazy_penalties = is_lazy;
+  plan.adjusted = !shifted & (has_edits | is_dense | has_bitmask | has_allowed | is_narrow(launch));
   plan.sums_raw = is_beam | scores_raw | ((scores & Score::RAW_LOGPROB) != 0);
   plan.sums_moment = scores_raw & ((scores & Score::ENTROPY) != 0);
   plan.sums_kept = sums_kept, plan.needs_kept = needs_kept, plan.draws = draws;
-  plan.bounds = draws & is_wide & !needs_kept & !is_bounded;
+  plan.has_noise_bounds = draws & is_wide & !needs_kept & !is_lazy;
   plan.has_preliminaries = plan.sums_raw | sums_kept | any(kFlag<TopNSigma> | kFlag<MinTokens>);
   plan.has_table = has_table, plan.refines = refines,
   plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
   plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
-  plan.commits_at_once = draws & !scores & !has_other_nodes() & !proposes(launch) & !refines & !any(kFlag<Repetition>);
+  plan.commits_at_once =
+      draws & !scores & (is_plain || !has_other_nodes()) & !proposes(launch) & !refines & !any(kFlag<Repetition>);
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
   row().plan = plan, row().counter = row().position = position, row().score_flags = scores;
   row().filter_temperature = any(kFlag<TemperatureLast>) ? 1 : parameters<Temperature>().temperature;
@@ -136,7 +137,6 @@ DEVICE void plan_row(const Launch& launch) {
   row().raw_inverse_temperature = scores & Score::TEMPERED ? inverse_temperature : 1;
   if (!kFast) row().header.flags = flags;
   if (wanted & !streams) row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;
-  if (any(kFlag<AllowedIds>)) row().allowed = items(parameters<AllowedIds>().allowed_bitmask);
 }
 
 }  // namespace trt_sampler

@@ -5,21 +5,6 @@
 
 namespace trt_sampler {
 
-// The edits lie in id order within each four strips, so a token's index follows from the bits before its own.
-DEVICE u32 first_edit_of(Tables tables, u32 strip) {
-  const uint4 bits = reinterpret_cast<const uint4*>(tables.edited())[strip / 4];
-  const u32 in_pair = strip & 1 ? __popc(strip & 2 ? bits.z : bits.x) : 0;
-  return tables.first_edit()[strip / 4] + in_pair + (strip & 2 ? __popc(bits.x) + __popc(bits.y) : 0);
-}
-
-DEVICE u32 edit_index(Tables tables, u32 id) {
-  return first_edit_of(tables, id / kStrip) + __popc(tables.edited()[id / kStrip] & ~(~0u << id % kStrip));
-}
-
-DEVICE u32 edited_bits(u32 first) { return reinterpret_cast<const u8*>(Tables::of_row().edited())[first / kVector]; }
-
-DEVICE bool is_narrow() { return is_narrow(shared_launch()); }
-
 // A drafter's narrow row reads as if it were widened with -inf. Only the adjusted view of it can be read.
 DEVICE float raw_value(u32 id) {
   if (!is_narrow()) return load_float(row().logits, row().dtype, id);
@@ -48,15 +33,22 @@ DEVICE Floats raw_values(u32 first) {
 
 DEVICE float as_logprob(float logit) { return logit - row().shift_top - row().shift_log; }
 
+// An engine's processed row has its biases in it.
+DEVICE float as_processed(float value) { return is_mode<Mode::ENGINE>(shared_launch()) ? finite_bias(value) : value; }
+
 // The adjustments that touch every token: a processor's row, a beam's shift and the embedding bias.
 DEVICE float dense_value(u32 id) {
-  float value = processed_row() ? __ldg(processed_row() + id) : raw_value(id);
+  float value = row().processed ? as_processed(__ldg(row().processed + id)) : raw_value(id);
   if (row().plan.shifted) value = as_logprob(value);
   return has<EmbeddingBias>() ? parameters<EmbeddingBias>().add_to(value, id) : value;
 }
 
 DEVICE Floats dense_values(Floats values, u32 first) {
-  if (processed_row()) values = Floats::load(processed_row(), first, row().span);
+  if (row().processed) {
+    values = Floats::load(row().processed, first, row().span);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) values.set(i, as_processed(values[i]));
+  }
   if (row().plan.shifted) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i) values.set(i, as_logprob(values[i]));
@@ -76,27 +68,27 @@ DEVICE u32 masked_bits(u32 strip) {
 
 DEVICE bool is_masked(u32 id) { return masked_bits(id / kStrip) >> id % kStrip & 1; }
 
-DEVICE bool bans_unedited() { return row().header.flags & (kFlag<AllowedList> | kFlag<Forced>); }
+DEVICE bool bans_unedited() { return row().header.flags & (kFlag<AllowedIds> | kFlag<Forced>); }
 
-// What an engine's lists and count tables make of the tokens that have no edit.
-DEVICE float unedited_by_engine(float value, u32 id) {
+// What a list of allowed ids, a forced token and a table of counts make of the tokens that have no edit.
+DEVICE float without_edit(float value, u32 id) {
   if (bans_unedited()) return -INFINITY;
-  return has<CountPenalties>() ? parameters<CountPenalties>().penalize(id, value, 0) : value;
+  return row().plan.looks_up_counts ? parameters<Penalties>().by_counts(value, id) : value;
 }
 
-DEVICE Floats unedited_by_engine(Floats values, u32 first) {
+DEVICE Floats without_edit(Floats values, u32 first) {
   if (bans_unedited()) return values.without(0xff);
-  return has<CountPenalties>() ? parameters<CountPenalties>().penalize(values, first) : values;
+  return row().plan.looks_up_counts ? parameters<Penalties>().by_counts(values, first) : values;
 }
 
 DEVICE void prefetch_counts(u32 id) {
-  if (has<CountPenalties>()) parameters<CountPenalties>().prefetch_from(id);
+  if (row().plan.looks_up_counts) parameters<Penalties>().prefetch_from(id);
 }
 
 DEVICE_CALL Floats adjusted_values(u32 first) {
   Floats values = raw_values(first);
   if (row().plan.is_dense) values = dense_values(values, first);
-  values = unedited_by_engine(values, first);
+  values = without_edit(values, first);
   if (has_masks()) values = values.without(masked_bits(first / kStrip) >> first % kStrip);
   const u32 edited = row().plan.has_edits ? edited_bits(first) : 0;
   if (edited) {
@@ -113,7 +105,7 @@ DEVICE float value_before_ceiling(u32 id) {
   if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
     return row().edit_values[edit_index(tables, id)];
   if (is_masked(id)) return -INFINITY;
-  return unedited_by_engine(UNLIKELY(row().plan.is_dense) ? dense_value(id) : raw_value(id), id);
+  return without_edit(UNLIKELY(row().plan.is_dense) ? dense_value(id) : raw_value(id), id);
 }
 
 DEVICE float adjusted_value(u32 id) {

@@ -6,13 +6,15 @@
 // Cost:      a bitmap, plus the lesser of 8 bytes a token of `max_history` and about 2 bytes a vocabulary entry.
 #pragma once
 
-#include "row/memory.cuh"
+#include "row/edits.cuh"
 
 namespace trt_sampler {
 
 // A token's occurrences that only the repetition penalty sees, and those that all three count.
 struct Occurrences {
   u32 seen, counted;
+
+  DEVICE u32 tally() const { return counted | (seen ? kSeen : 0); }
 };
 
 struct CountTable {

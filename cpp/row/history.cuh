@@ -1,6 +1,7 @@
 // Searching a row's tokens, by the whole block.
 #pragma once
 
+#include "row/edits.cuh"
 #include "row/record.cuh"
 
 namespace trt_sampler {
@@ -35,7 +36,7 @@ DEVICE u32 greatest_by_memo(const u64& memo, int from, KeyAt key_at) {
   const u32 greatest = max(u32(known), greatest_in_history(max(int(known >> 32), from), length, key_at));
   const i64 offset = reinterpret_cast<const char*>(&memo) - reinterpret_cast<const char*>(&row());
   if (threadIdx.x == 0) __stcg(reinterpret_cast<u64*>(row().origin + offset / 4), u64(length) << 32 | greatest);
-  return depth() ? max(greatest, greatest_in_history(length, row().position, key_at)) : greatest;
+  return row().depth ? max(greatest, greatest_in_history(length, row().position, key_at)) : greatest;
 }
 
 // A search for earlier copies of the tokens before position `end`. The repeat at a position is how many of the tokens
@@ -116,15 +117,18 @@ struct Repeats {
   }
 };
 
-template <class Visit>
-DEVICE_CALL void for_each_repeat(Repeats repeats, Visit visit) {
-  repeats.for_each(visit);
+// Touches each token that follows a repeat, unless the bitmask `spared` has it. In Touch::kGreatest its tally is the
+// repeat. Returns whether this thread found any.
+DEVICE_CALL bool touch_repeats(Repeats repeats, Touch::Pass pass, u32 tally = 0, const u32* spared = nullptr) {
+  bool found = false;
+  repeats.for_each([&](u32 id, int repeat) {
+    found = true;
+    if (pass != Touch::kNone && row().span.holds(id) && !(spared && has_bit(spared, id)))
+      Touch{pass}(id, pass == Touch::kGreatest ? repeat : tally);
+  });
+  return found;
 }
 
-DEVICE_CALL bool has_repeat(Repeats repeats) {
-  bool found = false;
-  repeats.for_each([&](int, int) { found = true; });
-  return __syncthreads_or(found);
-}
+DEVICE bool has_repeat(Repeats repeats) { return __syncthreads_or(touch_repeats(repeats, Touch::kNone)); }
 
 }  // namespace trt_sampler

@@ -5,6 +5,11 @@
 
 namespace trt_sampler {
 
+struct BeamCandidate {
+  float cumulative, logprob;
+  int token : 24, finish : 8;
+};
+
 DEVICE int& arrivals_of(const Launch& launch, int slot) {
   return reinterpret_cast<int*>(launch.workspace.memory + launch.workspace.arrivals_at)[slot];
 }

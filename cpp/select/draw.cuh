@@ -9,7 +9,7 @@ namespace trt_sampler {
 constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
 
 // Verification has a race of its own, and the filters after top-p come before theirs.
-DEVICE bool races_later() { return draft_row() || row().plan.refines; }
+DEVICE bool races_later() { return row().draft_row || row().plan.refines; }
 
 // One warp finds the kept set while four others score the list. Warp 0 gets the token.
 DEVICE int draw_from_short_list(u32 sorted) {
@@ -17,8 +17,7 @@ DEVICE int draw_from_short_list(u32 sorted) {
   const Softmax softmax{value_of(scratch().list[0]), row().inverse_temperature};
   const u32 count = min(sorted, parameters<TopK>().top_k), index = threadIdx.x - 32;
   if (is_warp(0)) trim_list<true>(count, sorted, softmax, row().top_p_total);
-  if (index < count)
-    scratch().scores[index] = score_of(scratch().list[index], softmax, row().noise(row().purpose), NoHandicap{});
+  if (index < count) scratch().scores[index] = score_of(scratch().list[index], softmax, row().noise(row().purpose));
   __syncthreads();
   if (!is_warp(0)) return -1;
   const u32 kept = row().kept.count;
@@ -32,13 +31,13 @@ DEVICE_CALL int draw_from_long_list(u32 count) {
   const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
   __syncthreads();
-  return races_later() ? -1 : race_in_list(row().softmax(), row().purpose, NoHandicap{});
+  return races_later() ? -1 : race_in_list(row().softmax(), row().purpose);
 }
 
 DEVICE_CALL int draw_from_wide_kept() {
   __syncthreads();  // for what sum_chunks() found
   find_wide_kept();
-  return races_later() ? -1 : race_in_kept(row().purpose, NoHandicap{});
+  return races_later() ? -1 : race_in_kept(row().purpose);
 }
 
 // Top-p needs no floor for a draw. A token that won among more tokens than are kept is the true winner if it is kept
@@ -48,7 +47,7 @@ DEVICE_CALL int draw_from_nucleus(Key floor) {
   constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
 #pragma unroll 1
   for (int round = 1;; ++round) {
-    const int token = race_above<kView>(floor, row().purpose, NoHandicap{});
+    const int token = race_above<kView>(floor, row().purpose);
     if (token < 0) break;
     const Key key = make_key(Reader(kView)[token], token);
     const Membership membership = top_p_membership<kView>(key);
@@ -73,7 +72,7 @@ DEVICE int draw_from_unfiltered_list(int sorted) {
   const Key floor = first_floor(softmax.top);
   const int count = has<TopK>() ? min(sorted, top_k()) : sorted;
   trim_any_list(listed_from(floor, count), sorted, softmax, 0);
-  return races_later() ? -1 : race_in_list(softmax, row().purpose, NoHandicap{});
+  return races_later() ? -1 : race_in_list(softmax, row().purpose);
 }
 
 DEVICE void keep_alone(Key best) {
@@ -107,15 +106,14 @@ DEVICE int draw_without_list(u32 top) {
   }
   const Key floor = first_floor(unordered(top));
   if (uniform(has<TopP>())) return draw_from_nucleus<kView>(floor);
-  return kView == kRaw ? race_in_strips<kRaw>(floor, row().purpose, NoHandicap{})
-                       : race_above<kView>(floor, row().purpose, NoHandicap{});
+  return kView == kRaw ? race_in_strips<kRaw>(floor, row().purpose) : race_above<kView>(floor, row().purpose);
 }
 
 // Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
 DEVICE int draw() {
-  if (uniform(is_bounded())) return draw_within_bounds();
+  if (uniform(has_upper_bounds())) return draw_within_bounds();
   const u32 top = row().tops[kAdjusted];
-  if (uniform(row().plan.greedy | row().plan.bounds)) return draw_without_list<kAdjusted>(top);
+  if (uniform(row().plan.greedy | row().plan.has_noise_bounds)) return draw_without_list<kAdjusted>(top);
   if (!list_suffices()) return draw_from_wide_kept();
   const int count = list_best({kAdjusted, top}, parameters<TopK>().top_k, first_floor(unordered(top)));
   return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
@@ -124,7 +122,7 @@ DEVICE int draw() {
 // The same by the usual routes alone, for a row that nothing adjusts. It gives kNoDraw to leave the row to draw().
 DEVICE int try_draw() {
   const u32 top = row().tops[kAdjusted], k = parameters<TopK>().top_k;
-  if (uniform(row().plan.greedy | row().plan.bounds)) return draw_without_list<kRaw>(top);
+  if (uniform(row().plan.greedy | row().plan.has_noise_bounds)) return draw_without_list<kRaw>(top);
   if (UNLIKELY(!list_suffices() | (k > kMostTried))) return kNoDraw;
   const int count = try_list_best(top, k, first_floor(unordered(top)));
   if (LIKELY(count <= kShortList)) return draw_from_short_list(count);

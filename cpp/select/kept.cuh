@@ -9,7 +9,7 @@ namespace trt_sampler {
 DEVICE Key first_floor(float top) {
   Key floor = kAnyFinite;
   for_each_feature<Trait::kRaisesFloor>(row().header.flags,
-                                        [&](const auto& filter, u32) { floor = max(floor, filter.floor(top)); });
+                                        [&](const auto& filter, Flags) { floor = max(floor, filter.floor(top)); });
   return floor;
 }
 

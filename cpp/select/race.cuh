@@ -11,31 +11,31 @@ namespace trt_sampler {
 
 // Key 0, for no score yet, has a value of NaN: no comparison with it holds, and fmaxf() passes over it.
 
-// A race may take a handicap: handicap(value, id) <= 0 is added to a token's score, and -inf takes it out.
-struct NoHandicap {
+// A race may take an offset: offset(value, id) <= 0 is added to a token's score, and -inf takes it out.
+struct NoOffset {
   DEVICE float operator()(float, int) const { return 0; }
 };
 
 // The key of a token's score, or 0 if it cannot win.
-template <class Handicap>
-DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, Handicap handicap, uint2 strip_hash) {
+template <class ScoreOffset = NoOffset>
+DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, ScoreOffset offset, uint2 strip_hash) {
   const float value = value_of(token);
-  const float score = softmax.scaled(value) + handicap(value, id_of(token)) + noise.gumbel(id_of(token), strip_hash);
+  const float score = softmax.scaled(value) + offset(value, id_of(token)) + noise.gumbel(id_of(token), strip_hash);
   return score > -INFINITY ? make_key(score, id_of(token)) : 0;
 }
 
-template <class Handicap>
-DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, Handicap handicap) {
-  return score_of(token, softmax, noise, handicap, noise.hash(static_cast<u32>(id_of(token)) / kStrip));
+template <class ScoreOffset = NoOffset>
+DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, ScoreOffset offset = {}) {
+  return score_of(token, softmax, noise, offset, noise.hash(static_cast<u32>(id_of(token)) / kStrip));
 }
 
 // Each race returns the winner's id, or -1 if there is none.
-template <class Handicap>
-DEVICE_CALL int race_in_list(Softmax softmax, u32 purpose, Handicap handicap) {
+template <class ScoreOffset = NoOffset>
+DEVICE_CALL int race_in_list(Softmax softmax, u32 purpose, ScoreOffset offset = {}) {
   Key best = 0;
 #pragma unroll 1
   for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
-    best = max(best, score_of(scratch().list[index], softmax, row().noise(purpose), handicap));
+    best = max(best, score_of(scratch().list[index], softmax, row().noise(purpose), offset));
   return id_of(block_reduce<Max>(best));
 }
 
@@ -93,8 +93,9 @@ DEVICE_CALL void make_bounds(u32 purpose) {
 //
 // Each lane scores one token: the one with the strip's least E if it can, which in a flat row comes close to the
 // strip's bound. That rules out most strips, and the warp takes the others one by one, a token a lane.
-template <View kView, class Handicap>
-DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floor, u32 purpose, Handicap handicap) {
+template <View kView, class ScoreOffset = NoOffset>
+DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floor, u32 purpose,
+                       ScoreOffset offset = {}) {
   const u32 index = start + threadIdx.x / kLanesPerStrip;
   if (!__any_sync(kAllLanes, index < picked.count)) return best;
   const Reader reader(kView);
@@ -106,7 +107,7 @@ DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floo
   };
   const auto score = [&](u32 id, uint2 hash) {
     const Key token = make_key(reader[id], id);
-    if (token >= floor) best = max(best, score_of(token, row().softmax(), row().noise(purpose), handicap, hash));
+    if (token >= floor) best = max(best, score_of(token, row().softmax(), row().noise(purpose), offset, hash));
   };
   u32 left = index < picked.count ? reader.may_reach(first, logit_for(fmaxf(least, value_of(best)))) : 0;
   const u32 luckiest = left & 1 << (strip_hash.y ^ first) % kStrip, tried = luckiest ? luckiest : left & -left;
@@ -140,8 +141,8 @@ DEVICE float score_of_few_strips() {
 DEVICE float lowered(float least, Key best) { return fmaxf(value_of(best), least - 2); }
 
 // The rounds after the first.
-template <class Handicap>
-DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handicap) {
+template <class ScoreOffset = NoOffset>
+DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset offset = {}) {
   constexpr int kMostSteps = 6;
 #pragma unroll 1
   for (int round = 1;; ++round) {
@@ -156,7 +157,7 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handi
     Key best = 0;
 #pragma unroll 1
     for (u32 start = 0; start < picked.count; start += kFewStrips)
-      best = race_in_few<kAdjusted>(picked, start, best, least, floor, purpose, handicap);
+      best = race_in_few<kAdjusted>(picked, start, best, least, floor, purpose, offset);
     best = block_reduce<Max>(best);
     if (value_of(best) >= least || least == -INFINITY) return id_of(best);
     least = lowered(round < kMostSteps ? least : -INFINITY, best);
@@ -164,8 +165,8 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, Handicap handi
 }
 
 // Needs the bounds for this noise, and a clear scratch. kRaw is quicker, for a row that nothing adjusts.
-template <View kView, class Handicap>
-DEVICE int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
+template <View kView, class ScoreOffset = NoOffset>
+DEVICE int race_in_strips(Key floor, u32 purpose, ScoreOffset offset = {}) {
   constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
 
   for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
@@ -176,29 +177,29 @@ DEVICE int race_in_strips(Key floor, u32 purpose, Handicap handicap) {
   __syncthreads();
   const u32 count = scratch().num_picked;
   if (UNLIKELY(count > kFewStrips))  // a flatter row, whose best score will be higher
-    return race_further(fmaxf(kLikelyEnough, score_of_few_strips()), floor, purpose, handicap);
-  const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, handicap));
+    return race_further(fmaxf(kLikelyEnough, score_of_few_strips()), floor, purpose, offset);
+  const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, offset));
   if (LIKELY(value_of(best) >= kLikelyEnough)) return id_of(best);
-  return race_further(lowered(kLikelyEnough, best), floor, purpose, handicap);
+  return race_further(lowered(kLikelyEnough, best), floor, purpose, offset);
 }
 
 // The same as a call. The usual step does without, since a jump to code that has not run yet waits for L2.
-template <View kView, class Handicap>
-DEVICE_CALL int race_above(Key floor, u32 purpose, Handicap handicap) {
-  return race_in_strips<kView>(floor, purpose, handicap);
+template <View kView, class ScoreOffset = NoOffset>
+DEVICE_CALL int race_above(Key floor, u32 purpose, ScoreOffset offset = {}) {
+  return race_in_strips<kView>(floor, purpose, offset);
 }
 
 // The same from any state of the scratch, over `row().kept`.
-template <class Handicap>
-DEVICE_CALL int race_in_wide_kept(u32 purpose, Handicap handicap) {
+template <class ScoreOffset = NoOffset>
+DEVICE_CALL int race_in_wide_kept(u32 purpose, ScoreOffset offset = {}) {
   make_bounds(purpose);
   reset_scratch();
-  return race_above<kAdjusted>(row().kept.floor, purpose, handicap);
+  return race_above<kAdjusted>(row().kept.floor, purpose, offset);
 }
 
-template <class Handicap>
-DEVICE int race_in_kept(u32 purpose, Handicap handicap) {
-  return row().kept.count ? race_in_list(row().softmax(), purpose, handicap) : race_in_wide_kept(purpose, handicap);
+template <class ScoreOffset = NoOffset>
+DEVICE int race_in_kept(u32 purpose, ScoreOffset offset = {}) {
+  return row().kept.count ? race_in_list(row().softmax(), purpose, offset) : race_in_wide_kept(purpose, offset);
 }
 
 }  // namespace trt_sampler

@@ -102,7 +102,7 @@ struct KeptSet {
     __syncthreads();  // the set has been read
     if (threadIdx.x == 0) {
       row().kept = {floor};
-      if (ceiling) row().ceiling = ceiling, row().tops[kAdjusted] = ceiling >> 32, row().plan.is_bounded = true;
+      if (ceiling) row().ceiling = ceiling, row().tops[kAdjusted] = ceiling >> 32, row().plan.has_ceiling = true;
     }
     __syncthreads();
   }
@@ -110,9 +110,9 @@ struct KeptSet {
 
 // From what top-p left to the token.
 DEVICE_CALL int draw_refined() {
-  for_each_feature<Trait::kRefines>(row().header.flags, [](const auto& filter, u32) { filter.refine(KeptSet{}); });
+  for_each_feature<Trait::kRefines>(row().header.flags, [](const auto& filter, Flags) { filter.refine(KeptSet{}); });
   if (reports_kept(row().score_flags)) kept_mass();
-  return draft_row() ? -1 : race_in_kept(row().purpose, NoHandicap{});
+  return row().draft_row ? -1 : race_in_kept(row().purpose);
 }
 
 }  // namespace trt_sampler

@@ -194,7 +194,7 @@ DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
 }
 
 DEVICE_CALL int sort_best_of_any(Strips strips, u32 k, Key floor) {
-  const bool has_bounds = is_bounded() && strips.view == kAdjusted;
+  const bool has_bounds = has_upper_bounds() && strips.view == kAdjusted;
   return sort_list(has_bounds ? list_best_within_bounds(strips, k, floor) : list_best(strips, k, floor));
 }
 

@@ -1,27 +1,27 @@
 // After a cluster has streamed a row, its first block gathers the tables.
 #pragma once
 
-#include "stream/stream.cuh"
+#include "stream/chunks.cuh"
 
 namespace trt_sampler {
 
 // What the tables hold on eight strips, on its way from the block that streamed them.
-struct Parcel {
+struct RemoteStrips {
   static constexpr u32 kStrips = 8;
   u32 strip, rank;  // rank 0 has nothing to bring
   uint4 best, raw, bounds, summary;
 
   DEVICE bool has_summary() const { return strip % kStripsPerChunk == 0; }
 
-  static DEVICE Parcel fetch(Tables tables, Plan plan, Span span, u32 blocks, u32 strip) {
+  static DEVICE RemoteStrips fetch(Tables tables, Plan plan, Span span, u32 blocks, u32 strip) {
     const u32 chunk = strip / kStripsPerChunk,
               rank = chunk < span.end_chunk() ? Share::rank_for(chunk, blocks, span) : 0;
-    Parcel parcel{strip, rank};
-    parcel.best = Cluster::read(tables.best(kAdjusted) + strip, rank, rank);
-    parcel.raw = Cluster::read(tables.best(kRaw) + strip, rank, rank && plan.adjusted);
-    parcel.bounds = Cluster::read(tables.bounds() + strip, rank, rank && plan.bounds);
-    parcel.summary = Cluster::read(tables.summaries() + chunk, rank, rank && parcel.has_summary());
-    return parcel;
+    RemoteStrips strips{strip, rank};
+    strips.best = Cluster::read(tables.best(kAdjusted) + strip, rank, rank);
+    strips.raw = Cluster::read(tables.best(kRaw) + strip, rank, rank && plan.adjusted);
+    strips.bounds = Cluster::read(tables.bounds() + strip, rank, rank && plan.has_noise_bounds);
+    strips.summary = Cluster::read(tables.summaries() + chunk, rank, rank && strips.has_summary());
+    return strips;
   }
 
   DEVICE void store(Tables tables, Plan plan) const {
@@ -29,7 +29,7 @@ struct Parcel {
     if (!rank) return;
     put(tables.best(kAdjusted) + strip, best);
     if (plan.adjusted) put(tables.best(kRaw) + strip, raw);
-    if (plan.bounds) put(tables.bounds() + strip, bounds);
+    if (plan.has_noise_bounds) put(tables.bounds() + strip, bounds);
     if (has_summary()) put(tables.summaries() + strip / kStripsPerChunk, summary);
   }
 };
@@ -44,20 +44,20 @@ DEVICE void collect_moments(Tables tables, Span span, u32 blocks) {
   }
 }
 
-// Two parcels a thread are in flight, which covers 262,144 tokens.
+// Two fetches a thread are in flight, which covers 262,144 tokens.
 DEVICE void collect_tables(u32 blocks) {
-  constexpr u32 kRound = kThreads * Parcel::kStrips;
-  const Tables tables = Tables::of_row();
+  constexpr u32 kRound = kThreads * RemoteStrips::kStrips;
+  const Tables tables = Tables::in_shared();
   const Span span = row().span;
   const Plan plan = row().plan;
   const u32 view = threadIdx.x % 2, other = threadIdx.x / 2 + 1;
   const uint4 tops = Cluster::read(row().tops, other & (blocks - 1), other < blocks);
 #pragma unroll 1
   for (u32 start = span.first_strip(); start < span.end_strip(); start += 2 * kRound) {
-    const u32 strip = start + threadIdx.x * Parcel::kStrips;
-    const Parcel first = Parcel::fetch(tables, plan, span, blocks, strip);
+    const u32 strip = start + threadIdx.x * RemoteStrips::kStrips;
+    const RemoteStrips first = RemoteStrips::fetch(tables, plan, span, blocks, strip);
     if (start + kRound < span.end_strip())
-      Parcel::fetch(tables, plan, span, blocks, strip + kRound).store(tables, plan);
+      RemoteStrips::fetch(tables, plan, span, blocks, strip + kRound).store(tables, plan);
     first.store(tables, plan);
   }
   if (UNLIKELY(plan.sums_moment | plan.sums_kept_moment)) collect_moments(tables, span, blocks);

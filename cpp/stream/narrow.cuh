@@ -2,7 +2,7 @@
 // target's ids, so a lane takes each strip, and reads the columns that lie in it.
 #pragma once
 
-#include "stream/stream.cuh"
+#include "stream/chunks.cuh"
 
 namespace trt_sampler {
 
@@ -46,7 +46,8 @@ DEVICE_CALL void stream_narrow() {
       sum = Sum::in_warp(sum);
     }
     tables.best(kAdjusted)[strip] = top >> 16;
-    if (row().plan.bounds) tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, top, chunk_top);
+    if (row().plan.has_noise_bounds)
+      tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, top, chunk_top);
     if (lane() == 0) tables.summaries()[chunk] = {chunk_top, chunk_top, sum};
     row_top = max(row_top, chunk_top);
   }

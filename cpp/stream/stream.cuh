@@ -1,228 +1,9 @@
-// The one pass over a row.
-//
-// Idea:      keep only each strip's maximum, and each chunk's maximum and sums. Whatever is decided later re-reads
-//            the few strips that can matter, mostly from cache.
-// Invariant: a chunk's sums are made in one fixed order, whichever block or variant streams it.
-// Cost:      one read of the row, shared among the blocks of a cluster.
+// The routine that streams each kind of row, where the kernel's own body does not.
 #pragma once
 
-#include "common/cluster.cuh"
-#include "prepare/edits.cuh"
+#include "stream/narrow.cuh"
 
 namespace trt_sampler {
-
-constexpr int kVectorsPerLane = kChunk / kVector / 32;
-
-DEVICE u32 first_id_in(u32 chunk, int vector) { return chunk * kChunk + (vector * 32 + lane()) * kVector; }
-DEVICE u32 own_strip_in(u32 chunk) { return chunk * kStripsPerChunk + lane() % 4 * 8 + lane() / 4; }
-
-// How the stream reads. The LM head has just left some of the logits in L2. A batch too large to fit would push those
-// out before it reaches them, so there the lines that have been read are the first to go.
-struct Streamer {
-  u64 policy;
-
-  static DEVICE Streamer of(const Launch& launch) {
-    u64 normal, first;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    return {launch.pacing.exceeds_l2 ? first : normal};
-  }
-
-  DEVICE uint4 operator()(const uint4* address) const {
-    uint4 regs;
-    asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                 : "=r"(regs.x), "=r"(regs.y), "=r"(regs.z), "=r"(regs.w)
-                 : "l"(address), "l"(policy));
-    return regs;
-  }
-};
-
-// A lane's part of a chunk. The warp's loads are coalesced.
-template <class T>
-struct Chunk {
-  Vector<T> vectors[kVectorsPerLane];
-
-  static DEVICE Chunk load(const char* address, u32 index, Span span, Streamer streamer) {
-    const T* logits = reinterpret_cast<const T*>(address);
-    Chunk chunk;
-    if (is_whole(logits, index * kChunk, kChunk, span)) {
-      const T* mine = logits + first_id_in(index, 0);
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = Vector<T>::load_aligned(mine + v * 32 * kVector, streamer);
-    } else if (is_regular(logits, span)) {
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = Vector<T>::load_regular(logits, first_id_in(index, v), span);
-    } else {
-      const u32 ahead = index * kChunk + lane() * kStrip;  // these loads wait for each other, so start them all
-      if (span.holds(ahead)) prefetch(logits + ahead);
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load(logits, first_id_in(index, v), span);
-    }
-    return chunk;
-  }
-};
-
-// The maximum of this lane's own strip, or NaN. Four neighbouring lanes share each strip, and each lane has a part
-// of four strips, so they trade maxima until each holds one.
-template <class T>
-DEVICE float own_strip_top(const Chunk<T>& chunk) {
-  const auto a = chunk.vectors[0].top(), b = chunk.vectors[1].top(), c = chunk.vectors[2].top(),
-             d = chunk.vectors[3].top();
-  const bool far = lane() & 2, odd = lane() & 1;
-  if constexpr (Vector<T>::kIsFloat) {
-    const float first = max_or_nan(far ? c : a, __shfl_xor_sync(kAllLanes, far ? a : c, 2));
-    const float second = max_or_nan(far ? d : b, __shfl_xor_sync(kAllLanes, far ? b : d, 2));
-    return max_or_nan(odd ? second : first, __shfl_xor_sync(kAllLanes, odd ? first : second, 1));
-  } else {
-    using Pair = typename Vector<T>::Pair;
-    const auto fold = [](Pair left, Pair right) { return __hmax2_nan(Pair{left.x, right.x}, Pair{left.y, right.y}); };
-    const Pair low = fold(a, b), high = fold(c, d);
-    Pair pair = __hmax2_nan(far ? high : low, __shfl_xor_sync(kAllLanes, far ? low : high, 2));
-    pair = __hmax2_nan(pair, __shfl_xor_sync(kAllLanes, pair, 1));
-    return static_cast<float>(odd ? pair.y : pair.x);
-  }
-}
-
-// Weight times its log2. Below the clamp the weight is 0, and -inf would make that a NaN.
-DEVICE float moment_of(float bits) { return fast_exp2(bits) * fmaxf(bits, -200.f); }
-
-// Calls visit(value, 0 or 1) for a lane's tokens. The number lets a sum keep two chains of additions in flight.
-template <class T, class Visit>
-DEVICE void for_own_tokens(const Chunk<T>& chunk, Visit visit) {
-#pragma unroll
-  for (int v = 0; v < kVectorsPerLane; ++v) {
-    const Vector<T> vector = chunk.vectors[v].opaque();
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) visit(vector[i], i % 2);
-  }
-}
-
-template <class T>
-DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax) {
-  float sums[2] = {};
-  for_own_tokens(chunk, [&](float value, int chain) { sums[chain] += softmax.weight(value); });
-  return sums[0] + sums[1];
-}
-
-// The same with the moment, in one walk, or the compiler would hold every weight for a second.
-template <class T>
-DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax, float& moment) {
-  float sums[2] = {};
-  for_own_tokens(chunk, [&](float value, int chain) {
-    sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value));
-  });
-  return sums[0] + sums[1];
-}
-
-// The clamp keeps a chunk that is all -inf from making NaNs.
-DEVICE Softmax below(u32 top, float inverse_temperature) {
-  return {unordered(max(top, kOrderedLowest)), inverse_temperature};
-}
-
-// How far a strip's best score can be above its chunk's top.
-DEVICE u16 strip_bound(const Noise& noise, u32 strip, u32 top, u32 chunk_top) {
-  return __half_as_ushort(__float2half_ru(below(chunk_top, row().inverse_temperature).scaled(unordered(top)) +
-                                          Noise::lift(noise.hash(strip))));
-}
-
-// Which chunks a warp streams: the cluster's blocks take turns, 16 chunks each.
-struct Share {
-  u32 first, stride;
-
-  static DEVICE Share of(u32 rank, u32 blocks, Span span) {
-    return {span.first_chunk() + rank * kWarps + whole_warp(), blocks * kWarps};
-  }
-  static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) {
-    return (chunk - span.first_chunk()) / kWarps & (blocks - 1);
-  }
-};
-
-// kPlain is kNone for a row that no feature prepares.
-enum Adjustments { kPlain, kNone, kSparse, kDense };
-
-struct Tops {
-  u32 strip, chunk, raw_chunk;  // ordered
-};
-
-// Fills the tables for one chunk, all but the bounds.
-template <Adjustments kAdjustments, class T>
-DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan) {
-  const u32 strip = own_strip_in(index);
-  u32 top = ordered(own_strip_top(chunk));
-  ChunkSummary summary{};
-  summary.top = summary.raw_top = Max::in_warp(top);
-  if (UNLIKELY(plan.sums_moment)) {
-    float moment = 0;
-    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature), moment));
-    moment = Sum::in_warp(moment);
-    if (lane() == 0) tables.moments()[index].y = moment;
-  } else if (plan.sums_raw) {
-    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature)));
-  }
-
-  // Edited and masked tokens drop out of the chunk, and each strip's edits come back in.
-  const float *edits = nullptr, *edits_end = nullptr;
-  if constexpr (kAdjustments > kNone) {
-    tables.best(kRaw)[strip] = top >> 16;
-    const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
-              dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
-    // The vectors take turns in the first place, so that the long code of the dense kind is there only once.
-    static_assert(kVectorsPerLane == 4);
-#pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
-    for (int v = 0; v < kVectorsPerLane; ++v) {
-      Vector<T> vector = chunk.vectors[0];
-      u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
-      if constexpr (kAdjustments == kDense) {
-        vector = unedited_by_engine(dense_values(vector, first_id_in(index, v)), first_id_in(index, v));
-        if (!(vector.top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
-      }
-      chunk = {chunk.vectors[1], chunk.vectors[2], chunk.vectors[3], vector.without(bits)};
-    }
-    float best = own_strip_top(chunk);
-    if (edited) edits = row().edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);
-#pragma unroll 1
-    for (const float* edit = edits; edit != edits_end; ++edit) best = max_or_nan(best, *edit);
-    top = ordered(best);
-    summary.top = Max::in_warp(top);
-  }
-  if (plan.sums_kept) {
-    const Softmax softmax = below(summary.top, row().inverse_temperature);
-    const bool has_moment = kAdjustments != kPlain && UNLIKELY(plan.sums_kept_moment);
-    float moment = 0, sum = has_moment ? lane_sum(chunk, softmax, moment) : lane_sum(chunk, softmax);
-#pragma unroll 1
-    for (const float* edit = edits; edit != edits_end; ++edit)
-      sum += softmax.weight(*edit), moment += moment_of(softmax.bits(*edit));
-    summary.sum = Sum::in_warp(sum);
-    if (has_moment) moment = Sum::in_warp(moment);
-    if (has_moment && lane() == 0) tables.moments()[index].x = moment;
-  }
-  tables.best(kAdjusted)[strip] = top >> 16;
-  if (lane() == 0) tables.summaries()[index] = summary;
-  return {top, summary.top, summary.raw_top};
-}
-
-// `chunk` is the warp's first, and load(index) gives the others.
-template <Adjustments kAdjustments, class T, class Load>
-DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
-  const Plan plan = row().plan;
-  Tables tables = Tables::of_row();
-  u32 top = 0, raw_top = 0;
-#pragma unroll 1
-  for (u32 index = share.first; index < end;) {
-    // The tables' addresses would be spilled if kept, and the stream pushes spills out of the cache.
-    if constexpr (kAdjustments > kNone) asm volatile("" : "+r"(tables.chunks));
-    const u32 strip = own_strip_in(index);
-    const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
-    index += share.stride;
-    if (index < end) chunk = load(index);
-    top = max(top, tops.chunk), raw_top = max(raw_top, tops.raw_chunk);
-    if (plan.bounds)  // while the loads fly
-      tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, tops.strip, tops.chunk);
-  }
-  if (lane() < 2) atomicMax(&row().tops[lane()], lane() == kRaw ? raw_top : top);
-}
 
 template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream() {
@@ -251,8 +32,6 @@ DEVICE void stream_any_dtype() {
   stream<kAdjustments, float>();
 }
 
-DEVICE_CALL void stream_narrow();
-
 // Streams this block's share of the row.
 DEVICE void stream_row() {
   __syncthreads();  // for the edits; it also shows the compiler that the warps are whole
@@ -265,11 +44,11 @@ DEVICE void stream_row() {
 
 // A second pass by the first block alone, after change() has altered the row's adjustments from thread 0.
 template <class Change>
-DEVICE void stream_again(const Launch& launch, Change change) {
+DEVICE void stream_again(Change change) {
   __syncthreads();  // the plan and the tops have been read
   if (threadIdx.x == 0) change(), row().plan.adjusted = row().plan.streams_alone = true, row().tops[kAdjusted] = 0;
   __syncthreads();
-  if (row().plan.has_edits) build_edits(launch);
+  if (row().plan.has_edits) build_edits();
   stream_row();
   __syncthreads();
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "row/block.cuh"
-#include "stream/narrow.cuh"
+#include "stream/stream.cuh"
 
 namespace trt_sampler {
 

@@ -34,7 +34,7 @@ def test_a_parameter_of_another_type_is_refused(monkeypatch):
 
 
 def test_a_feature_that_the_kernel_lacks_is_refused(monkeypatch):
-    monkeypatch.setattr(features, "FEATURES", (*features.FEATURES, type(features.NAMED["ngram"])("newer", 1 << 31)))
+    monkeypatch.setattr(features, "FEATURES", (*features.FEATURES, type(features.NAMED["ngram"])("newer", 1 << 63)))
     refused("Feature")
 
 

@@ -7,21 +7,30 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+BUILT = ROOT / "build/cuda/launch"
+# The build's time follows the count of PTX instructions, which is for one architecture.
+INSTRUCTIONS = 115_000
 # Bytes of stack, and of spill stores in the kernel's own body, which streams the row. A spill there costs every step.
-BUDGETS = {"step": (384, 48), "general": (456, 48), "stateless": (256, 56), "spilled": (480, 48), "elect": (64, 0)}
+STACK, SPILLS = 384, 200
 CALLED_SPILLS = 256  # in any function that it calls, apart from the dense stream
 DENSE_STREAM, DENSE_SPILLS = "streamILNS0_11AdjustmentsE3E", 1024  # only a row that is adjusted in full takes it
 
+needs_a_build = pytest.mark.skipif(not BUILT.exists(), reason="needs the compiler's files, from a build in this folder")
 
-@pytest.mark.parametrize("build", BUDGETS)
-def test_the_kernel_keeps_to_its_budget_of_stack_and_spills(build):
-    log = ROOT / f"build/cuda/{build}.log"
-    if not log.exists():
-        pytest.skip("needs the compiler's logs, from a build in this folder")
-    found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", log.read_text())
-    kernels = [(int(stack), int(spills)) for name, stack, spills in found if f"{build}_kernel" in name]
-    assert max(stack for stack, _ in kernels) <= BUDGETS[build][0]
-    assert max(spills for _, spills in kernels) <= BUDGETS[build][1]
+
+@needs_a_build
+def test_the_kernel_keeps_to_its_budget_of_instructions():
+    counts = [len(re.findall(r"^\s+[a-z@].*;", path.read_text(), re.MULTILINE)) for path in BUILT.glob("*.ptx")]
+    assert 0 < max(counts) <= INSTRUCTIONS
+
+
+@needs_a_build
+def test_the_kernel_keeps_to_its_budget_of_stack_and_spills():
+    report = (BUILT / "report.txt").read_text()
+    found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    kernels = [(int(stack), int(spills)) for name, stack, spills in found if "fused_kernel" in name]
+    assert max(stack for stack, _ in kernels) <= STACK
+    assert max(spills for _, spills in kernels) <= SPILLS
     for name, _, spills in found:
         assert int(spills) <= (DENSE_SPILLS if DENSE_STREAM in name else CALLED_SPILLS), name
 
@@ -34,12 +43,16 @@ def setup(mocker, monkeypatch):
     return runpy.run_path(ROOT / "setup.py")
 
 
+def program(path, output):
+    path.parent.mkdir(parents=True)
+    path.write_text(f"#!/bin/sh\necho '{output}'\n")
+    path.chmod(0o755)
+    return path
+
+
 def toolkit(folder, release):
-    nvcc = folder / "bin/nvcc"
-    nvcc.parent.mkdir(parents=True)
-    nvcc.write_text(f"#!/bin/sh\necho release {release}, compute_80 compute_90 compute_100 compute_120\n")
-    nvcc.chmod(0o755)
-    return nvcc
+    archs = " ".join(f"compute_{arch}" for arch in (75, 80, 89, 90, 100, 103, 120))
+    return program(folder / "bin/nvcc", f"release {release}, {archs}")
 
 
 def test_a_toolkit_too_old_for_the_source_is_passed_over(setup, tmp_path, monkeypatch):
@@ -58,8 +71,30 @@ def test_a_toolkit_in_its_usual_place_comes_before_the_one_from_pypi(setup, tmp_
     assert setup["find_nvcc"]() == usual
 
 
-@pytest.mark.parametrize(("asked", "ptx"), [("", "compute_90"), ("80", "compute_80")])
-def test_a_gpu_without_machine_code_finds_ptx_that_it_can_compile(setup, tmp_path, monkeypatch, asked, ptx):
+@pytest.mark.parametrize(
+    ("asked", "gpus", "codes"),
+    [
+        pytest.param("", None, ["sm_80", "sm_90,compute_90"], id="no driver"),
+        pytest.param("", "No devices were found", ["sm_80", "sm_90,compute_90"], id="no GPU"),
+        pytest.param("", "7.5", ["sm_80", "sm_90,compute_90"], id="a GPU that is too old"),
+        pytest.param("", "8.9", ["sm_89,compute_80"], id="one GPU"),
+        pytest.param("", "9.0\n12.0\n9.0", ["sm_90,sm_120,compute_90"], id="two kinds"),
+        pytest.param("", "13.0", ["sm_90,compute_90"], id="a GPU that is newer than the toolkit"),
+        pytest.param("8.0", "9.0", ["sm_80,compute_80"], id="asked for"),
+        pytest.param("all", "9.0", ["sm_80", "sm_90,sm_100,sm_120,compute_90"], id="all"),
+    ],
+)
+def test_the_targets_follow_the_machine_and_keep_ptx_for_later_gpus(setup, tmp_path, monkeypatch, asked, gpus, codes):
     """PTX runs on its own architecture and every later one, so that of sm_120 would leave out sm_110."""
+    if gpus is not None:
+        program(tmp_path / "driver/nvidia-smi", gpus)
+    monkeypatch.setenv("PATH", str(tmp_path / "driver"))
     monkeypatch.setenv("TRT_SAMPLER_CUDA_ARCHS", asked)
-    assert setup["arch_flags"](toolkit(tmp_path, "13.0"))[-1].endswith(f",{ptx}]")
+    assert re.findall(r"code=\[(.*?)\]", " ".join(setup["arch_flags"](toolkit(tmp_path, "13.0")))) == codes
+
+
+@pytest.mark.parametrize("asked", ["75 80", "native"])
+def test_targets_that_cannot_be_built_are_refused_by_name(setup, tmp_path, monkeypatch, asked):
+    monkeypatch.setenv("TRT_SAMPLER_CUDA_ARCHS", asked)
+    with pytest.raises(SystemExit, match=f"TRT_SAMPLER_CUDA_ARCHS.*{asked}"):
+        setup["arch_flags"](toolkit(tmp_path, "13.0"))

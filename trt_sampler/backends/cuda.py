@@ -25,9 +25,9 @@ _is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 _ENGINE_INPUTS = {
     "logits_data": "logits",
     "batch_slots": "slots",
-    "given_bitmask": "bitmask",
-    "given_processed": "processed_logits",
-    "given_processed_rows": "processed_rows",
+    "overrides_bitmask": "bitmask",
+    "overrides_processed": "processed_logits",
+    "overrides_processed_rows": "processed_rows",
 }
 _ENGINE_DRAFTS = {
     "logits_first_rows": "drafts.first_rows",
@@ -112,7 +112,7 @@ class CudaBackend:
             _bind_given(call, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
         _bind_outputs(call, out)
         if given is not None:
-            call.given_tokens = given.data_ptr()
+            call.overrides_tokens = given.data_ptr()
         if inputs.draft_ids is not None:
             addresses = _bind_distributions(call, inputs)
             if self._verifies_blocks and (call.drafts_rows or addresses is not None):
@@ -148,7 +148,7 @@ class CudaBackend:
         call = self._call_for_rows(Mode.STATELESS, logits, columns)
         _bind_outputs(call, out)
         if given is not None:
-            call.given_tokens = given.data_ptr()
+            call.overrides_tokens = given.data_ptr()
         self._launch(call)
 
     def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
@@ -290,10 +290,10 @@ class CudaBackend:
 
 def _bind_given(call: Any, bitmask: Tensor | None, processed: Tensor | None, processed_rows: Tensor | None) -> None:
     if bitmask is not None:
-        call.given_bitmask, call.given_bitmask_stride = bitmask.data_ptr(), bitmask.shape[1]
+        call.overrides_bitmask, call.overrides_bitmask_stride = bitmask.data_ptr(), bitmask.shape[1]
     if processed is not None and processed_rows is not None:
-        call.given_processed, call.given_num_processed = processed.data_ptr(), len(processed)
-        call.given_processed_rows = processed_rows.data_ptr()
+        call.overrides_processed, call.overrides_num_processed = processed.data_ptr(), len(processed)
+        call.overrides_processed_rows = processed_rows.data_ptr()
 
 
 def _bind_outputs(call: Any, out: StepOutputs) -> None:

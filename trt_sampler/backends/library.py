@@ -17,7 +17,7 @@ from trt_sampler.args import largest
 from trt_sampler.backends.reference.noise import STRIP
 from trt_sampler.common import constants
 from trt_sampler.features.header import STOPS_IN_HEADER
-from trt_sampler.step.columns import COLUMN_FORMAT, MAX_COLUMNS, Column
+from trt_sampler.step.columns import COLUMN_FORMAT, MAX_COLUMNS, FieldSource
 
 LIBRARY = Path(__file__).with_name("libtrt_sampler.so")
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
@@ -121,7 +121,7 @@ def _check_agreement(described: Description) -> None:
 
     expected: dict[str, object] = {
         "Feature": [
-            texts(each.name, each.flag, each.stage is features.Stage.FILTER, each.suits_shards, each.from_columns)
+            texts(each.name, each.flag, each.stage is features.Stage.FILTER, each.suits_shards, each.from_tensors)
             for each in features.FEATURES
             if each.flag
         ],
@@ -129,9 +129,9 @@ def _check_agreement(described: Description) -> None:
             texts(name, getattr(features.Header, name).offset, ctypes.sizeof(kind), kind is ctypes.c_float)
             for name, kind in features.FIELD_TYPES.items()
         ],
-        "Column": [
+        "FieldSource": [
             texts(name, struct.calcsize(COLUMN_FORMAT[:at]), struct.calcsize(COLUMN_FORMAT[at]), False)
-            for at, name in enumerate(Column._fields)
+            for at, name in enumerate(FieldSource._fields)
         ],
         **CONSTANTS,
     }

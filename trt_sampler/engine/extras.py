@@ -20,7 +20,7 @@ _FEATURES = [
     feature
     for feature in FEATURES
     if feature.in_engines
-    or (feature.from_columns and feature.stage is Stage.FILTER and feature.name not in EngineState.__slots__)
+    or (feature.from_tensors and feature.stage is Stage.FILTER and feature.name not in EngineState.__slots__)
 ]
 EXTRA_SETTINGS = tuple(setting.name for feature in _FEATURES for setting in feature.settings)
 _OTHER_DEFAULTS = [(name, getattr(SamplingParams, name)) for name in SETTINGS if name not in EXTRA_SETTINGS]

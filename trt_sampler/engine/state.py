@@ -72,12 +72,12 @@ class EngineState:
 
 # For each feature, the tensors that it cannot do without, and then those that it can.
 _GROUPS = {
-    "count_penalties": (
+    "penalties": (
         ("output_counts",),
         ("repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_bitmask"),
     ),
     "logit_bias": (("bias_ids", "biases", "num_biases"), ()),
-    "allowed_list": (("allowed_ids", "num_allowed"), ()),
+    "allowed_ids": (("allowed_ids", "num_allowed"), ()),
     "min_tokens": (("early_ids", "num_early_ids", "min_lengths"), ("early_ids_yield",)),
     "bad_words": (("bad_tokens", "bad_offsets", "num_bad_words", "tokens"), ("bad_words_from",)),
     "scores": (("named_ids", "num_named"), ()),
@@ -86,9 +86,6 @@ _GROUPS = {
 _FIELDS = {
     "seeds": "seed",
     "prefill_lengths": "prefill_length",
-    "repetition_penalty": "count_repetition",
-    "frequency_penalty": "count_frequency",
-    "presence_penalty": "count_presence",
     "min_lengths": "min_length",
     "early_ids_yield": "yields",
 }
@@ -119,7 +116,9 @@ def bind_columns(
     if "temperature" not in given:
         bound += columns.constant("temperature", 1.0)
     if "output_counts" in given and "repetition_penalty" not in given:
-        bound += columns.constant("count_repetition", 1.0)
+        bound += columns.constant("repetition_penalty", 1.0)
+    if "bad_tokens" in given:
+        bound += columns.constant("bad_tokens_width", given["bad_tokens"].shape[1])
     if top_p_base != MassBase.FILTERED and "top_p" in given:
         flags |= NAMED["top_p_base"].flag
         bound += columns.constant("top_p_base", top_p_base)

@@ -13,20 +13,19 @@ from trt_sampler.features.header import field_types, make_header
 
 __all__ = ["FEATURES", "Feature", "Flag", "Header", "Stage", "Use"]
 
-# In the order in which they act on a row. cpp/features/all.cuh lists those that have parameters.
+# Those of one stage act on a row in this order. cpp/features/all.cuh lists those that have parameters.
 _NAMES = (
     "processors",
     "embedding_bias",
     "logit_bias",
     "penalties",
-    "count_penalties",
     "dry",
     "bad_words",
     "ngram",
     "allowed_ids",
-    "allowed_list",
     "min_tokens",
     "forced",
+    "repetition",
     "thinking",
     "temperature",
     "top_n_sigma",
@@ -42,7 +41,6 @@ _NAMES = (
     "temperature_last",
     "watermark",
     "stops",
-    "repetition",
     "scores",
     "samples",
     "beams",

@@ -1,8 +1,10 @@
-"""Bans all but some tokens, which the record holds as a bitmask."""
+"""Bans all but some tokens, which a record holds as a bitmask and an engine as a list."""
+
+from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import LIST, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
 from trt_sampler.layout import bitmask_width
 
@@ -10,7 +12,8 @@ from trt_sampler.layout import bitmask_width
 class AllowedIds(Feature):
     stage = Stage.BAN
     settings = (Setting("allowed_token_ids", checks.some_integers, "json", "allow only these ids, as in [10, 11]"),)
-    parameters = (("allowed_bitmask", LIST),)
+    parameters = (("allowed_bitmask", LIST), ("allowed_ids", LIST), ("num_allowed", INT))
+    from_tensors = True
 
     def room(self, args: Args) -> int:
         return bitmask_width(args.vocab_size)
@@ -23,3 +26,6 @@ class AllowedIds(Feature):
 
     def lookback(self, params: Params, record: Record) -> int:
         return 0
+
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return header.num_allowed > 0

@@ -14,8 +14,14 @@ class BadWords(Feature):
     stage = Stage.BAN
     settings = (Setting("bad_token_ids", checks.words, "json", "ban ids or id sequences, as in [5, [6, 7]]"),)
     # Word i is the tokens from offset i up to offset i + 1. It may not begin before position `bad_words_from`.
-    parameters = (("bad_tokens", LIST), ("bad_offsets", LIST), ("num_bad_words", INT), ("bad_words_from", INT))
-    from_columns = True
+    parameters = (
+        ("bad_tokens", LIST),
+        ("bad_offsets", LIST),
+        ("num_bad_words", INT),
+        ("bad_words_from", INT),
+        ("bad_tokens_width", INT),
+    )
+    from_tensors = True
 
     def needs(self, params: Params) -> Iterable[Need]:
         words = params.bad_token_ids
@@ -31,7 +37,7 @@ class BadWords(Feature):
         if not params.bad_token_ids:
             return False
         words = list(map(as_ids, params.bad_token_ids))
-        record.header.num_bad_words = len(words)
+        record.header.num_bad_words, record.header.bad_tokens_width = len(words), sum(map(len, words))
         record.header.bad_tokens = record.append_ids("bad_token_ids", [token for word in words for token in word])
         record.header.bad_offsets = record.append(list(accumulate(map(len, words), initial=0)))
         return True

@@ -74,7 +74,7 @@ class Feature:
     """Each file in this folder has one subclass. The defaults are the safe ones, and put it on no shortcut.
 
     parameters:   its part of a record, as in cpp/features/<name>.cuh. None if it has no part and no flag.
-    from_columns: whether a row without a record can have it, in which case `settle` is its check.
+    from_tensors: whether a row without a record can have it, in which case `settle` is its check.
     in_engines:   whether such a row can have it from a record of extra settings.
     routable:     whether backend="flashinfer" can draw a row that has it.
     suits_shards: for a filter, whether it gives the same result on the shards' best k tokens as on the row.
@@ -83,7 +83,7 @@ class Feature:
     stage: ClassVar[Stage]
     settings: ClassVar[tuple[Setting, ...]] = ()
     parameters: ClassVar[Sequence[tuple[str, Any]] | None] = None
-    from_columns = False
+    from_tensors = False
     in_engines = False
     routable = False
     suits_shards = False
@@ -125,7 +125,7 @@ class Warper(Feature):
     """
 
     off: ClassVar[float]
-    from_columns = True
+    from_tensors = True
 
     def use(self, value: float, vocab_size: int) -> int:
         """`value` may be a NaN. Rounding it must not change the answer."""

@@ -4,19 +4,19 @@ import ctypes
 from collections.abc import Iterable
 from typing import Any
 
-from trt_sampler.features.feature import INT, LIST, Feature
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature
 
 STOP_INTS = 4  # a stop's last token, its reason, and the offset in ints and the count of its other tokens
 STOPS_IN_HEADER = 4
 
 # Lengths count the prompt. Steps write `finish`, `length` and `arrivals`.
 _COMMON = (
-    ("flags", ctypes.c_uint32),  # a bit for each feature that is switched on
+    ("flags", ctypes.c_uint64),  # a bit for each feature that is switched on
     ("finish", INT),
     ("length", INT),
-    ("sample", INT),  # its index among the request's samples or beams
     ("seed", ctypes.c_uint64),
     ("tokens", LIST),
+    ("sample", INT),  # its index among the request's samples or beams
     ("prompt_length", INT),
     ("max_length", INT),
     ("num_stops", INT),
@@ -27,6 +27,10 @@ _COMMON = (
     ("is_routed", INT),  # backend="flashinfer" draws its tokens
     ("epoch", ctypes.c_uint32),  # for `sample_logits`: the high half of the offset
     ("prefill_length", INT),  # for an engine: a shorter sequence gets no token
+    ("must_repeat", INT),  # its drafts share the target's noise, so that its tokens are those of plain decoding
+    ("draft_depth", INT),  # for an engine's draft: how many drafts come before it
+    ("tokens_width", INT),  # for an engine: how many tokens its tensor has room for
+    ("draft_temperature", FLOAT),  # for an engine: that of its drafts' logits, if it is above 0
 )
 
 

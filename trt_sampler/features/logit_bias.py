@@ -19,7 +19,7 @@ class LogitBias(Feature):
     stage = Stage.BIAS
     settings = (Setting("logit_bias", _check, "json", 'add to logits, as in {"13": -5}'),)
     parameters = (("bias_ids", LIST), ("biases", LIST), ("num_biases", INT))
-    from_columns = True
+    from_tensors = True
 
     def needs(self, params: Params) -> Iterable[Need]:
         return [("max_logit_bias", "logit_bias", len(params.logit_bias))] if params.logit_bias else ()

@@ -23,7 +23,7 @@ class MinTokens(Feature):
     )
     # If it `yields`, it is lifted where it alone leaves nothing to draw.
     parameters = (("early_ids", LIST), ("num_early_ids", INT), ("min_length", INT), ("yields", INT))
-    from_columns = True
+    from_tensors = True
 
     def check(self, params: Params) -> None:
         if params.max_tokens is not None and (params.min_tokens or 0) > params.max_tokens:

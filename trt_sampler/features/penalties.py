@@ -1,9 +1,10 @@
-"""Repetition, frequency and presence penalties. They follow from the slot's tokens alone."""
+"""Repetition, frequency and presence penalties. They follow from the slot's tokens, or from an engine's counts."""
 
 from functools import partial
+from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import FLOAT, INT, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Params, Setting, Stage
 from trt_sampler.features.record import Record
 
 _ALL_THREE = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -32,6 +33,8 @@ class Penalties(Feature):
         ),
     )
     parameters = (
+        ("output_counts", LIST),  # these two are an engine's, and take the place of the tokens
+        ("prompt_bitmask", LIST),
         ("repetition_penalty", FLOAT),
         ("frequency_penalty", FLOAT),
         ("presence_penalty", FLOAT),
@@ -40,7 +43,7 @@ class Penalties(Feature):
         ("penalty_window", INT),
         ("counted", INT),  # the kernel's own: 1 more than the length that its table of counts stands at, or 0
     )
-    in_engines = True
+    from_tensors = in_engines = True
 
     def encode(self, params: Params, record: Record) -> bool:
         repeats = params.repetition_penalty not in (None, 1)
@@ -56,3 +59,6 @@ class Penalties(Feature):
         if not repeats:
             header.repetition_from = header.count_from  # spares the step a walk over the prompt
         return True
+
+    def settle(self, header: Any, vocab_size: int) -> int:
+        return (header.repetition_penalty, header.frequency_penalty, header.presence_penalty) != (1, 0, 0)

@@ -31,7 +31,7 @@ class Scores(Feature):
         Setting("return_kept_ids", checks.boolean, None, with_beams=()),
     )
     parameters = (("named_ids", LIST), ("num_named", INT), ("num_top", INT), ("score_flags", INT))
-    from_columns = True
+    from_tensors = True
 
     def needs(self, params: Params) -> Iterable[Need]:
         needs = []

@@ -19,7 +19,7 @@ class TemperatureLast(Feature):
         ),
     )
     parameters = (("temperature_last", INT),)
-    from_columns = True
+    from_tensors = True
 
     def encode(self, params: Params, record: Record) -> bool:
         if not (params.temperature_last and record.draws):

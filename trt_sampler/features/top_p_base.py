@@ -24,7 +24,7 @@ class TopPBase(Feature):
         ),
     )
     parameters = (("top_p_base", INT),)
-    from_columns = True
+    from_tensors = True
 
     def encode(self, params: Params, record: Record) -> bool:
         if params.top_p_base == "filtered":

@@ -22,7 +22,7 @@ Columns = bytes
 """Any number of columns, as the kernel reads them. `+` joins them."""
 
 
-class Column(NamedTuple):
+class FieldSource(NamedTuple):
     source: int
     stride: int
     to: int  # the field's offset in the header
@@ -67,8 +67,8 @@ def slot_number(field: str) -> Columns:
     return _COLUMN.pack(0, 1, *_PLACES[field])
 
 
-def unpack(columns: Columns) -> Iterator[Column]:
-    return (Column(*fields) for fields in _COLUMN.iter_unpack(columns))
+def unpack(columns: Columns) -> Iterator[FieldSource]:
+    return (FieldSource(*fields) for fields in _COLUMN.iter_unpack(columns))
 
 
 def with_count(columns: Columns) -> bytes:

@@ -5,7 +5,7 @@ import ctypes
 from torch import Tensor
 
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.features import FEATURES, NAMED, Flag, Header, Use
+from trt_sampler.features import FEATURES, Flag, Header, Use
 from trt_sampler.layout import ColumnKind
 from trt_sampler.step.columns import Columns, unpack
 
@@ -13,6 +13,7 @@ from trt_sampler.step.columns import Columns, unpack
 def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records: Tensor | None = None) -> Slot:
     header = Header() if records is None else Header.from_buffer_copy(records[slot].numpy().data)
     extra, header.flags = header.flags, 0
+    own_penalties = bytes(header.of_penalties)
     for source, stride, to, kind in unpack(columns):
         place, size = (
             source + stride * (entry if kind & ColumnKind.BY_ENTRY else slot),
@@ -21,11 +22,13 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records:
         value = ctypes.string_at(place, size) if kind & ColumnKind.LOADS else place.to_bytes(8, "little")
         ctypes.memmove(ctypes.addressof(header) + to, value, size)
 
+    if extra & Flag.PENALTIES:  # they take the place of the engine's
+        header.of_penalties = type(header.of_penalties).from_buffer_copy(own_penalties)
+
     # The flags come in as the features that have columns, and go out as those that are switched on.
-    uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & header.flags}
+    unchecked = header.flags & ~extra
+    uses = {feature.flag: feature.settle(header, vocab_size) for feature in FEATURES if feature.flag & unchecked}
     header.flags = sum(flag for flag, use in uses.items() if use == Use.ON) | extra
-    if extra & NAMED["penalties"].flag:
-        header.flags &= ~NAMED["count_penalties"].flag
     if Use.GREEDY in uses.values():
         header.flags &= ~Flag.WARPING
-    return Slot(header)
+    return Slot(header, extra_flags=extra)

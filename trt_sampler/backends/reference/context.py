@@ -92,6 +92,11 @@ def best_first(row: Tensor, count: int) -> Tensor:
     return ids[row[ids].argsort(descending=True, stable=True)][:count]
 
 
+def finite_bias(bias: Tensor) -> Tensor:
+    """A bias of +inf forces its token. It counts as a number that no logit comes near, and that sums can still hold."""
+    return bias.masked_fill(bias == torch.inf, 2.0**100)
+
+
 def unpack(bitmask: Tensor, vocab_size: int) -> Tensor:
     bits = bitmask[: bitmask_width(vocab_size), None] >> torch.arange(32, dtype=torch.int32, device="cpu") & 1
     return bits.flatten()[:vocab_size].bool()

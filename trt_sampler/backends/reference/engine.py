@@ -15,12 +15,9 @@ from trt_sampler.backends.reference.context import BadRow, best_first
 from trt_sampler.backends.reference.draw import Kept, keep_all
 from trt_sampler.backends.reference.node import Node, Rows
 from trt_sampler.backends.reference.scores import unprocessed_logprobs
-from trt_sampler.features import WARPERS, Flag, Use, flags_of
+from trt_sampler.features import WARPERS, Flag, Use
 from trt_sampler.layout import Score
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
-
-# An engine has applied these to a processed row. It knows nothing of the extra settings.
-_ENGINE_EDITS = Flag.ADJUSTING & flags_of(lambda feature: not feature.in_engines)
 
 
 @torch.inference_mode()
@@ -77,11 +74,13 @@ def _tree(
         ids, indices = inputs.drafts.input_ids.tolist(), inputs.drafts.input_indices
         places = (row if indices is None else int(indices[row]) for row in rows[1:width])
         drafts = [ids[place] if 0 <= place < len(ids) else -1 for place in places]
-    tensors = Rows(config.vocab_size, inputs.logits, inputs.bitmask, inputs.processed_logits, inputs.processed_rows)
+    overrides = inputs.bitmask, inputs.processed_logits, inputs.processed_rows
+    tensors = Rows(config.vocab_size, inputs.logits, *overrides, processed_has_biases=True)
 
     def make(node: int, path: list[int]) -> Node:
         row = rows[node] if rows else -1
-        mask = -1 if tensors.processed(row) is None else ~_ENGINE_EDITS
+        # An engine has applied its own settings to a processed row. It knows nothing of the extra ones.
+        mask = -1 if tensors.processed(row) is None else ~Flag.ADJUSTING | slot.extra_flags
         return Node(tensors, slot, path, row, entry * width + node, mask)
 
     room = width if header.length > header.prefill_length else 1

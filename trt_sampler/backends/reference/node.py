@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from trt_sampler.backends.reference.adjust import adjust, require_finite
-from trt_sampler.backends.reference.context import BadRow, Context
+from trt_sampler.backends.reference.context import BadRow, Context, finite_bias
 from trt_sampler.backends.reference.draw import Kept, keep, race
 from trt_sampler.backends.reference.features import switched_on, watermark
 from trt_sampler.backends.reference.noise import Noise
@@ -26,15 +26,17 @@ class Rows:
     processed_logits: Tensor | None = None
     processed_rows: Tensor | None = None
     vocab_offset: int = 0
+    processed_has_biases: bool = False  # as an engine's rows do
 
     def processed(self, row: int) -> Tensor | None:
         """What takes the place of this row's logits, if anything."""
         if self.processed_rows is None or self.processed_logits is None or not 0 <= row < len(self.logits):
             return None
         index, shard = int(self.processed_rows[row]), slice(self.vocab_offset, self.vocab_offset + self.logits.shape[1])
-        return (
-            self.within_shard(self.processed_logits[index, shard]) if 0 <= index < len(self.processed_logits) else None
-        )
+        if not 0 <= index < len(self.processed_logits):
+            return None
+        columns = self.processed_logits[index, shard]
+        return self.within_shard(finite_bias(columns) if self.processed_has_biases else columns)
 
     def within_shard(self, columns: Tensor) -> Tensor:
         if len(columns) == self.vocab_size:

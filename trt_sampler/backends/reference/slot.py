@@ -14,11 +14,12 @@ from trt_sampler.layout import FinishReason
 class Slot:
     """Writes to `header` and to the lists go to the record itself.
 
-    start: the record's address, or 0 for a row whose header came from columns.
+    start:       the record's address, or 0 for a row whose header came from columns.
+    extra_flags: the flags that such a row has from its record of extra settings.
     """
 
-    def __init__(self, header: Any, start: int = 0) -> None:
-        self.header, self._start = header, start
+    def __init__(self, header: Any, start: int = 0, extra_flags: int = 0) -> None:
+        self.header, self._start, self.extra_flags = header, start, extra_flags
 
     @classmethod
     def of(cls, record: np.ndarray) -> "Slot":

@@ -1,12 +1,12 @@
 // Builds the tables of counts for records that have just been written, with a block for each. Commits keep them up.
+#pragma once
+
 #include "features/all.cuh"
-#include "kernels/count_tokens.h"
 
 namespace trt_sampler {
-namespace {
 
-__global__ __launch_bounds__(2 * kThreads) void count_tokens(const __grid_constant__ Launch launch, const i64* slots,
-                                                             int first_slot) {
+__global__ __launch_bounds__(2 * kThreads) void count_tokens_kernel(const __grid_constant__ Launch launch,
+                                                                    const i64* slots, int first_slot) {
   const int slot = slots ? slots[blockIdx.x] : first_slot;
   if (!is_slot(launch, slot)) return;
   const CountTable table = CountTable::of(launch, slot);
@@ -22,14 +22,6 @@ __global__ __launch_bounds__(2 * kThreads) void count_tokens(const __grid_consta
     if (at < end && lane() == __ffs(equal) - 1) table.add(key, __popc(equal));
   }
   if (threadIdx.x == 0) penalties.counted = end + 1;
-}
-
-}  // namespace
-
-cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count,
-                                cudaStream_t stream) {
-  void* arguments[] = {const_cast<Launch*>(&launch), &slots, &first_slot};
-  return cudaLaunchKernel(reinterpret_cast<const void*>(count_tokens), count, 2 * kThreads, arguments, 0, stream);
 }
 
 }  // namespace trt_sampler

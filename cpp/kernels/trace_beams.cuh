@@ -1,9 +1,9 @@
 // The cache indirection of one beam request, traced back from the table of parents when an engine asks for it.
+#pragma once
+
 #include "features/all.cuh"
-#include "kernels/trace_beams.h"
 
 namespace trt_sampler {
-namespace {
 
 // A block a beam. `indirection` is [blocks, width].
 __global__ void trace_beams_kernel(const __grid_constant__ Launch launch, int* indirection, int width) {
@@ -28,13 +28,6 @@ __global__ void trace_beams_kernel(const __grid_constant__ Launch launch, int* i
     ancestor = launch.table.beam_parents[static_cast<i64>(launch.batch.slots[ancestor]) * launch.table.beam_steps +
                                          position - prompt_length];
   }
-}
-
-}  // namespace
-
-cudaError_t launch_trace_beams(const Launch& launch, int* indirection, int beams, int width, cudaStream_t stream) {
-  const cudaLaunchConfig_t config{dim3(beams), dim3(128), 0, stream};
-  return beams ? cudaLaunchKernelEx(&config, trace_beams_kernel, launch, indirection, width) : cudaSuccess;
 }
 
 }  // namespace trt_sampler

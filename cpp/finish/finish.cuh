@@ -8,15 +8,15 @@
 
 namespace trt_sampler {
 
-DEVICE_CALL void lift_min_tokens(const Launch& launch) {
-  stream_again(launch, [] { row().header.flags &= ~kFlag<MinTokens>; });
+DEVICE_CALL void lift_min_tokens() {
+  stream_again([] { row().header.flags &= ~kFlag<MinTokens>; });
 }
 
 // What only some rows need before their draw.
 DEVICE_CALL void do_preliminaries() {
   if (!row().plan.streams) return;
   if (UNLIKELY(has<MinTokens>()) && parameters<MinTokens>().yields && streamed_error() == RowError::NOTHING_LEFT)
-    lift_min_tokens(shared_launch());
+    lift_min_tokens();
   if (UNLIKELY(has<TopNSigma>()) && !streamed_error()) {
     const float deviation = deviation_by_pass();
     if (threadIdx.x == 0) parameters<TopNSigma>().scale(deviation);
@@ -31,7 +31,7 @@ DEVICE_CALL void finish_row() {
   clear_outputs(launch);
   __syncthreads();
   if (!row().plan.active) return;
-  if (kServesRecords && row().plan.is_beam) return finish_beam_row(launch);
+  if (row().plan.is_beam) return finish_beam_row(launch);
   if (is_mode<Mode::NOMINATE>(launch)) return nominate(launch, row_error());
   if (writes_rows(launch)) return filter_row(launch);
   if (row().plan.refines && !streamed_error()) {
@@ -39,7 +39,13 @@ DEVICE_CALL void finish_row() {
     if (threadIdx.x == 0) row().token = token;
     __syncthreads();
   }
-  const bool is_verified = kServesDrafts && row().rule != Acceptance::STRICT;
+  if (is_mode<Mode::ELECT>(launch)) {
+    if (row().plan.prepares) prepare_features();
+    const int token = elect(launch);
+    if (threadIdx.x == 0) row().token = token, row().error = max(-token, 0);
+    __syncthreads();
+  }
+  const bool is_verified = row().rule != Acceptance::STRICT;
   set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
   if (row().score_flags) {
     __syncthreads();
@@ -74,7 +80,7 @@ DEVICE void conclude(int token) {
 // The rarer routes take every register. They do not come back to the kernel's own commit, so it holds none for them.
 DEVICE_CALL void draw_and_conclude() { conclude(draw()); }
 
-DEVICE void lead() {
+DEVICE void draw_and_commit() {
   if (row().plan.has_preliminaries) do_preliminaries();
   if (UNLIKELY(uniform(!row().plan.draws | (streamed_error() != 0)))) return finish_row();
   const int token = LIKELY(!is_adjusted()) ? try_draw() : kNoDraw;
