@@ -8,12 +8,13 @@ import torch
 
 from tests.sampler.helpers import assert_probs, final_probs, random_logits
 from tests.support import require_engine
-from trt_sampler.integrations.params import from_sglang
+from trt_sampler.integrations.params import from_openai, from_sglang
 from trt_sampler.integrations.plug_in import SGLANG
 
 require_engine(SGLANG)
 
 import msgspec  # noqa: E402
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest  # noqa: E402
 from sglang.srt.layers.sampler import top_k_top_p_min_p_filter_sorted_probs_torch  # noqa: E402
 from sglang.srt.sampling.penalties import PenaltyRows, PenaltyStatePool  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
@@ -75,6 +76,12 @@ def test_the_defaults_are_sglangs():
 def test_every_field_is_known():
     with pytest.raises(ValueError, match=r"^unknown settings: novel\."):
         from_sglang(dict.fromkeys([*SamplingParams.__struct_fields__, "novel"], 1))
+
+
+@pytest.mark.parametrize("kind", [ChatCompletionRequest, CompletionRequest])
+def test_every_field_of_a_request_to_its_server_is_known(kind):
+    with pytest.raises(ValueError, match=r"^unknown settings: novel\."):
+        from_openai(dict.fromkeys([*kind.model_fields, "novel"], 1))
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,26 @@ import pytest
 
 VARIABLE = "TRT_SAMPLER_TEST_LIBLLAMA"
 CONTEXT = 4096
-DEFAULTS = {  # as `llama-server --help` prints them
+DEFAULTS = {  # the server's. In build 9222, DRY's window was still the whole context.
     "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
     **{"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "top_n_sigma": -1, "typical_p": 1},
     **{"xtc_probability": 0, "xtc_threshold": 0.1, "min_keep": 0},
     **{"repeat_last_n": 64, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    **{"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": -1},
+    **{"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": 64},
 }
+# Each request key of tools/server/server-schema.cpp, and those that the chat endpoint adds.
+KEYS = """
+verbose timings_per_token stream stream_options cache_prompt return_tokens return_progress sse_ping_interval n_predict
+max_completion_tokens max_tokens n_indent n_keep n_discard n_cmpl n n_cache_reuse t_max_predict_ms response_fields top_k
+top_p min_p top_n_sigma xtc_probability xtc_threshold typical_p temperature dynatemp_range dynatemp_exponent
+repeat_last_n repeat_penalty frequency_penalty presence_penalty dry_multiplier dry_base dry_allowed_length
+dry_penalty_last_n mirostat mirostat_tau mirostat_eta adaptive_target adaptive_decay seed n_probs logprobs min_keep
+backend_sampling post_sampling_probs lora dry_sequence_breakers json_schema grammar grammar_type grammar_lazy
+chat_format reasoning_format generation_prompt parse_tool_calls chat_parser continue_final_message echo preserved_tokens
+grammar_triggers reasoning_control reasoning_budget_tokens reasoning_budget_start_tag reasoning_budget_end_tags
+reasoning_budget_end_tag reasoning_budget_message logit_bias ignore_eos stop samplers messages tools tool_choice
+response_format parallel_tool_calls add_generation_prompt chat_template_kwargs reasoning_effort thinking_budget_tokens
+""".split()  # noqa: SIM905
 TOKEN = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 

@@ -160,7 +160,12 @@ TAGS = {"thinking_start_ids": [7], "thinking_end_ids": [9]}
         ({"logit_bias": {"4": 1}, "ignore_eos": True}, {"logit_bias": {4: 1, 2: -math.inf}}),
         ({"n_probs": 3, "post_sampling_probs": True}, {"logprobs": 3, "logprobs_mode": "processed"}),
         ({"logprobs": True, "top_logprobs": 2}, {"logprobs": 2}),
-        ({"dry_multiplier": 1, "dry_base": 0}, {"dry_multiplier": 1, "dry_breaker_ids": [8]}),
+        ({"dry_multiplier": 1, "dry_base": 0}, {"dry_multiplier": 1, "dry_breaker_ids": [8], "dry_penalty_last_n": 64}),
+        ({"dry_multiplier": 1, "dry_penalty_last_n": -1}, {"dry_multiplier": 1, "dry_breaker_ids": [8]}),
+        ({"verbose": True, "echo": False, "sse_ping_interval": 1, "reasoning_control": True, "tfs_z": 1}, {}),
+        ({"samplers": ["top_k", "tfs_z", "typical_p", "top_p", "min_p", "temperature"], "typical_p": 0.5}, {}),
+        ({"samplers": ["Top-K", "nucleus", "minp", "temp"]}, {}),
+        ({"samplers": "kfypmt"}, {}),
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1, "penalty_last_n": 64, "prompt_ignore_length": 0}),
         ({"reasoning_budget_tokens": -1}, {}),
         ({"thinking_budget_tokens": 0}, {"thinking_token_budget": 0, **TAGS}),
@@ -180,6 +185,7 @@ def test_the_other_fields_convert(body, expected):
         ({"samplers": ["top_p", "temperature", "min_p"]}, "temperature between top_p and min_p"),
         ({"samplers": "mpk"}, "top_p before top_k"),
         ({"samplers": "te", "presence_penalty": 1}, "temperature before penalties"),
+        ({"samplers": [1]}, "a sampler must be a str"),
         ({"samplers": "pp"}, "act twice"),
         ({"samplers": "ki"}, "'infill' in samplers"),
         ({"samplers": "ka", "adaptive_target": 0.5}, "adaptive_target=0.5"),
@@ -202,3 +208,8 @@ def test_the_other_fields_convert(body, expected):
 def test_what_has_no_equal_here_is_named(body, message):
     with pytest.raises(ValueError, match=message):
         from_llama_cpp(body)
+
+
+def test_every_key_of_the_server_is_known():
+    with pytest.raises(ValueError, match=r"^unknown settings: novel\."):
+        from_llama_cpp(dict.fromkeys([*llama_cpp.KEYS, "novel"], 1))

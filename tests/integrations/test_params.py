@@ -1,5 +1,6 @@
 import json
 from dataclasses import make_dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 
 from tests.support import decode, make_sampler
 from trt_sampler import FinishReason, Request, SamplingParams
-from trt_sampler.integrations.params import from_generation_config, from_openai, from_sglang, from_vllm
-from trt_sampler.integrations.params.vllm import extra_settings
+from trt_sampler.integrations.params import from_generation_config, from_llama_cpp, from_openai, from_sglang, from_vllm
+from trt_sampler.integrations.params.extra_args import extra_settings
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
 SHARED = {
@@ -33,6 +34,7 @@ TAGS = {"thinking_start_ids": [7], "thinking_end_ids": [9], "thinking_forced_ids
 LATE_FILTERS = {"typical_p": 0.5, "epsilon_cutoff": 0.01, "eta_cutoff": 0.02}
 LLAMA_CPP = {"top_n_sigma": 1.5, "typical_p": 0.9, "xtc_probability": 0.5, "xtc_threshold": 0.2, "dry_multiplier": 0.8}
 LOOPS = {"max_pattern_size": 3, "min_count": 2}
+STRICT_TOOL = {"type": "function", "function": {"name": "f", "strict": True}}
 VLLM_BEAMS = {"use_beam_search": True, "n": 4, "length_penalty": 1, "early_stopping": "never"}
 
 
@@ -80,6 +82,9 @@ def as_config(request):
         ({**CHAT, "repeat_penalty": 1.1, "repeat_last_n": 8.0}, {"repetition_penalty": 1.1, "penalty_last_n": 8}),
         ({**CHAT, "repetition_detection": {**LOOPS, "min_pattern_size": 0}}, {"repetition_detection": LOOPS}),
         ({**CHAT, "vllm_xargs": {"eta_cutoff": 0.1}, "watermark": {}}, {"eta_cutoff": 0.1}),
+        ({**CHAT, "vllm_xargs": {"return_kept_ids": 1}}, {"return_kept_ids": True}),
+        ({**CHAT, "cache_prompt": True, "timings_per_token": True, "routed_dp_rank": 0}, {}),
+        ({**CHAT, "tools": [STRICT_TOOL], "tool_choice": "none"}, {}),
         ({"prompt_embeds": "AAAA"}, {"max_tokens": 16}),
         (SHARED, {**SHARED, "min_tokens_banned_ids": [2]}),
     ],
@@ -191,10 +196,23 @@ def test_the_thinking_tags_count_only_with_a_budget(convert):
     assert convert({"thinking_token_budget": 0}, **TAGS) == replace(convert({}), thinking_token_budget=0, **TAGS)
 
 
-def test_a_bodys_breakers_come_as_ids():
-    body = {"dry_multiplier": 0.8, "dry_sequence_breakers": ["\n"]}
+@pytest.mark.parametrize(("convert", "place"), [(from_openai, "vllm_xargs"), (from_vllm, "extra_args")])
+def test_a_requests_own_tags_replace_all_of_the_callers(convert, place):
+    own = {"thinking_start_ids": [3], "thinking_end_ids": [4]}
+    expected = replace(convert({}), thinking_token_budget=5, **own)
+    assert convert({"thinking_token_budget": 5, place: own}, **TAGS) == expected
+    assert convert({place: own}, **TAGS) == convert({})
+
+
+@pytest.mark.parametrize("dry", [{"dry_multiplier": 0.8}, {"vllm_xargs": {"dry_multiplier": 0.8}}], ids="".join)
+def test_a_bodys_breakers_come_as_ids(dry):
+    body = {**dry, "dry_sequence_breakers": ["\n"]}
     assert from_openai(body, dry_breaker_ids=[5, [6, 7]]).dry_breaker_ids == (5, (6, 7))
     assert from_openai(body, ignore="dry_sequence_breakers").dry_breaker_ids is None
+    with pytest.raises(ValueError, match=r"dry_sequence_breakers=.* dry_breaker_ids"):
+        from_openai(body)
+    body["vllm_xargs"] = {**body.get("vllm_xargs", {}), "dry_breaker_ids": [9]}
+    assert from_openai(body).dry_breaker_ids == (9,)
 
 
 def test_extra_settings_take_the_forms_that_http_allows():
@@ -214,10 +232,61 @@ def test_a_wrong_extra_setting_is_named(name, value):
         extra_settings({name: value})
 
 
-def test_a_refusal_of_extra_args_does_not_show_the_watermark_key():
-    with pytest.raises(ValueError, match="target_token") as caught:
-        from_vllm({"extra_args": {"watermark_key": 123456, "target_token": 5}})
-    assert "123456" not in str(caught.value)
+KEY, LONG = 123456789, "x" * 10_000
+
+
+@pytest.mark.parametrize(
+    ("convert", "source", "name"),
+    [
+        (from_sglang, {"watermark": {"key": KEY}}, "watermark"),
+        (from_openai, {"watermark": KEY}, "watermark"),
+        (from_openai, json.dumps({"watermark_key": KEY}), "settings"),
+        (from_openai, {"vllm_xargs": json.dumps({"watermark_key": KEY})}, "vllm_xargs"),
+        (from_openai, {"temperature": 0, "vllm_xargs": {"watermark_key": KEY}}, "watermark_key"),
+        (from_vllm, {"extra_args": {"watermark_key": KEY, LONG: 5}}, "extra_args"),
+        (from_generation_config, {"watermarking_config": {"hashing_key": KEY}}, "watermarking_config"),
+        (from_generation_config, {"sequence_bias": [[[1] * 10_000, 1]]}, "sequence_bias"),
+        (from_openai, {LONG: 1}, "unknown"),
+        (from_openai, {"logprobs": LONG, "top_logprobs": 1}, "logprobs"),
+        (from_openai, {"stop": [[[[LONG] * 6] * 6] * 6]}, "stop"),
+        (from_llama_cpp, {"dry_multiplier": 1, "dry_sequence_breakers": [LONG]}, "dry_sequence_breakers"),
+        (from_llama_cpp, {"samplers": "k" * 10_000}, "samplers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
+)
+def test_an_error_shows_no_key_and_at_most_a_line_of_input(convert, source, name):
+    with pytest.raises(ValueError, match=name) as caught:
+        convert(source)
+    assert "6789" not in str(caught.value)
+    assert len(str(caught.value)) < 300
+
+
+@pytest.mark.parametrize("convert", [from_openai, from_vllm, from_sglang, from_llama_cpp, from_generation_config])
+def test_what_holds_no_settings_is_refused(convert):
+    for source in (5, 0.5, True, None, "{}", [], {"top_k"}, Path("body.json"), iter([])):
+        with pytest.raises(ValueError, match="must be a mapping"):
+            convert(source)
+
+
+def test_every_field_of_a_generation_config_is_read_or_changes_no_draw():
+    class Recording(dict):
+        def get(self, name, default=None):
+            read.add(name)
+            return super().get(name, default)
+
+    read = set()
+    for search in ({"penalty_alpha": 0}, {"do_sample": True}, {"num_beams": 2}):
+        from_generation_config(Recording(search))
+    assert set(vars(pytest.importorskip("transformers").GenerationConfig())) - read <= {
+        *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
+        *("compile_config", "disable_compile", "continuous_batching_config", "transformers_version"),
+        *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+        *("pad_token_id", "bos_token_id", "decoder_start_token_id", "_from_model_config", "_commit_hash"),
+        # They qualify groups of beams or drafts, which are refused.
+        *("diversity_penalty", "max_matching_ngram_size", "speculation_type", "is_assistant", "target_lookbehind"),
+        *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+        *("assistant_lookbehind", "assistant_ensemble_weight"),
+    }
 
 
 def test_unset_fields_mean_transformers_defaults():
@@ -237,11 +306,12 @@ def test_unset_fields_mean_transformers_defaults():
         (from_openai, {"stop": ["\n"]}, "support stop="),
         (from_openai, {"response_format": {"type": "json_object"}}, "response_format"),
         (from_openai, {"tool_choice": "required"}, "tool_choice"),
+        (from_openai, {"tools": [STRICT_TOOL]}, "tools with strict=true"),
+        (from_llama_cpp, {"tools": [STRICT_TOOL]}, "tools with strict=true"),
         (from_openai, {"temprature": 1}, "unknown settings: temprature"),
         (from_openai, {"top_logprobs": 2}, "top_logprobs needs logprobs"),
         (from_openai, {"logit_bias": {"the": 1}}, "logit_bias id"),
         (from_openai, {"temperature": "hot"}, "temperature"),
-        (from_openai, '{"temperature": 1}', "must be a mapping"),
         (from_vllm, {"bad_words": ["no"], "stop": "x"}, "stop='x', bad_words"),
         (from_vllm, {"logprobs": -1}, "logprobs"),
         (from_vllm, {"extra_args": {"kv_transfer_params": {}, "target_token": 5}}, "extra_args"),
@@ -250,9 +320,7 @@ def test_unset_fields_mean_transformers_defaults():
         (from_vllm, {"repetition_detection": {"max_pattern_size": 3, "min_count": 0}}, "needs min_count"),
         (from_vllm, {"repetition_detection": 3}, "repetition_detection must be a dict"),
         (from_vllm, {"extra_args": "typical_p"}, "extra_args must be a dict"),
-        (from_openai, {"dry_multiplier": 1, "dry_sequence_breakers": [":"]}, "dry_sequence_breakers=.* dry_breaker_"),
         (from_openai, {"repetition_penalty": 1.1, "repeat_penalty": 1.2}, "repeat_penalty=1.2 beside"),
-        (from_openai, {"watermark": {"key": "ab"}}, "watermark"),
         (from_openai, {"watermark": True}, "watermark"),
         (from_sglang, {"repetition_penalty": 1.1, "frequency_penalty": 1}, "frequency_penalty=1 with repetition_p"),
         (from_sglang, {"repetition_penalty": 1.1, "logit_bias": {"1": 1}}, "logit_bias=.* with repetition_penalty"),

@@ -10,7 +10,7 @@ import torch
 from tests.support import decode, make_sampler, require_engine
 from trt_sampler import Request, SamplingParams
 from trt_sampler.integrations.params import from_openai, from_vllm
-from trt_sampler.integrations.params.vllm import EXTRA_NAMES
+from trt_sampler.integrations.params.extra_args import EXTRA_NAMES
 from trt_sampler.integrations.plug_in import VLLM
 
 require_engine(VLLM)

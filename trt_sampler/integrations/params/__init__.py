@@ -5,9 +5,6 @@ field that is None is unset. One that cannot be honoured raises a ValueError tha
 deals with it and says so in `ignore`.
 """
 
-from trt_sampler.integrations.params.generation_config import (
-    GENERATION_CONFIG_PROCESSORS as GENERATION_CONFIG_PROCESSORS,
-)
 from trt_sampler.integrations.params.generation_config import from_generation_config
 from trt_sampler.integrations.params.llama_cpp import from_llama_cpp
 from trt_sampler.integrations.params.openai import from_openai

@@ -8,7 +8,8 @@ from typing import Any
 from trt_sampler.common import checks
 from trt_sampler.features import SETTINGS
 from trt_sampler.integrations.params import serving
-from trt_sampler.integrations.params.source import Source
+from trt_sampler.integrations.params.source import Source, wrong_container
+from trt_sampler.params import SamplingParams
 
 EXTRA_NAMES = tuple(name for name in SETTINGS if name not in serving.SAME_NAMES)
 
@@ -22,7 +23,7 @@ def extra_settings(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
     if extra_args is None:
         return {}
     if not isinstance(extra_args, Mapping):
-        raise checks.wrong_type("extra_args", extra_args, "a dict")
+        raise wrong_container("extra_args", extra_args, "a dict")
     given = {name: value for name in EXTRA_NAMES if (value := _decoded(name, extra_args.get(name))) is not None}
     return {name: SETTINGS[name].check(name, value) for name, value in given.items()}
 
@@ -32,14 +33,15 @@ def _decoded(name: str, value: Any) -> Any:
     if isinstance(value, str) and not (isinstance(flag, tuple) and value in flag):
         with suppress(ValueError, RecursionError):  # the setting's own check then refuses the string
             value = json.loads(value)
-    return bool(value) if flag == "switch" and isinstance(value, int | float) and value in (0, 1) else value
+    is_switch = isinstance(getattr(SamplingParams, name), bool)
+    return bool(value) if is_switch and isinstance(value, int | float) and value in (0, 1) else value
 
 
 def only_extra_settings(source: Source, name: str) -> dict[str, Any]:
     """Refuses the other keys, which may ask another plug-in for anything. It shows no value, as one may be secret."""
     given = source.get(name) or {}
     if not isinstance(given, Mapping):
-        raise checks.wrong_type(name, given, "a dict")
+        raise wrong_container(name, given, "a dict")
     if others := [key for key in given if key not in (*EXTRA_NAMES, *serving.TRANSFERS)]:
-        raise ValueError(f"trt_sampler does not support {name}={{{others[0]!r}: ...}}")
+        raise ValueError(f"trt_sampler does not support {name}={{{checks.shown(others[0])}: ...}}")
     return extra_settings(given)

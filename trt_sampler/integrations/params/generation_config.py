@@ -26,7 +26,7 @@ _UNSUPPORTED_PROCESSORS: Unsupported = {
 }
 # What changes the logits before the temperature: the part that the kernel lacks, and all of it.
 LACKING_PROCESSORS = (*_UNSUPPORTED_PROCESSORS, "renormalize_logits")
-GENERATION_CONFIG_PROCESSORS = (
+PROCESSORS = (
     *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "sequence_bias"),
     *("min_length", "min_new_tokens", *OUTPUT_PENALTIES, *LACKING_PROCESSORS),
 )
@@ -149,6 +149,6 @@ def _token_biases(sequence_bias: Any) -> dict[int, float]:
             raise checks.wrong_type("an entry of sequence_bias", entry, "a list of ids and a bias")
         ids = checks.integers("a sequence of sequence_bias", pair[0])
         if len(ids) != 1:
-            raise ValueError(f"trt_sampler does not support sequence_bias for several tokens, got {pair[0]!r}")
+            raise ValueError(f"trt_sampler does not support sequence_bias for several tokens, got {checks.shown(ids)}")
         biases[ids[0]] = checks.bias("a bias of sequence_bias", pair[1])
     return biases

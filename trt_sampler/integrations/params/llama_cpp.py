@@ -36,14 +36,20 @@ _UNSUPPORTED: Unsupported = {
     "n_indent": unless(0),
     "t_max_predict_ms": unless(0, -1),
 }
-_UNRELATED = (
+UNRELATED = (  # its own keys that bear on the prompt, the text or the server
+    *("cache_prompt", "n_cache_reuse", "n_keep", "n_discard", "id_slot", "lora", "backend_sampling", "verbose"),
+    *("return_tokens", "return_progress", "response_fields", "timings_per_token", "sse_ping_interval"),
+    *("reasoning_format", "reasoning_in_content", "reasoning_control", "generation_prompt"),
+    *("chat_format", "chat_parser", "parse_tool_calls"),
+)
+_INERT = (
     # They qualify what is refused, or what the caller gives as ids.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "adaptive_decay"),
-    *("grammar_lazy", "grammar_triggers", "preserved_tokens", "reasoning_budget_start_tag", "reasoning_budget_end_tag"),
-    *("prompt", "messages", "model", "tools", "parallel_tool_calls", "chat_template_kwargs", "reasoning_format"),
-    *("stream", "stream_options", "cache_prompt", "n_cache_reuse", "n_keep", "n_discard", "id_slot", "lora"),
-    *("return_tokens", "return_progress", "response_fields", "timings_per_token", "backend_sampling"),
-    *("chat_format", "reasoning_in_content", "generation_prompt", "speculative.types"),
+    *("grammar_lazy", "grammar_triggers", "grammar_type", "preserved_tokens"),
+    *("reasoning_budget_start_tag", "reasoning_budget_end_tag", "reasoning_budget_end_tags"),
+    # Clients still send them, and the server no longer reads them.
+    *("tfs_z", "penalize_nl", "t_max_prompt_ms"),
+    *(f"speculative.{name}" for name in ("type", "types", "n_max", "n_min", "p_min")),
 )
 
 
@@ -55,6 +61,7 @@ def from_llama_cpp(
     thinking_start_ids: Sequence[int] | None = None,
     thinking_end_ids: Sequence[int] | None = None,
     thinking_forced_ids: Sequence[int] | None = None,
+    thinking_exit_ids: Sequence[int] | None = None,
     ignore: Collection[str] = (),
 ) -> SamplingParams:
     """From a request to llama.cpp's server. Temperature is 0.8, `top_k` 40, `top_p` 0.95 and `min_p` 0.05.
@@ -63,15 +70,16 @@ def from_llama_cpp(
     takes DRY's breakers and the thinking tags as text, so give their ids. They count only where a body needs them.
     """
     source = Source(body, ignore)
-    source.check_names(*_READ, *_UNSUPPORTED, *_UNRELATED)
+    source.check_names(*_READ, *_UNSUPPORTED, *_INERT, *UNRELATED, *serving.UNRELATED_IN_BODIES, "echo")
     source.refuse(_UNSUPPORTED)
+    serving.refuse_strict_tools(source)
     numbers = {name: source.get(name, default) for name, default in _DEFAULTS.items()}
     chain = {
         "temperature": max(checks.real("temperature", numbers["temperature"]), 0),
         "top_k": max(_whole("top_k", numbers["top_k"]), 0),
         **{name: _fraction(name, numbers[name]) for name in ("top_p", "min_p")},
         **source.read("presence_penalty", "frequency_penalty"),
-        "penalty_last_n": _DEFAULT_WINDOW,
+        **dict.fromkeys(("penalty_last_n", "dry_penalty_last_n"), _DEFAULT_WINDOW),
         **extensions(source),
     }
     fields = llama_cpp_chain.arranged(chain, source)
@@ -80,7 +88,8 @@ def from_llama_cpp(
     if (budget := _count(source, _BUDGET)) is not None:
         if thinking_forced_ids is None:
             source.refuse({"reasoning_budget_message": unless_empty}, " without thinking_forced_ids")
-        fields |= serving.thinking(budget, thinking_start_ids, thinking_end_ids, thinking_forced_ids)
+        tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids, thinking_exit_ids
+        fields |= serving.thinking(budget, tags)
     seed = _whole("seed", source.get("seed", -1))
     return SamplingParams(
         **fields,
@@ -114,7 +123,9 @@ def breakers(source: Source, ids: Words | None, default: Sequence[str] = ()) -> 
     """DRY's breakers, which only the caller can turn from strings into ids."""
     strings = () if "dry_sequence_breakers" in source.ignored else source.get("dry_sequence_breakers", default)
     if strings and ids is None:
-        raise ValueError(f"dry_sequence_breakers={strings!r} needs a tokenizer: give their ids as dry_breaker_ids")
+        raise ValueError(
+            f"dry_sequence_breakers={checks.shown(strings)} needs a tokenizer: give their ids as dry_breaker_ids"
+        )
     return ids
 
 

@@ -26,6 +26,11 @@ _SAMPLERS = {
     "temperature": ("t", 2, ("temperature",)),
 }
 _LETTERS = {letter: name for name, (letter, _, _) in _SAMPLERS.items()} | {"a": "adaptive_p", "i": "infill"}
+_SPELLINGS = {name.replace("_", separator): name for name in _LETTERS.values() for separator in ("_", "-", "")} | {
+    "nucleus": "top_p",
+    "temp": "temperature",
+    "typ": "typ_p",
+}
 _BY_PROBABILITY = ("typ_p", "top_p", "min_p", "xtc")
 _DROP_THE_BEST = ("typ_p", "xtc")
 
@@ -35,7 +40,7 @@ def arranged(fields: dict[str, Any], source: Source) -> dict[str, Any]:
     params = SamplingParams(**fields)
     chain = [name for name in _listed(source) if _is_on(name, params)]
     if len(set(chain)) < len(chain):
-        raise ValueError(f"trt_sampler does not support samplers that act twice, got {chain}")
+        raise ValueError(f"trt_sampler does not support samplers that act twice, got {checks.shown(chain)}")
     if {"top_n_sigma", "typ_p"} <= set(chain):  # the first leaves logits of -inf, which make the second's entropy NaN
         raise ValueError("trt_sampler does not support top_n_sigma with typical_p, which llama.cpp cannot combine")
     if any(name in chain for name in _BY_PROBABILITY):
@@ -57,14 +62,17 @@ def arranged(fields: dict[str, Any], source: Source) -> dict[str, Any]:
 
 
 def _listed(source: Source) -> list[str]:
+    """As in llama.cpp, an unknown name is left out. `tfs_z` is one, and so is `typical_p`, whose sampler is `typ_p`."""
     given = source.get("samplers", list(_SAMPLERS))
-    names = [_LETTERS.get(x, x) for x in given] if isinstance(given, str) else checks.items("samplers", given)
+    if isinstance(given, str):
+        names = [_LETTERS.get(letter) for letter in given]
+    else:
+        names = [_SPELLINGS.get(checks.instance("a sampler", x, str).lower()) for x in checks.items("samplers", given)]
     if "adaptive_p" in names:  # without a target it is a plain draw
         source.refuse({"adaptive_target": lambda value: checks.real("adaptive_target", value) >= 0})
-    for name in names:
-        if name not in (*_SAMPLERS, "adaptive_p"):
-            raise ValueError(f"trt_sampler does not support {name!r} in samplers")
-    return [name for name in names if name != "adaptive_p"]
+    if "infill" in names:
+        raise ValueError("trt_sampler does not support 'infill' in samplers")
+    return [name for name in names if name in _SAMPLERS]
 
 
 def _is_on(sampler: str, params: SamplingParams) -> bool:

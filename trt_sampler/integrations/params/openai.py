@@ -10,7 +10,6 @@ from trt_sampler.integrations.params.source import Source, Unsupported, always, 
 from trt_sampler.params import SamplingParams, Words
 
 _READ = (*serving.SAME_NAMES, "echo", "top_logprobs", "max_completion_tokens", "use_beam_search", "length_penalty")
-_PROMPTS = ("prompt", "prompt_embeds")
 _UNSUPPORTED: Unsupported = {
     **serving.UNSUPPORTED,
     **serving.UNSUPPORTED_IN_BODIES,
@@ -19,16 +18,13 @@ _UNSUPPORTED: Unsupported = {
     "return_sampling_mask": unless(False),
     "sampling_logprobs_mode": always,
 }
-_UNRELATED = (
-    # OpenAI's own
-    *("model", "messages", "suffix", "stream", "stream_options", "user", "metadata", "store", "service_tier"),
-    *("tools", "functions", "parallel_tool_calls", "prediction", "reasoning_effort", "verbosity", "modalities"),
-    *("audio", "moderation", "web_search_options", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+UNRELATED = (  # it passes over these keys, which bear on the prompt, the text or the server
+    *serving.UNRELATED_IN_BODIES,
+    *llama_cpp.UNRELATED,
     # vLLM's
     *serving.UNRELATED,
     *serving.TRANSFERS,
-    *("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "documents"),
+    *("prompt_embeds", "chat_template", "documents"),
     *("add_special_tokens", "truncation_side", "include_reasoning", "media_io_kwargs", "mm_processor_kwargs"),
     *("mm_payload", "priority", "request_id", "session_id", "cache_salt", "return_mm_kwargs", "return_prompt_text"),
     *("return_token_ids", "return_tokens_as_token_ids", "return_token_offsets", "return_weight_versions"),
@@ -40,6 +36,7 @@ _UNRELATED = (
     *("return_prompt_token_ids", "return_meta_info", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
     *("return_flat_raw_output_top_logprobs", "return_flat_raw_top_logprobs_b64"),
     *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "disagg_prefill_dp_rank"),
 )
 
 
@@ -51,6 +48,7 @@ def from_openai(
     thinking_start_ids: Sequence[int] | None = None,
     thinking_end_ids: Sequence[int] | None = None,
     thinking_forced_ids: Sequence[int] | None = None,
+    thinking_exit_ids: Sequence[int] | None = None,
     ignore: Collection[str] = (),
 ) -> SamplingParams:
     """From a chat or completions request. Temperature is 1, and `max_tokens` 16 for a body with a `prompt`.
@@ -59,16 +57,18 @@ def from_openai(
     `dry_multiplier`, which act in this sampler's order. The breakers and tags count only where a body needs them.
     """
     source = Source(body, ignore)
-    source.check_names(*_READ, *llama_cpp.EXTENSIONS, "vllm_xargs", *_PROMPTS, *_UNSUPPORTED, *_UNRELATED)
+    source.check_names(*_READ, *llama_cpp.EXTENSIONS, "vllm_xargs", *_UNSUPPORTED, *UNRELATED)
     source.refuse(_UNSUPPORTED)
+    serving.refuse_strict_tools(source)
+    extra = only_extra_settings(source, "vllm_xargs")
     fields = {name: serving.whole(value) for name, value in source.read(*_READ).items()}
     if fields.get("repetition_penalty", 1) != 1:
         source.refuse({"repeat_penalty": unless(fields["repetition_penalty"])}, " beside another repetition_penalty")
     fields |= llama_cpp.extensions(source)
-    if fields.get("dry_multiplier"):
+    if (fields | extra).get("dry_multiplier") and "dry_breaker_ids" not in extra:
         fields["dry_breaker_ids"] = llama_cpp.breakers(source, dry_breaker_ids)
     fields.setdefault("temperature", 1.0)
-    if source.read(*_PROMPTS):
+    if source.read("prompt", "prompt_embeds"):
         fields.setdefault("max_tokens", serving.DEFAULT_MAX_TOKENS)
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
@@ -81,8 +81,8 @@ def from_openai(
         fields = serving.as_beam_search(fields)
     else:
         fields.pop("length_penalty", None)
-    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids
-    return serving.build(fields, end_id, tags, only_extra_settings(source, "vllm_xargs"))
+    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids, thinking_exit_ids
+    return serving.build(fields, end_id, tags, extra)
 
 
 def _logprobs(logprobs: Any, top_logprobs: int) -> Any:
@@ -90,5 +90,5 @@ def _logprobs(logprobs: Any, top_logprobs: int) -> Any:
     if logprobs is True:
         return top_logprobs
     if top_logprobs:
-        raise ValueError(f"top_logprobs needs logprobs=true, got logprobs={logprobs!r}")
+        raise ValueError(f"top_logprobs needs logprobs=true, got logprobs={checks.shown(logprobs)}")
     return None if logprobs is False else logprobs

@@ -1,8 +1,8 @@
 """Reads another library's settings, from a mapping or from an object's attributes."""
 
-import reprlib
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from trt_sampler.common import checks
@@ -25,12 +25,18 @@ def lookup(settings: Any, name: str, default: Any = None) -> Any:
     return settings.get(name, default) if isinstance(settings, Mapping) else getattr(settings, name, default)
 
 
+def wrong_container(name: str, value: Any, expected: str) -> checks.WrongType:
+    """It shows only the type, since settings in any form may hold a watermark's key."""
+    return checks.WrongType(f"{name} must be {expected}, got {type(value).__name__}")
+
+
 class Source:
     """A field is unset if it is missing, None, or named in `ignore`."""
 
     def __init__(self, settings: Any, ignore: Collection[str]) -> None:
-        if settings is None or isinstance(settings, Sequence):  # such as JSON that was never parsed
-            raise checks.wrong_type("the settings", settings, "a mapping, or an object with them as attributes")
+        has_attributes = hasattr(settings, "__dict__") or hasattr(settings, "__slots__")
+        if not isinstance(settings, Mapping) and (not has_attributes or isinstance(settings, Sequence | PathLike)):
+            raise wrong_container("the settings", settings, "a mapping, or an object with them as attributes")
         self._settings = settings
         self.ignored = {ignore} if isinstance(ignore, str) else set(ignore)
 
@@ -48,7 +54,7 @@ class Source:
 
     def refuse(self, unsupported: Unsupported, context: str = "") -> None:
         asked = [
-            f"{name}={reprlib.repr(value)}"
+            f"{name}={'...' if 'watermark' in name else checks.shown(value)}"
             for name, value in self.read(*unsupported).items()
             if unsupported[name](value)
         ]
@@ -62,7 +68,8 @@ class Source:
         unknown = self.read(*(name for name in names if name not in known and not str(name).startswith("_")))
         if not unknown:
             return
-        message = f"unknown settings: {', '.join(map(str, unknown))}. Name in `ignore` those that you deal with"
+        listed = checks.one_line(", ".join(map(str, unknown)))
+        message = f"unknown settings: {listed}. Name in `ignore` those that you deal with"
         if isinstance(settings, Mapping):
             raise ValueError(message)
         warnings.warn(message, stacklevel=3)

@@ -5,7 +5,6 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.integrations.params import serving
-from trt_sampler.integrations.params.extra_args import EXTRA_NAMES as EXTRA_NAMES
 from trt_sampler.integrations.params.extra_args import extra_settings as extra_settings
 from trt_sampler.integrations.params.extra_args import only_extra_settings
 from trt_sampler.integrations.params.source import Source, Unsupported, always, lookup, unless
@@ -32,6 +31,7 @@ def from_vllm(
     thinking_start_ids: Sequence[int] | None = None,
     thinking_end_ids: Sequence[int] | None = None,
     thinking_forced_ids: Sequence[int] | None = None,
+    thinking_exit_ids: Sequence[int] | None = None,
     ignore: Collection[str] = (),
 ) -> SamplingParams:
     """From vLLM's `SamplingParams` or `BeamSearchParams`. Temperature is 1, and `max_tokens` 16.
@@ -59,7 +59,7 @@ def from_vllm(
     all_stop_ids = source.get("_all_stop_token_ids", ())
     if (trace := source.get("trace_decode_token_ids")) is not None:
         fields |= _replay(checks.some_integers("trace_decode_token_ids", trace), fields.get("max_tokens"))
-    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids
+    tags = thinking_start_ids, thinking_end_ids, thinking_forced_ids, thinking_exit_ids
     return serving.build(fields, end_id, tags, only_extra_settings(source, "extra_args"), all_stop_ids)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from trt_sampler.args import largest
 from trt_sampler.common import checks
 from trt_sampler.features import Stage
-from trt_sampler.integrations.params import GENERATION_CONFIG_PROCESSORS, from_generation_config
-from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES
+from trt_sampler.integrations.params import from_generation_config
+from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES, PROCESSORS
 from trt_sampler.integrations.transformers.keywords import Keywords
 from trt_sampler.integrations.transformers.penalties import OutputPenalties
 from trt_sampler.params import SamplingParams, as_ids
@@ -78,13 +78,13 @@ class Settings:
         if in_kernel:
             self.processors = hf.LogitsProcessorList()
         elif keywords.acting(Stage.BIAS, Stage.BAN):
-            in_torch = set(GENERATION_CONFIG_PROCESSORS).difference(_HISTORY_SETTINGS)
+            in_torch = set(PROCESSORS).difference(_HISTORY_SETTINGS)
             self._converted = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *in_torch))
             self.processors = hf.LogitsProcessorList(
                 p for at, p in enumerate(processors[:split]) if not (built[at] and type(p) in _HISTORY_PROCESSORS)
             )
         else:
-            self._converted = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *GENERATION_CONFIG_PROCESSORS))
+            self._converted = from_generation_config(fields, ignore=(*_DONE_BY_GENERATE, *PROCESSORS))
             self.processors = _with_penalties(processors[:split], fields, prompt_length)
         self._keywords, self.params = keywords, keywords.added_to(self._converted)
 
