@@ -6,7 +6,7 @@ step switched on, and reports its processed logprobs.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -78,8 +78,11 @@ def explain(
 
     bitmasks: int32 rows of ceil(vocab_size / 32) words, each under the name that its stage shall have.
     """
-    if params.use_beam_search:
+    if checks.instance("params", params, SamplingParams).use_beam_search:
         raise ValueError("beam search draws nothing, so there is no draw to explain")
+    so_far = Request(prompt_ids, replace(params, n=1, best_of=None), output_ids=output_ids)
+    if reason := so_far.outputs[0].finish_reason:
+        raise ValueError(f"the output has already ended with {reason.name}, so there is no draw to explain")
     top = checks.integer("top", top, 1, MAX_TOP)
     if not isinstance(logits, Tensor) or logits.dim() != 1:
         raise checks.wrong_type("logits", logits, "a tensor of shape [vocab_size]")
@@ -125,7 +128,9 @@ def _stages(
     yield "model", settings, mask
     for step in (*_BEFORE_BITMASK, *bitmasks, *_AFTER_BITMASK):
         if isinstance(step, str):
-            mask = mask & bitmasks[step].cpu()
+            given = checks.instance(f"bitmasks[{checks.shown(step)}]", bitmasks[step], Tensor).cpu()
+            checks.tensor(f"bitmasks[{checks.shown(step)}]", given, (len(mask),), mask.device, contiguous=False)
+            mask = mask & given
             yield step, settings, mask
         elif any(getattr(params, name) is not None for name in step if name == step[0] or SETTINGS[name].starts_step):
             settings = settings | {field: getattr(params, field) for field in step}

@@ -118,13 +118,14 @@ def test_spare_beams_are_dead_and_their_rows_ignored(sampler):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_bad_beam_is_dropped(sampler, value):
+def test_a_bad_beam_is_dropped_and_reported_unless_it_is_a_dead_end(sampler, value):
     request = add(sampler, **BEAMS, n=3)
     advance(sampler, request, 1)
     logits = MODEL(request.row_prefixes())
     logits[[0, 2]] = value
     step(sampler, [request], logits)
-    assert (request.beam_parents, request.error) == ([1, 1, 1], None)
+    assert (request.beam_parents, request.finished) == ([1, 1, 1], False)
+    assert request.error == (None if value == -math.inf else "the logits hold a NaN or +inf")
 
 
 @pytest.mark.parametrize(("end_id", "reason"), [(None, FinishReason.ERROR), (10, FinishReason.END_ID)])
@@ -136,7 +137,7 @@ def test_a_request_fails_only_with_no_beam_or_hypothesis_left(sampler, end_id, r
     step(sampler, [request, other], logits)
     assert (request.finished, request.outputs[0].token_ids) == (True, [10])
     assert request.outputs[0].finish_reason is reason
-    assert request.error == (None if end_id else "the logits hold a NaN or +inf")
+    assert request.error == "the logits hold a NaN or +inf"
     assert other.outputs[0].token_ids == [10, 10]
 
 

@@ -142,6 +142,8 @@ def test_new_settings_go_on_as_a_request_that_is_rebuilt_from_its_tokens(device,
         assert request.outputs[0].finish_reason is not FinishReason.LENGTH
         return
     rebuilt = Request(request.prompt_ids, new, output_ids=tokens_of(request))
+    if rebuilt.outputs[0].finish_reason:  # a new stop does not look back at the last token, and a rebuilt request does
+        return
     sampler.add_request(rebuilt)
     decode(sampler, [request, rebuilt], MODEL)
     ours, theirs = (each.outputs[0].since(count) for each in (request, rebuilt))

@@ -58,8 +58,10 @@ def test_one_sampler_passes_from_thread_to_thread(device, expected):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_forked_cpu_sampler_is_an_independent_copy_with_the_same_derived_seeds(expected):
-    sampler = make_sampler(VOCAB, seed=None)
+@pytest.mark.parametrize("args_seed", [None, 5])
+def test_a_forked_cpu_sampler_is_a_copy_that_repeats_its_parents_seeds_only_if_args_has_one(expected, args_seed):
+    sampler = make_sampler(VOCAB, seed=args_seed)
+    sampler.cancel(add(sampler))
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
 
@@ -74,4 +76,4 @@ def test_forked_cpu_sampler_is_an_independent_copy_with_the_same_derived_seeds(e
     seed, tokens = ours.recv()
     child.join()
     assert (tokens, sampler.num_free_slots) == (expected, 64)
-    assert add(sampler).seed == seed
+    assert (add(sampler).seed == seed) == (args_seed is not None)

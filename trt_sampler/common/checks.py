@@ -44,7 +44,7 @@ class _ShortRepr(reprlib.Repr):
     def repr1(self, value: Any, level: int) -> str:
         if isinstance(value, Mapping):
             value = {key: ... if "watermark" in str(key) else value[key] for key in islice(value, self.maxdict + 1)}
-        elif isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print a very long one
+        elif isinstance(value, int) and value.bit_length() > 2000:  # Python may refuse to print so long a one
             return f"an integer of {value.bit_length()} bits"
         return super().repr1(value, level)
 

@@ -10,7 +10,7 @@ from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import stored, stored_v1
 from trt_sampler.request.scores import TokenScores
-from trt_sampler.request.sequence import Generated, Sequence
+from trt_sampler.request.sequence import Generated
 
 T = TypeVar("T")
 
@@ -35,16 +35,8 @@ class SequenceOutput:
 
     __slots__ = ("_source", "_start")
 
-    def __init__(self, params: SamplingParams, index: int, tokens: list[int]) -> None:
-        self._source: Generated = Sequence(params, index, tokens)
-        self._start = 0
-
-    @classmethod
-    def viewing(cls, source: Generated, start: int = 0) -> "SequenceOutput":
-        """For this package's own use."""
-        output = cls.__new__(cls)
-        output._source, output._start = source, start
-        return output
+    def __init__(self, source: Generated, start: int = 0) -> None:
+        self._source, self._start = source, start
 
     def __repr__(self) -> str:
         return f"SequenceOutput(token_ids={self.token_ids}, finish_reason={self.finish_reason!r})"
@@ -61,7 +53,7 @@ class SequenceOutput:
 
         `num_tokens` and a sample's `cumulative_logprob` count only those tokens too.
         """
-        return self.viewing(self._source, self._start + checks.integer("start", start))
+        return SequenceOutput(self._source, self._start + checks.integer("start", start))
 
     @property
     def index(self) -> int:

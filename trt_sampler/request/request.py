@@ -12,11 +12,10 @@ from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import stored, stored_v1
 from trt_sampler.request.outputs import SequenceOutput
+from trt_sampler.request.rebuilding import rebuild
 from trt_sampler.request.scores import NO_SCORES, TokenScores
 from trt_sampler.request.state import LogitsProcessor, RequestState
 from trt_sampler.request.token_array import token_array
-
-_NO_TOKENS = np.empty(0, np.int32)
 
 
 class Request:
@@ -24,7 +23,8 @@ class Request:
 
     logits_processors: each is called as `processor(token_ids, logits)` with a row's prefix and an fp32 copy
                        of the row, and returns the row. For beams the row holds logprobs.
-    output_ids:        tokens already generated elsewhere, to go on from. For one sample only.
+    output_ids:        tokens already generated elsewhere, to go on from. With `n` > 1, a list for each sample.
+                       A sample whose last token ends it has ended.
 
     Set `draft_ids`, and with it `draft_probs` or `draft_parents`, before a step to have drafts verified. The
     step consumes them. `internals` is for the sampler, and is no part of the API.
@@ -36,16 +36,13 @@ class Request:
         params: SamplingParams | None = None,
         *,
         logits_processors: Sequence[LogitsProcessor] | None = None,
-        output_ids: Sequence[int] | None = None,
+        output_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> None:
         params = SamplingParams() if params is None else checks.instance("params", params, SamplingParams)
         prompt = token_array("prompt_ids", prompt_ids)
         processors = () if logits_processors is None else tuple(checks.items("logits_processors", logits_processors))
         if not all(map(callable, processors)):
             raise checks.wrong_type("logits_processors", logits_processors, "a list of callables")
-        earlier = _NO_TOKENS if output_ids is None else token_array("output_ids", output_ids)
-        if len(earlier) and (params.num_slots > 1 or params.use_beam_search):
-            raise ValueError("output_ids is for one sample: resume others by adding the preempted request again")
         if params.num_slots > (most := largest("max_num_sequences")):
             raise ValueError(f"n and best_of must be at most {most}, got {params.num_slots}")
 
@@ -54,8 +51,8 @@ class Request:
         self.finished = False
         self.error: str | None = None
         self.internals = RequestState(prompt, params, processors)
-        if len(earlier):
-            self.internals.samples[0].resume_from(earlier)
+        if output_ids is not None:
+            rebuild(self.internals, output_ids)
         self._views: list[SequenceOutput] = []
 
     def __repr__(self) -> str:
@@ -102,8 +99,8 @@ class Request:
         if _unless_empty(ids) is None:
             state.drafts.clear()
             return
-        if state.holder is not None:
-            state.holder.note_drafts()
+        if state.loop is not None:
+            state.loop.note_drafts(self)
         state.drafts.ids = ids
 
     @property
@@ -146,8 +143,8 @@ class Request:
         """One entry for each returned sequence. With beams or `best_of`, the best so far come first."""
         state = self.internals
         if state.beams is not None:
-            return list(map(SequenceOutput.viewing, state.beams.best(state.ended_by)))
-        self._views = self._views or list(map(SequenceOutput.viewing, state.all_samples()))
+            return list(map(SequenceOutput, state.beams.best(state.ended_by)))
+        self._views = self._views or list(map(SequenceOutput, state.all_samples()))
         if not state.params.picks_best:
             return self._views.copy()
         ranked = sorted(state.samples, key=lambda s: (s.finish_reason is FinishReason.ERROR, -s.raw_sum()))
@@ -183,13 +180,12 @@ class Request:
         """
         if self.finished:
             return []
-        state, prompt = self.internals, self.prompt_ids
-        holder = state.holder
+        state, loop, prompt = self.internals, self.internals.loop, self.prompt_ids
         if state.beams is not None:
-            paths = state.beams.paths(holder.pending_beam_steps() if holder else [])
+            paths = state.beams.paths(loop.pending_beam_steps(self.slots) if loop else [])
             return [prompt + path for path in paths[: self.num_rows].tolist()]
         state.all_samples()
-        prefixes = [prompt + s.tokens + (holder.pending_tokens(s) if holder else []) for s in state.live]
+        prefixes = [prompt + s.tokens + (loop.pending_tokens(s) if loop else []) for s in state.live]
         return prefixes + [prefixes[0] + path for path in state.draft_paths()]
 
     def _scored_prompt(self) -> list[TokenScores] | None:

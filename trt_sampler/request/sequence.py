@@ -31,7 +31,7 @@ class Generated(Protocol):
 
 
 class Sequence:
-    """slot:       where it runs, while its request is admitted.
+    """slot:       where it runs, while a sampler holds its request.
     score_rows: if `is_scored`, each token's row of `StepOutputs.scores`. A token from elsewhere has an empty one.
     kept_rows:  with `return_kept_ids`, each token's int32 ids.
     """

@@ -1,7 +1,7 @@
 """A request as plain data: the format of its pickles. docs/engine.md promises that every version stays readable.
 
-It names no class of this package, and no column of the device's outputs. A change to it needs a new VERSION, a
-migration from the one before, and a new folder of golden/requests/.
+It names no class of this package, and no column of the device's outputs. Any change but a new key with a default
+needs a new VERSION, a migration from the one before, and a new folder of golden/requests/.
 """
 
 from dataclasses import fields
@@ -37,6 +37,7 @@ def from_state(state: RequestState) -> Plain:
         "drafts": {"ids": state.drafts.ids, "probs": state.drafts.probs, "parents": state.drafts.parents},
         "accepted": state.accepted,
         "was_added": state.was_added,
+        "was_updated": state.was_updated,
         "ended_by": reason_name(state.ended_by),
     }
 
@@ -55,7 +56,7 @@ def to_state(plain: Plain) -> RequestState:
     state.live = [sample for sample in state.samples if sample.finish_reason is None]
     state.beams = None if plain["beams"] is None else _to_beams(plain["beams"], params)
     state.drafts, state.accepted, state.was_added = Drafts(**plain["drafts"]), plain["accepted"], plain["was_added"]
-    state.ended_by = _reason(plain["ended_by"])
+    state.ended_by, state.was_updated = _reason(plain["ended_by"]), plain.get("was_updated", False)
     return state
 
 

@@ -1,7 +1,7 @@
 """Turns a list of requests into a step's entries.
 
-A regular batch is reused until it changes. If a few requests have then left a large one, and others have joined at its
-end, the next batch takes the rest over from it.
+A plain batch, which has no drafts, beams or logits processors, is reused until it changes. If a few requests have then
+left a large one, and others have joined at its end, the next batch takes the rest over from it.
 """
 
 from array import array
@@ -13,7 +13,6 @@ import torch
 
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
-from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
 
@@ -30,9 +29,9 @@ class Batch:
     vacated:       the slots that requests have given up since, as long as the loop keeps this batch.
     layout:        of the outputs of a step without drafts.
 
-    Only where `is_regular` is false:
-    irregular:     the admissions that make it so.
-    beams:         each beam request's admission and first entry.
+    Only where `is_plain` is false:
+    special:       the requests that make it so.
+    beams:         each beam request, with its entries.
     first_entries, first_rows: of each request.
     host_rows:     each entry's first row, or -1 for a spare beam.
     token_entries: the entries that have a next row, where that is not all of them.
@@ -44,26 +43,21 @@ class Batch:
     _widths = (0, 0, 0)
 
     def __init__(
-        self,
-        requests: list[Request],
-        roster: RequestIndex,
-        previous: "Batch | None",
-        max_kept_ids: int,
-        device: torch.device,
+        self, requests: list[Request], index: RequestIndex, last: "Batch | None", max_kept: int, device: torch.device
     ) -> None:
         self.vacated: list[int] = []
-        self.requests, self._num_slots = requests, len(roster.token_lists)
-        slots, lists = (_NO_SLOTS, []) if previous is None else previous.leading(requests)
-        self.host_slots, self._index, self._one_entry_each = roster.slots_of(requests, slots)
-        self.slots, self.num_rows = upload(self._index, device), len(self.host_slots)
+        self.requests, self._num_slots = requests, len(index.token_lists)
+        slots, lists = (_NO_SLOTS, []) if last is None else last.leading(requests)
+        self.host_slots, self._slot_array, self._one_entry_each = index.slots_of(requests, slots)
+        self.slots, self.num_rows = upload(self._slot_array, device), len(self.host_slots)
         self.token_lists: list[list[int]] = lists
-        lists += roster.token_lists.take(self._index[len(slots) :]).tolist()
-        if roster.scored:
-            self._find_scores(roster, max_kept_ids)
-        self.beams: list[tuple[Admission, int]] = []
-        self.is_regular = not roster.irregular or roster.irregular.isdisjoint(requests)
-        if not self.is_regular:
-            self._lay_out(roster, device)
+        lists += index.token_lists.take(self._slot_array[len(slots) :]).tolist()
+        if index.scored:
+            self._find_scores(index, max_kept)
+        self.beams: list[tuple[Request, slice]] = []
+        self.is_plain = not index.special or index.special.isdisjoint(requests)
+        if not self.is_plain:
+            self._lay_out(index, device)
         self.layout = self.layout_for(1)
 
     def layout_for(self, nodes: int) -> OutputBuffer:
@@ -77,7 +71,7 @@ class Batch:
         """Of those of these slots that take part. It is far quicker than making `entry_of_slot`."""
         is_named = np.zeros(self._num_slots, bool)
         is_named.put(list(slots), True)
-        return is_named.take(self._index).nonzero()[0]
+        return is_named.take(self._slot_array).nonzero()[0]
 
     def outlives(self, slots: tuple[int, ...]) -> bool:
         """Notes that these slots are given up. Returns whether the next batch may still gain from this one."""
@@ -103,19 +97,19 @@ class Batch:
         size = len(self.requests)
         return size >= _CARRIED_FROM and self._one_entry_each and len(self.vacated) <= size // _MOST_GONE_IN
 
-    def _find_scores(self, roster: RequestIndex, max_kept_ids: int) -> None:
-        needs = roster.score_needs.take(self._index, 1)
+    def _find_scores(self, index: RequestIndex, max_kept: int) -> None:
+        needs = index.score_needs.take(self._slot_array, 1)
         scores, num_top, num_named, kept = np.maximum.reduce(needs, 1, initial=0).tolist()
         self.wants_scores, self.wants_kept = bool(scores), bool(kept)
-        self._widths = num_top, num_named, max_kept_ids * kept
+        self._widths = num_top, num_named, max_kept * kept
         if scores:
-            self.scored, self.score_lists = needs[0], roster.score_lists.take(self._index).tolist()
+            self.scored, self.score_lists = needs[0], index.score_lists.take(self._slot_array).tolist()
         if kept:
-            self.keeps, self.kept_lists = needs[-1], roster.kept_lists.take(self._index).tolist()
+            self.keeps, self.kept_lists = needs[-1], index.kept_lists.take(self._slot_array).tolist()
 
-    def _lay_out(self, roster: RequestIndex, device: torch.device) -> None:
+    def _lay_out(self, index: RequestIndex, device: torch.device) -> None:
         """The general case: drafts give an entry several rows, and spare beams have none."""
-        self.irregular = [roster.admitted[request] for request in self.requests if request in roster.irregular]
+        self.special = [request for request in self.requests if request in index.special]
         self.num_rows = 0
         self.first_entries: list[int] = []
         self.first_rows: list[int] = []
@@ -131,7 +125,7 @@ class Batch:
                 token_entries += range(first, len(self.host_rows))
                 continue
             width = len(request.slots)
-            self.beams.append((roster.admitted[request], first))
+            self.beams.append((request, slice(first, first + width)))
             self.token_lists[first : first + width] = [[]] * width
             if self.wants_scores:
                 self.scored[first : first + width] = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from trt_sampler.common import checks
 from trt_sampler.features import NAMED
 from trt_sampler.params import SamplingParams
 from trt_sampler.request.sequence import Sequence
@@ -14,7 +15,8 @@ _FIXED = ("n", "best_of", "seed", *(setting.name for name in ("beams", "scores")
 def check_fixed(old: SamplingParams, new: SamplingParams) -> None:
     for name in _FIXED:
         if (before := getattr(old, name)) != (after := getattr(new, name)):
-            raise ValueError(f"update_params cannot change {name}, from {before!r} to {after!r}: make a new request")
+            change = f"from {checks.shown(before)} to {checks.shown(after)}"
+            raise ValueError(f"update_params cannot change {name}, {change}: make a new request")
     if old.use_beam_search:  # a beam's record has only as many of its tokens as the old settings read
         raise ValueError("update_params cannot change a request with use_beam_search=True: make a new request")
 
@@ -27,7 +29,7 @@ def check_room(state: RequestState, max_tokens: int | None, most_tokens: Callabl
     before = state.params.max_tokens
     if max_tokens is None or (before is not None and max_tokens >= before):
         return
-    if (most := max(map(most_tokens, state.live))) >= max_tokens:
+    if (most := max(map(most_tokens, state.live), default=-1)) >= max_tokens:
         raise ValueError(
             f"max_tokens={max_tokens} leaves no room: with the steps in flight a sample has up to {most} tokens. "
             "Give more, or end it with stop or cancel"

@@ -1,7 +1,9 @@
 """The tensor-level core: the slot table, the backend and the router. It knows slots, and no requests."""
 
 import hashlib
+import os
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -27,7 +29,7 @@ class Core:
 
     def __init__(self, args: Args, draft_to_target: Sequence[int] | Tensor | None) -> None:
         self.device = device = resolve_device(args.device)
-        self.seed = secrets.randbits(63) if args.seed is None else args.seed
+        self._seeds = defaultdict[int, int](lambda: secrets.randbits(63) if args.seed is None else args.seed)
         self.repair: Callable[[], None] | None = None
         self.device_is_ahead = False
         config = BackendConfig(
@@ -51,13 +53,18 @@ class Core:
         if hasattr(self, "backend"):
             self.backend.wait_for_launches(own_stream=False)
 
+    @property
+    def seed(self) -> int:
+        """Without `Args.seed` each process has its own, so that a forked child does not repeat its parent's draws."""
+        return self._seeds[os.getpid()]
+
     def derive_seed(self, number: int) -> int:
         digest = hashlib.blake2b(f"{self.seed % 2**64}:{number}".encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little") >> 1
 
     def require_consistent(self) -> None:
         if self.repair is not None:
-            raise RuntimeError("an earlier call to this sampler was interrupted: call drain() to mend what it left")
+            raise RuntimeError("an earlier call to this sampler was interrupted: call drain() to repair what it left")
 
     def run_tensor_step(self, run: Run, inputs: StepInputs, out: StepOutputs) -> None:
         """A tensor-level step, from checked inputs into the caller's outputs, which may have more entries."""

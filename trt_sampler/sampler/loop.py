@@ -21,9 +21,9 @@ from trt_sampler.request import Request
 from trt_sampler.request.beam_log import BeamStep
 from trt_sampler.request.sequence import Sequence as Sample
 from trt_sampler.sampler import catch_up, changes
-from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core, Run
+from trt_sampler.sampler.pending_step import PendingStep
 from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs
@@ -32,10 +32,9 @@ from trt_sampler.step.table import Rewrite
 
 class StepLoop:
     def __init__(self, args: Args, core: Core, mailbox_size: int) -> None:
-        self._args, self._core, self._table = args, core, core.table
+        self._args, self._core, self._table, self.vocab_size = args, core, core.table, args.vocab_size
         self._mailboxes = [core.backend.make_mailbox(mailbox_size) for _ in range(args.max_steps_in_flight)]
-        self._roster = RequestIndex(args.max_num_sequences)
-        self._admitted = self._roster.admitted
+        self._index = RequestIndex(args.max_num_sequences)
         self._in_flight: deque[SampleState] = deque()
         self._batch: Batch | None = None
         self._num_launched = self._num_added = 0
@@ -47,13 +46,12 @@ class StepLoop:
         state = request.internals
         params, progress = state.params, state.progress()
         record = self._table.encode(params, state.prompt, progress, bool(state.processors))
-        if params.max_tokens == 0:
+        if params.max_tokens == 0 or not (state.live or state.beams):
             return self._change(partial(self._end, request, FinishReason.LENGTH))
         slots = self._table.next_slots(params.num_slots)
         seed = self._core.derive_seed(self._num_added) if request.seed is None else checks.seed("seed", request.seed)
         self._table.write(slots, record, params, seed, progress)
-        admission = Admission(self, request, slots, self._args.vocab_size)
-        self._change(partial(self._open, admission, record, seed, self._num_added + (not state.was_added)))
+        self._change(partial(self._open, request, slots, record, seed, self._num_added + (not state.was_added)))
 
     def cancel(self, request: Request) -> None:
         self._require_own(request)
@@ -74,9 +72,9 @@ class StepLoop:
     def update_params(self, request: Request, params: SamplingParams) -> None:
         self._require_own(request)
         state = request.internals
-        changes.check_fixed(state.params, params)
         if request.finished:
             return
+        changes.check_fixed(state.params, params)
         changes.check_room(state, params.max_tokens, self._most_tokens if request.slots else len)
         record = self._table.encode(params, state.prompt, state.progress(), bool(state.processors))
         rewrite = None
@@ -90,7 +88,8 @@ class StepLoop:
         if not request.slots:
             return
         if self._core.device_is_ahead:
-            self._change(partial(self._catch_up_and_close, self._admitted[request], self._num_pending(request.slots)))
+            num_pending = {slot: len(self._tokens_in_flight(slot)) for slot in request.slots}
+            self._change(partial(self._catch_up_and_close, request, num_pending))
         else:
             self._change(partial(self._close, request))
 
@@ -105,8 +104,8 @@ class StepLoop:
         requests = requests if type(requests) is list else checks.items("requests", requests)
         if self._batch is not None and not self._batch.vacated and self._batch.requests == requests:
             return self._batch
-        batch = Batch(requests.copy(), self._roster, self._batch, self._args.max_kept_ids, self._core.device)
-        self._batch = batch if batch.is_regular else None
+        batch = Batch(requests.copy(), self._index, self._batch, self._args.max_kept_ids, self._core.device)
+        self._batch = batch if batch.is_plain else None
         return batch
 
     def launch(self, batch: Batch, inputs: StepInputs, failures: dict[int, str], run: Run) -> SampleState:
@@ -120,14 +119,10 @@ class StepLoop:
         core.repair = partial(self._take_back, batch)
         run(inputs, out)
         mailbox.post(buffer)
-        if not batch.is_regular:
-            for admission in batch.irregular:
-                admission.note_launch()
-                if admission.is_regular:
-                    self._roster.irregular.discard(admission.request)
-        state = SampleState(batch, out, layout, mailbox, failures)
-        if before is not None:
-            state.internals.before = before
+        if not batch.is_plain:
+            for request in batch.special:
+                self._note_launch(request)
+        state = SampleState(PendingStep(batch, layout, mailbox, failures, before), out)
         self._num_launched += 1
         self._in_flight.append(state)
         core.repair = None
@@ -152,24 +147,24 @@ class StepLoop:
             self._change(self._core.repair)
         self._change(self._deliver_all)
 
-    def note_irregular(self, request: Request) -> None:
+    def note_drafts(self, request: Request) -> None:
         self._batch = None
-        self._roster.irregular.add(request)
+        self._index.special.add(request)
 
-    def pending_tokens(self, slot: int) -> list[int]:
+    def pending_tokens(self, sample: Sample) -> list[int]:
+        """Those that the device has, and the sample has not."""
         self._core.require_consistent()
-        return [token for state in self._in_flight for token in state.internals.tokens_of(slot)]
+        if self._core.device_is_ahead:
+            return self._table.fetch(sample.slot)[0][len(sample) :]
+        return self._tokens_in_flight(sample.slot)
 
     def pending_beam_steps(self, slots: tuple[int, ...]) -> list[BeamStep]:
         self._core.require_consistent()
         return [step for state in self._in_flight for step in state.internals.beam_steps_of(slots)]
 
-    def holds(self, request: Request) -> bool:
-        return request in self._admitted
-
     def _require_own(self, request: Request) -> None:
         self._core.require_consistent()
-        if request.slots and request not in self._admitted:
+        if request.slots and request.internals.loop is not self:
             raise ValueError("the request belongs to another sampler")
 
     def _change(self, change: Callable[[], None]) -> None:
@@ -177,23 +172,31 @@ class StepLoop:
         change()
         self._core.repair = None
 
-    def _open(self, admission: Admission, record: Record, seed: int, num_added: int) -> None:
-        self._table.take(admission.slots, record)
-        self._num_added, admission.request.seed = num_added, seed
-        admission.open()
-        self._roster.enter(admission)
+    def _open(self, request: Request, slots: tuple[int, ...], record: Record, seed: int, num_added: int) -> None:
+        self._table.take(slots, record)
+        self._num_added, request.seed, request.slots = num_added, seed, slots
+        request.internals.loop, request.internals.was_added = self, True
+        self._index.enter(request, slots)
 
     def _close(self, request: Request) -> None:
-        admission = self._admitted.get(request)
-        if admission is None:
+        if (slots := self._index.slots.get(request)) is None:
             return
-        if self._batch is not None and not self._batch.outlives(admission.slots):
+        if self._batch is not None and not self._batch.outlives(slots):
             self._batch = None
-        admission.close()
-        self._table.release(admission.slots)
+        request.internals.discard_pending()
+        request.internals.loop, request.slots = None, ()
+        self._table.release(slots)
         for state in self._in_flight:
-            state.internals.dropped.update(admission.slots)
-        self._roster.leave(admission)
+            state.internals.dropped.update(slots)
+        self._index.leave(request)
+
+    def _note_launch(self, request: Request) -> None:
+        state = request.internals
+        state.drafts.clear()
+        if state.beams is not None:
+            state.beams.launched += 1
+        if state.is_plain:
+            self._index.special.discard(request)
 
     def _end(self, request: Request, reason: FinishReason | None) -> None:
         request.internals.end(reason)
@@ -209,7 +212,7 @@ class StepLoop:
         if not state.live:
             self._end(request, None)
         elif request.slots:
-            self._roster.refresh(self._admitted[request])
+            self._index.refresh(request)
             self._table.finish(sample.slot, FinishReason.STOP_WORDS)
             for launched in self._in_flight:
                 launched.internals.dropped.add(sample.slot)
@@ -226,27 +229,26 @@ class StepLoop:
         launched = [state.outputs.accepted_tokens for state in self._in_flight if state.internals.advances(sample.slot)]
         return len(sample) + sum(1 if accepted is None else accepted.shape[1] for accepted in launched)
 
-    def _num_pending(self, slots: tuple[int, ...]) -> list[int]:
-        return [len(self.pending_tokens(slot)) for slot in slots]
+    def _tokens_in_flight(self, slot: int) -> list[int]:
+        return [token for state in self._in_flight for token in state.internals.tokens_of(slot)]
 
-    def _catch_up_and_close(self, admission: Admission, num_pending: list[int]) -> None:
-        goes_on, reason = catch_up.before_preempting(admission, self._table, num_pending)
-        if goes_on:
-            self._close(admission.request)
+    def _catch_up_and_close(self, request: Request, num_pending: dict[int, int]) -> None:
+        if catch_up.before_preempting(request, self._table, num_pending):
+            self._close(request)
         else:
-            self._end(admission.request, reason)
+            self._end(request, FinishReason.ERROR if request.internals.beams else None)
 
     def _deliver(self, state: SampleState) -> None:
-        flight = state.internals
-        if flight.before is not None:
-            catch_up.before_delivery(flight, self._roster.holders, self._table)
-            flight.before = None
-        shrunk, ended = flight.deliver(self._roster.holders)
-        for admission in shrunk:
+        step = state.internals
+        if step.before is not None:
+            catch_up.before_delivery(step, self._index, self._table)
+            step.before = None
+        shrunk, ended = step.deliver(self._index)
+        for request in shrunk:
             self._batch = None
-            self._roster.refresh(admission)
-        for admission, reason in ended.items():
-            self._end(admission.request, reason)
+            self._index.refresh(request)
+        for request, reason in ended.items():
+            self._end(request, reason)
         if self._in_flight and self._in_flight[0] is state:
             self._in_flight.popleft()
 
@@ -261,10 +263,10 @@ class StepLoop:
     def _take_back(self, batch: Batch) -> None:
         """Undoes a step that may or may not have been launched, by writing its records again from the requests."""
         self._deliver_all()
-        for admission in filter(None, map(self._admitted.get, batch.requests)):
-            state, seed = admission.state, admission.request.seed
+        for request in filter(self._index.slots.__contains__, batch.requests):
+            state, seed = request.internals, request.seed
             assert seed is not None
             state.discard_pending()
             progress = state.progress()
             record = self._table.encode(state.params, state.prompt, progress, bool(state.processors))
-            self._table.write(admission.slots, record, state.params, seed, progress)
+            self._table.write(request.slots, record, state.params, seed, progress)

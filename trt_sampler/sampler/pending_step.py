@@ -1,7 +1,7 @@
 """A step in flight, and how its results reach the requests."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain, compress
 from typing import Any
 
@@ -10,16 +10,18 @@ from torch import Tensor
 
 from trt_sampler.backends import Mailbox
 from trt_sampler.layout import FinishReason, RowError, ScoreColumn, StatusRow
+from trt_sampler.request import Request
 from trt_sampler.request.beam_log import BeamStep
-from trt_sampler.sampler.admission import Admission
 from trt_sampler.sampler.batch import Batch
+from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.step.output_buffer import OutputBuffer
 
 Results = dict[str, np.ndarray]
 Appends = Iterator[None]  # lazy calls of list methods
-Ended = dict[Admission, FinishReason | None]  # with the reason to give whatever of the request still runs
+Ended = dict[Request, FinishReason | None]  # with the reason to give whatever of the request still runs
 
-_COUNT, _FINISH = int(StatusRow.COUNT), int(StatusRow.FINISH)  # numpy takes three times as long over an enum
+# numpy takes three times as long over an enum.
+_COUNT, _FINISH, _ERROR = int(StatusRow.COUNT), int(StatusRow.FINISH), int(StatusRow.ERROR)
 _FEW_IN = 8  # up to one entry in so many is quicker to send to a throwaway list than to filter out
 _run_all = deque[None](maxlen=0).extend
 
@@ -27,16 +29,17 @@ _run_all = deque[None](maxlen=0).extend
 class PendingStep:
     """dropped:  the slots that have been given up or stopped since the launch. Their entries reach nobody.
     before:   after tensor-level steps, each entry's length and finish reason at the launch, on the host.
-    failures: a message for each entry that the host knows a better one for, should it fail. It ends the request.
+    failures: the host's own message for an entry, such as a processor's. If that entry fails, its whole request ends.
     drained:  whether `drain` has delivered it.
     """
 
-    before: Tensor | None = None
     drained = False
-    _outcome: tuple[list[Admission], Ended] | None = None
+    _outcome: tuple[list[Request], Ended] | None = None
 
-    def __init__(self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str]) -> None:
-        self.batch, self._buffer, self._mailbox, self.failures = batch, buffer, mailbox, failures
+    def __init__(
+        self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str], before: Tensor | None
+    ) -> None:
+        self.batch, self._buffer, self._mailbox, self.failures, self.before = batch, buffer, mailbox, failures, before
         self.dropped: set[int] = set()
         self._appended: list[bool] = []
 
@@ -60,9 +63,10 @@ class PendingStep:
     def beam_steps_of(self, slots: tuple[int, ...]) -> list[BeamStep]:
         if not self.advances(slots[0]):
             return []
-        return [_beam_step(self.results(), self.batch.entry_of_slot[slots[0]], len(slots))]
+        first = self.batch.entry_of_slot[slots[0]]
+        return [_beam_step(self.results(), slice(first, first + len(slots)))]
 
-    def deliver(self, holders: Mapping[int, Admission]) -> tuple[list[Admission], Ended]:
+    def deliver(self, index: RequestIndex) -> tuple[list[Request], Ended]:
         """Appends the results. Returns the requests that go on with fewer samples, and those that must now end.
 
         It may be repeated after an interrupt.
@@ -78,10 +82,10 @@ class PendingStep:
             # No bytecode runs inside this call, so no interrupt can come between the appends and their mark.
             _run_all(chain(*appends, map(self._appended.append, (True,))))
         if has_drafts:
-            self._note_accepted(results, holders)
+            self._note_accepted(results, index)
         ended = self._ended_beams(status) if batch.beams else {}
         (finished,) = status[_FINISH].nonzero()
-        shrunk = self._finish_samples(finished.tolist(), status, holders, ended) if len(finished) else []
+        shrunk = self._finish_samples(finished.tolist(), status, index, ended) if len(finished) else []
         self._outcome = shrunk, ended
         return self._outcome
 
@@ -113,64 +117,65 @@ class PendingStep:
 
     def _append_beam_steps(self, results: Results) -> Appends:
         logs, steps = [], []
-        for admission, first in self.batch.beams:
-            assert admission.state.beams is not None
-            if results["status"][_COUNT, first] and not self._raised(results["status"], admission, first):
-                logs.append(admission.state.beams.steps)
-                steps.append(_beam_step(results, first, len(admission.slots)))
+        for request, entries in self.batch.beams:
+            assert request.internals.beams is not None
+            if results["status"][_COUNT, entries.start] and not self._fatal(_failed(results["status"], entries)):
+                logs.append(request.internals.beams.steps)
+                steps.append(_beam_step(results, entries))
         return map(list.append, logs, steps)
 
-    def _note_accepted(self, results: Results, holders: Mapping[int, Admission]) -> None:
+    def _note_accepted(self, results: Results, index: RequestIndex) -> None:
         batch, counts = self.batch, results["status"][_COUNT].tolist()
         for slot, tokens, nodes, count in zip(
             batch.host_slots, batch.token_lists, results["accepted_nodes"].tolist(), counts, strict=True
         ):
-            if count > 1:
-                holders[slot].state.accepted = [node - 1 for node in nodes[1:count]], len(tokens)
-            elif slot not in self.dropped:
-                holders[slot].state.accepted = [], 0
+            if slot not in self.dropped:
+                index.requests[slot].internals.accepted = [node - 1 for node in nodes[1:count]], len(tokens)
 
     def _ended_beams(self, status: np.ndarray) -> Ended:
         ended = Ended()
-        for admission, first in self.batch.beams:
-            finish, raised = status[_FINISH, first], self._raised(status, admission, first)
-            if raised or finish == FinishReason.ERROR:
-                admission.request.error = self._message((raised or _failed(status, admission, first))[0], status)
-                ended[admission] = FinishReason.ERROR
-            elif finish:
-                ended[admission] = None
+        for request, entries in self.batch.beams:
+            finish, failed = status[_FINISH, entries.start], _failed(status, entries)
+            if finish == FinishReason.ERROR or self._fatal(failed):
+                ended[request] = FinishReason.ERROR
+                request.error = self._message((self._fatal(failed) or failed)[0], status)
+                continue
+            if finish:
+                ended[request] = None
+            for entry in failed:
+                if status[_ERROR, entry] != RowError.NOTHING_LEFT:  # a dead end is part of an ordinary search
+                    request.error = request.error or self._message(entry, status)
         return ended
 
     def _finish_samples(
-        self, entries: list[int], status: np.ndarray, holders: Mapping[int, Admission], ended: Ended
-    ) -> list[Admission]:
+        self, entries: list[int], status: np.ndarray, index: RequestIndex, ended: Ended
+    ) -> list[Request]:
         touched = {}
         for entry in entries:
-            admission = holders[slot := self.batch.host_slots[entry]]
-            if admission.state.beams is not None:
+            request = index.requests[slot := self.batch.host_slots[entry]]
+            if request.internals.beams is not None:
                 continue
-            touched[admission] = admission.state
-            reason = admission.samples[slot].finish_reason = FinishReason(status[_FINISH, entry])
+            touched[request] = request.internals
+            reason = index.samples[slot].finish_reason = FinishReason(status[_FINISH, entry])
             if reason is FinishReason.ERROR:
-                admission.request.error = admission.request.error or self._message(entry, status)
+                request.error = request.error or self._message(entry, status)
                 if entry in self.failures:
-                    ended[admission] = reason
-        for admission, state in touched.items():
-            state.live = [sample for sample in state.live if sample.finish_reason is None]
+                    ended[request] = reason
+        for request, state in touched.items():
+            state.drop_finished()
             if not state.live:
-                ended.setdefault(admission, None)
-        return [admission for admission in touched if admission not in ended]
+                ended.setdefault(request, None)
+        return [request for request in touched if request not in ended]
 
-    def _raised(self, status: np.ndarray, admission: Admission, first: int) -> list[int]:
-        """The beams that failed because a processor raised."""
-        return [entry for entry in _failed(status, admission, first) if entry in self.failures] if self.failures else []
+    def _fatal(self, failed: list[int]) -> list[int]:
+        return [entry for entry in failed if entry in self.failures]
 
     def _message(self, entry: int, status: np.ndarray) -> str:
-        return self.failures.get(entry) or RowError(status[StatusRow.ERROR, entry]).message
+        return self.failures.get(entry) or RowError(status[_ERROR, entry]).message
 
 
-def _failed(status: np.ndarray, admission: Admission, first: int) -> list[int]:
-    return (first + status[StatusRow.ERROR, first : first + len(admission.slots)].nonzero()[0]).tolist()
+def _failed(status: np.ndarray, entries: slice) -> list[int]:
+    return [entry for entry, error in enumerate(status[_ERROR, entries].tolist(), entries.start) if error]
 
 
 def _append_each(lists: list[list[Any]], items: list[Any], wanted: np.ndarray) -> Appends:
@@ -201,11 +206,10 @@ def _kept_bytes(results: Results) -> list[bytes]:
     return list(map(ids.tobytes().__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())))
 
 
-def _beam_step(results: Results, first: int, width: int) -> BeamStep:
+def _beam_step(results: Results, entries: slice) -> BeamStep:
     """Copies, because the mailbox is reused."""
-    entries, status = slice(first, first + width), results["status"]
-    scores = results.get("scores")
+    status, scores = results["status"], results.get("scores")
     if scores is not None:
         scores = scores[:: len(scores) // len(results["new_tokens"])][entries].copy()
     tokens, parents = results["new_tokens"][entries].copy(), status[StatusRow.PARENT, entries].copy()
-    return BeamStep(tokens, parents, results["beams"][entries].copy(), scores, bool(status[_FINISH, first]))
+    return BeamStep(tokens, parents, results["beams"][entries].copy(), scores, bool(status[_FINISH, entries.start]))

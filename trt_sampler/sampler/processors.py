@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.sampler.batch import Batch
@@ -37,7 +38,8 @@ def attach_processed_rows(inputs: StepInputs, batch: Batch, vocab_size: int) -> 
             except Exception as error:  # whatever user code raises must end its own request alone
                 processed[place] = math.nan
                 entry = batch.first_entries[at] + (0 if len(request.draft_ids) else index)
-                failures.setdefault(entry, f"a logits processor raised {type(error).__name__}: {error}")
+                message = f"a logits processor raised {type(error).__name__}: {error}"
+                failures.setdefault(entry, checks.one_line(message))
             place += 1
     inputs.processed_logits, inputs.processed_rows = processed, upload(places, device)
     return failures

@@ -8,63 +8,66 @@ import numpy as np
 
 from trt_sampler.common import checks
 from trt_sampler.request import Request
-from trt_sampler.sampler.admission import Admission
+from trt_sampler.request.sequence import Sequence
 
 
 class RequestIndex:
     """Each call that changes it may be repeated after an interrupt.
 
-    holders:   the admission that has each slot.
-    irregular: the requests with beams, processors or drafts.
-    scored:    the requests that want scores.
+    slots:   those of each request that the sampler holds.
+    special: the requests with beams, processors or drafts.
+    scored:  the requests that want scores.
 
-    These are by slot, and a beam has no lists:
+    These are by slot, and a beam has no sample and no lists:
+    requests, samples: whose slot it is.
     token_lists, score_lists, kept_lists: what a step appends to.
     score_needs: a row each for whether it wants scores, how many top and named logprobs, and whether kept ids.
     """
 
     def __init__(self, num_slots: int) -> None:
-        self.admitted: dict[Request, Admission] = {}
-        self.holders: dict[int, Admission] = {}
-        self.irregular: set[Request] = set()
+        self.slots: dict[Request, tuple[int, ...]] = {}
+        self.requests: dict[int, Request] = {}
+        self.samples: dict[int, Sequence] = {}
+        self.special: set[Request] = set()
         self.scored: set[Request] = set()
         self.token_lists, self.score_lists, self.kept_lists = np.empty((3, num_slots), object)
         self.score_needs = np.zeros((4, num_slots), np.int32)
         self._stepping: dict[Request, bytes] = {}  # the int64 slots that take part in each one's next step
 
-    def enter(self, admission: Admission) -> None:
-        request, params = admission.request, admission.state.params
-        self.admitted[request] = admission
-        self.holders.update(dict.fromkeys(admission.slots, admission))
-        for slot, sample in admission.samples.items():
+    def enter(self, request: Request, slots: tuple[int, ...]) -> None:
+        state, params = request.internals, request.params
+        self.slots[request] = slots
+        self.requests.update(dict.fromkeys(slots, request))
+        for slot, sample in zip(slots, state.all_samples(), strict=False):
+            self.samples[slot], sample.slot = sample, slot
             self.token_lists[slot], self.score_lists[slot] = sample.tokens, sample.score_rows
             self.kept_lists[slot] = sample.kept_rows
         if params.wants_scores:
             self.scored.add(request)
             needs = 1, params.logprobs or 0, len(params.logprob_token_ids or ()), params.return_kept_ids
-            for slot in admission.slots:
+            for slot in slots:
                 self.score_needs[:, slot] = needs
-        if not admission.is_regular:
-            self.irregular.add(request)
-        self.refresh(admission)
+        if not state.is_plain:
+            self.special.add(request)
+        self.refresh(request)
 
-    def refresh(self, admission: Admission) -> None:
+    def refresh(self, request: Request) -> None:
         """For when one of its samples has finished."""
-        state = admission.state
-        slots = [sample.slot for sample in state.live] if state.beams is None else admission.slots
-        self._stepping[admission.request] = array("q", slots).tobytes()
+        state = request.internals
+        slots = [sample.slot for sample in state.live] if state.beams is None else self.slots[request]
+        self._stepping[request] = array("q", slots).tobytes()
 
-    def leave(self, admission: Admission) -> None:
-        request = admission.request
-        for slot in admission.slots:
-            self.holders.pop(slot, None)
+    def leave(self, request: Request) -> None:
+        for slot in self.slots[request]:
+            self.requests.pop(slot, None)
+            self.samples.pop(slot, None)
             self.token_lists[slot] = self.score_lists[slot] = self.kept_lists[slot] = None
             if request in self.scored:
                 self.score_needs[:, slot] = 0
         self.scored.discard(request)
-        self.irregular.discard(request)
+        self.special.discard(request)
         self._stepping.pop(request, None)
-        del self.admitted[request]
+        del self.slots[request]
 
     def slots_of(self, requests: list[Request], known: "array[int]") -> tuple["array[int]", np.ndarray, bool]:
         """The entries' slots, a view of them, and whether each request has exactly one.

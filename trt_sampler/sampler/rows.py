@@ -29,7 +29,8 @@ def taking_part(requests: Sequence[Request], logits_rows: Any) -> tuple[Sequence
         if -1 not in own:
             chosen.append(request)
         elif max(own) >= 0:
-            raise ValueError(f"logits_rows must be -1 for all rows of requests[{at}] or for none, got {list(own)}")
+            shown = checks.shown(list(own))
+            raise ValueError(f"logits_rows must be -1 for all rows of requests[{at}] or for none, got {shown}")
     return chosen, [row for row in rows if row >= 0]
 
 
@@ -39,7 +40,7 @@ def attach_rows(inputs: StepInputs, batch: Batch, rows: Sequence[int]) -> None:
     device, height = inputs.logits.device, inputs.logits.shape[0]
     if (last := max(rows, default=-1)) >= height:
         raise ValueError(f"logits_rows names row {last}, and logits has {height} rows")
-    if batch.is_regular:
+    if batch.is_plain:
         inputs.logits_rows = upload(rows, device)
     elif not any(_needs_copy(request, rows, at) for request, at in zip(batch.requests, batch.first_rows, strict=True)):
         inputs.logits_rows = upload([rows[row] if row >= 0 else -1 for row in batch.host_rows], device)

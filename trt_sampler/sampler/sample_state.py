@@ -2,11 +2,8 @@
 
 from torch import Tensor
 
-from trt_sampler.backends import Mailbox
-from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.pending_step import PendingStep
 from trt_sampler.step import StepOutputs
-from trt_sampler.step.output_buffer import OutputBuffer
 
 
 class SampleState:
@@ -20,17 +17,9 @@ class SampleState:
     `internals` is for the sampler, and is no part of the API.
     """
 
-    def __init__(
-        self,
-        plan: Batch,
-        outputs: StepOutputs,
-        buffer: OutputBuffer,
-        mailbox: Mailbox,
-        failures: dict[int, str],
-    ) -> None:
-        self.outputs = outputs
-        self.internals = PendingStep(plan, buffer, mailbox, failures)
-        self.new_tokens = outputs.new_tokens if plan.token_entries is None else self._by_next_row(outputs.new_tokens)
+    def __init__(self, step: PendingStep, outputs: StepOutputs) -> None:
+        self.internals, self.outputs = step, outputs
+        self.new_tokens = self._by_next_row(outputs.new_tokens)
 
     @property
     def slots(self) -> list[int]:

@@ -43,6 +43,7 @@ class TorchSampler:
 
     Args = SamplerArgs
     _warms_up_flashinfer = True
+    _takes_shards = False
 
     def __init__(self, args: SamplerArgs, *, draft_to_target: Sequence[int] | Tensor | None = None) -> None:
         sampling_utils.require_flashinfer()
@@ -64,11 +65,16 @@ class TorchSampler:
                 f"the device has no room for a sampler with max_num_sequences={args.max_num_sequences} and "
                 f"max_seq_len={args.max_seq_len}: lower those, or the limits on lists in Args. {error}"
             ) from None
-        self.device, self.seed, self.draft_vocabulary = self.core.device, self.core.seed, self.core.draft_vocabulary
+        self.device, self.draft_vocabulary = self.core.device, self.core.draft_vocabulary
 
     def __reduce__(self) -> NoReturn:
         """The records and the backend hold addresses, which a copy would share or lose."""
         raise TypeError("a TorchSampler cannot be pickled or copied, nor a request that it holds: preempt it first")
+
+    @property
+    def seed(self) -> int:
+        """What the seeds of requests without one are derived from."""
+        return self.core.seed
 
     @property
     def num_free_slots(self) -> int:
@@ -78,8 +84,8 @@ class TorchSampler:
     def add_request(self, request: Request) -> None:
         """Checks a request and gives it slots; one that was preempted goes on where it stopped.
 
-        With `max_tokens=0` it ends at once. Raises NoFreeSlots or another ValueError, and then changes nothing.
-        Never waits for the device.
+        With `max_tokens=0`, or with `output_ids` that end it, it ends at once. Raises NoFreeSlots or another
+        ValueError, and then changes nothing. Never waits for the device.
         """
         self._loop.add(checks.instance("request", request, Request))
 
@@ -149,7 +155,7 @@ class TorchSampler:
         if rows is not None:
             attach_rows(inputs, batch, rows)
         failures: dict[int, str] = {}
-        if not batch.is_regular:
+        if not batch.is_plain:
             attach_drafts(inputs, batch, self.args, self.draft_vocabulary, self.device)
             failures = self._run_processors(inputs, batch)
         return self._loop.launch(batch, inputs, failures, self._sample)
@@ -160,7 +166,7 @@ class TorchSampler:
         self._loop.update(state)
 
     def drain(self) -> None:
-        """Delivers every step in flight, and mends what an interrupted call left.
+        """Delivers every step in flight, and repairs what an interrupted call left.
 
         A state that it has delivered may still be passed to `update_requests`, which then does nothing.
         """
@@ -176,7 +182,7 @@ class TorchSampler:
 
         `out` may have more entries than the batch, of which it writes the first.
         """
-        batch = check_inputs(batch, self.args, self.device)
+        batch = check_inputs(batch, self.args, self.device, shard=self._takes_shards)
         require_processed_rows(batch, self.core.table)
         self.core.run_tensor_step(self._sample, batch, out)
 
@@ -200,11 +206,13 @@ class TorchSampler:
     def commit(self, batch: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
         """The other half: picks among the shards' `candidates`, [shards, B * G, 1 + K, 2], and commits.
 
-        Drafts are verified strictly, and `out.scores` is not written.
+        Drafts are verified strictly, and no scores are computed: in `out`, they become NaN and -1.
         """
         batch = check_inputs(batch, self.args, self.device, shard=True)
         self._check_candidates(batch, candidates, (None,))
         self.core.run_tensor_step(lambda inputs, first: self.core.backend.elect(inputs, candidates, first), batch, out)
+        if out.scores is not None:
+            out.scores[: len(batch.slots) * batch.num_nodes].fill_(-1)  # these bits are a NaN too
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """Fills `request.prompt_logprobs` from the logits of prompt positions `start` onwards, in any chunks.
@@ -221,7 +229,7 @@ class TorchSampler:
         beam b: 0 throughout the prompt. A dead beam's entries are `BEAM_SEARCH_PAD_TOKEN`.
         """
         state = checks.instance("request", request, Request).internals
-        if not self._loop.holds(request) or state.beams is None:
+        if state.loop is not self._loop or state.beams is None:
             raise ValueError("get_cache_indirection needs a running beam request of this sampler")
         length = len(state.prompt) + state.beams.launched
         out = torch.empty(request.num_rows, length, dtype=torch.int32, device=self.device)

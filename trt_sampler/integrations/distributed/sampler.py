@@ -14,7 +14,6 @@ from trt_sampler import stateless
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
-from trt_sampler.common.nvtx import ranged
 from trt_sampler.common.transfer import upload
 from trt_sampler.features import Flag, candidates_needed
 from trt_sampler.features.scores import NEEDS_KEPT_SET
@@ -29,9 +28,8 @@ from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.sampler.batch import Batch
-from trt_sampler.sampler.processors import require_processed_rows
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_inputs, check_logits
+from trt_sampler.step.checks import check_logits
 from trt_sampler.step.table import Summary
 
 _MIN_CANDIDATES = 2  # the winner of the shard's race, and its best token
@@ -49,7 +47,12 @@ class ShardedSampler(TorchSampler):
                  width. Columns past this width, and ids from `vocab_size` on, are padding.
     group:       a process group (by default the world), or a `Collective`.
     max_top_k:   the largest `top_k` that candidates serve, at most 2048 / ranks.
+
+    Its `step` allocates. With `batch.host_slots` it serves every setting. Without them it gathers nothing and can be
+    captured in a graph for any requests; a row that needs a gather then fails with `RowError.NEEDS_GATHER`.
     """
+
+    _takes_shards = True
 
     def __init__(
         self,
@@ -71,19 +74,6 @@ class ShardedSampler(TorchSampler):
         super().__init__(broadcast_seed(args, self._collective), draft_to_target=draft_to_target)
         stateless.backend_for(self.device, max(self._width, 1))
 
-    @ranged
-    def step(self, batch: StepInputs, out: StepOutputs) -> None:
-        """As `TorchSampler.step`, on this rank's columns. It allocates, and never waits for the device.
-
-        With `batch.host_slots` it serves every setting. Without them it gathers nothing and can be captured in
-        a graph for any requests; a row that needs a gather then fails with `RowError.NEEDS_GATHER`.
-        """
-        batch = check_inputs(batch, self.args, self.device, shard=True)
-        if batch.vocab_offset not in (0, self.vocab_offset):
-            raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {batch.vocab_offset}")
-        require_processed_rows(batch, self.core.table)
-        self.core.run_tensor_step(self._sample, batch, out)
-
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
         return super().score_prompt(request, self._gather(self._own_columns(logits)), start=start)
@@ -92,6 +82,8 @@ class ShardedSampler(TorchSampler):
         return self._own_columns(check_logits(logits, rows, 0, self.device))
 
     def _sample(self, inputs: StepInputs, out: StepOutputs) -> None:
+        if inputs.vocab_offset not in (0, self.vocab_offset):
+            raise ValueError(f"this rank's vocab_offset is {self.vocab_offset}, got {inputs.vocab_offset}")
         inputs = replace(inputs, logits=self._own_columns(inputs.logits), vocab_offset=self.vocab_offset)
         needs = self._route(inputs)
         whole = [entry for entry, need in enumerate(needs) if need == _WHOLE_ROW]

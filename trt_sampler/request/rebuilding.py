@@ -1,0 +1,50 @@
+"""`Request(output_ids=...)`: goes on from tokens that were generated elsewhere."""
+
+from typing import Any
+
+import numpy as np
+
+from trt_sampler.common import checks
+from trt_sampler.features.feature import as_ids
+from trt_sampler.layout import FinishReason
+from trt_sampler.request.state import RequestState
+from trt_sampler.request.token_array import token_array
+
+
+def rebuild(state: RequestState, output_ids: Any) -> None:
+    """Gives each sample its tokens, and ends those whose last token completes a stop or a loop."""
+    params, outputs = state.params, [output_ids]
+    if params.num_slots > 1 or params.use_beam_search:
+        if not (outputs := checks.items("output_ids", output_ids)):
+            return
+        if params.picks_best or params.use_beam_search:
+            raise ValueError("output_ids has no logprobs to rank beams or best_of by: add the preempted request again")
+        if len(outputs) != params.n or np.isscalar(outputs[0]):
+            raise checks.wrong_type("output_ids", outputs, f"n={params.n} lists of ids, each that of one sample")
+    for sample, ids in zip(state.all_samples(), outputs, strict=True):
+        sample.resume_from(token_array("output_ids", ids))
+        sample.finish_reason = _finish_reason(state, sample.tokens) if sample.tokens else None
+    state.drop_finished()
+
+
+def _finish_reason(state: RequestState, tokens: list[int]) -> FinishReason | None:
+    params = state.params
+    if tokens[-1] in params.end_ids:
+        return FinishReason.END_ID
+    if any(tuple(tokens[-len(word) :]) == word for word in map(as_ids, params.stop_token_ids or ())):
+        return FinishReason.STOP_WORDS
+    if (rule := params.repetition_detection) and (params.min_tokens or 0) <= len(tokens) != params.max_tokens:
+        count = rule["min_count"]
+        for size in range(rule["min_pattern_size"], min(rule["max_pattern_size"], len(tokens) // count) + 1):
+            if tokens[-1 - size] == tokens[-1] and tokens[-size * count :] == tokens[-size:] * count:
+                return None if _is_thinking(state, tokens) else FinishReason.REPETITION
+    return None
+
+
+def _is_thinking(state: RequestState, tokens: list[int]) -> bool:
+    params, history = state.params, (*state.prompt_ids, *tokens)
+
+    def latest(ids: Any) -> int:
+        return next((at for at in reversed(range(len(history))) if history[at : at + len(ids)] == ids), -1)
+
+    return bool(params.thinking_start_ids) and latest(params.thinking_start_ids) > latest(params.thinking_end_ids)
