@@ -2,18 +2,24 @@
 
 Verifying drafts needs an engine of its own, with the n-gram drafter, and so do thinking tags. vLLM's sampler ignores
 `extra_args`, so that workload sets ours with them against vLLM's without. Admission is the host's time in the sampler
-over a step that admits the whole batch, less that of a step that admits nothing.
+over a step that admits the whole batch, less that of a step that admits nothing. The first engine also scores
+one chunk of a prompt, with vLLM's code and with ours.
 """
 
 import itertools
+import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from tests.benchmarks import in_engine
 from tests.benchmarks.in_engine import FILTERS, PENALTIES
+from tests.benchmarks.results import hardware
 from tests.engines.vllm_engines import running, worker_of
 
 DRAFTS = 3
@@ -40,6 +46,8 @@ def main(argv=None):
             with running(folder, **engine_arguments(options, drafts, kind == "thinking")) as llm:
                 board = worker_of(llm).board
                 board.prepare(in_engine.realistic_logits(options, max(options.batches) * (1 + drafts)))
+                if not results.tell():
+                    time_prompts(board.engine, options, results)
                 print(in_engine.HEADING)
                 for workload, batch in itertools.product(workloads, options.batches):
                     if time.time() > options.started + options.budget:
@@ -83,6 +91,27 @@ def thinking_tags():
     config._reasoning_start_token_ids = [THINK]
     config._reasoning_end_token_ids = config._natural_reasoning_end_token_ids = [STOP_THINKING]
     return config
+
+
+def time_prompts(engine, options, results):
+    from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE, compute_prompt_logprobs_with_chunking
+
+    from trt_sampler.integrations.vllm import scores
+
+    rows = CHUNK_SIZE if options.device == "cuda" else 1
+    logits = in_engine.realistic_logits(options, rows).to(engine.device)
+    tokens = torch.multinomial(logits.float().softmax(1), 1)[:, 0]
+    sides = {"stock": compute_prompt_logprobs_with_chunking, "ours": partial(scores.of_prompt, engine)}
+    for best in (0, 5, 20):
+        times = {}
+        for side, score in sides.items():
+            call = partial(score, tokens, logits, lambda same: same, best, "raw_logprobs")
+            call()  # compiles
+            times[side] = {"gpu_us": in_engine.device_microseconds(call)}
+        stock, ours = (times[side]["gpu_us"] for side in sides)
+        print(f"{rows} rows of a prompt, best {best}, GPU us: stock {stock:.0f}, ours {ours:.0f}, {stock / ours:.1f}x")
+        line = {"machine": hardware(options.device), "workload": "prompt-logprobs", "best": best, **times}
+        print(json.dumps(line), file=results, flush=True)
 
 
 def measure(llm, board, options, workload, batch):

@@ -54,13 +54,14 @@ def test_a_healthy_machine_launches_what_was_asked_for(run_doctor, gpu_machine):
 @pytest.mark.parametrize(
     ("versions", "vllm", "sglang"),
     [
-        ([None, None], "note  vLLM        not installed", "not installed. The plug-in supports sglang==1.0.*"),
-        (["0.35.1", "1.0.1"], "ok    vLLM        0.35.1. Start it with --worker-cls", "--sampling-backend trt_sampler"),
-        (["0.36.0", "0.9"], "0.36.0, which the plug-in will refuse. It supports vllm==0.35.*", "will refuse"),
+        ([None, None], "note  vLLM        not installed", "not installed. The plug-in supports 1.0.1"),
+        (["0.35.0", "1.0.1"], "ok    vLLM        0.35.0. Start it with --worker-cls", "--sampling-backend trt_sampler"),
+        (["9.0", "0.9"], "9.0, which the plug-in will check first. It supports 0.35.0 and", "will check"),
     ],
 )
 def test_both_engines_are_reported_and_neither_is_required(run_doctor, gpu_machine, mocker, versions, vllm, sglang):
-    mocker.patch.object(doctor.Engine, "installed_version", side_effect=versions)
+    for engine, version in zip((doctor.VLLM, doctor.SGLANG), versions, strict=True):
+        mocker.patch.object(engine, "installed_version", return_value=version)
     status, lines = run_doctor()
     assert status == 0
     assert vllm in lines["vLLM"]

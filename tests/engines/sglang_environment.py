@@ -1,18 +1,19 @@
-"""Unpacks a pinned SGLang for a CPU, beside this interpreter's torch: `python -m tests.engines.sglang_environment DIR`.
+"""Unpacks SGLang's unedited Python beside this interpreter's torch, to be run on a CPU.
 
-After `. DIR/env.sh`, the SGLang tests run and no longer skip. SGLang's wheel pins another torch and gigabytes of GPU
-libraries, so only its Python and what that imports are unpacked. None of its files is edited, and of its models
-only GPT-2 and Llama are switched on.
+    python -m tests.engines.sglang_environment FOLDER [RELEASE] && . FOLDER/env.sh
+
+SGLang's wheel pins another torch and gigabytes of GPU libraries, so only its Python and what that imports are
+unpacked. Of its models only GPT-2 and Llama are switched on.
 """
 
-import argparse
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 from tests.engines.wheels import not_installed, unpack
+from trt_sampler.integrations.plug_in import SGLANG
 
-SGLANG = "sglang==1.0.1"
 PINNED = ["openai==2.8.0", "torchvision==0.28.0"]  # they hide an installed version; torchvision's is for torch 2.13
 IF_ABSENT = """
 aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 annotated-types==0.8.0 attrs==26.1.0 blake3==1.0.12 cffi==2.1.1
@@ -33,8 +34,8 @@ unset PYTHONDONTWRITEBYTECODE  # or each of an engine's processes would parse al
 """
 
 
-def build(folder):
-    unpack([SGLANG], folder, skip=["*.so", "*.md", "*/configs/*.json"], python="3.12")
+def build(folder, release=SGLANG.releases[-1]):
+    unpack([f"sglang=={release}"], folder, skip=["*.so", "*.md", "*/configs/*.json"], python="3.12")
     unpack(PINNED + not_installed(IF_ABSENT.split()), folder, skip=["*/tests/*", "torchvision*.so*"])
     # torchvision's compiled ops need a CUDA build of torch, and a text model calls none of them.
     for path in folder.glob("torchvision/_*_registrations.py"):
@@ -46,6 +47,4 @@ def build(folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", metavar="DIR", type=Path)
-    build(parser.parse_args().folder.resolve())
+    build(Path(sys.argv[1]).resolve(), *sys.argv[2:])

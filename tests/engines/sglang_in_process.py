@@ -10,7 +10,7 @@ from array import array
 import pytest
 import torch
 
-from tests.engines.sglang_processes import add_plug_in
+from tests.engines.wheels import add_plug_in
 from tests.support import require_engine
 from trt_sampler.integrations.plug_in import SGLANG
 

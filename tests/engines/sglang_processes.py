@@ -5,21 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
-from tests.engines.wheels import add_entry_point
-
-ROOT = Path(__file__).parents[2]
-GROUP = "sglang.srt.plugins"
-
-
-def add_plug_in(folder):
-    """Declares the entry point of pyproject.toml, for a project that is on the path and not installed."""
-    import tomllib  # from Python 3.11 on, like SGLang
-
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    for name, target in project["entry-points"][GROUP].items():
-        add_entry_point(folder, GROUP, name, target)
+from tests.engines.wheels import ROOT, add_plug_in
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ def in_one_batch(server, *bodies):
 
 
 def test_each_rank_says_once_that_it_is_active_and_the_scheduler_overlaps(server):
-    ranks = re.findall(r"(TP\d).*trt_sampler is active .* Speculative decoding stays", server.log.read_text())
+    ranks = re.findall(r"(TP\d).*trt_sampler is active in SGLang", server.log.read_text())
     assert sorted(ranks) == ["TP0", "TP1"]
     assert requests.get(f"{server.url}/server_info", timeout=60).json()["disable_overlap_schedule"] is False
 

@@ -1,8 +1,7 @@
 """Thinking budgets and `extra_args` in a running vLLM: on the GPU where there is one, and else on the CPU."""
 
-import logging
+import dataclasses
 import random
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,12 +15,13 @@ from vllm.exceptions import VLLMValidationError  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from vllm.v1.engine.input_processor import InputProcessor  # noqa: E402
 
-from tests.engines import vllm_engines  # noqa: E402
-from tests.engines.test_vllm import COMPARING, NGRAM, compare, generate  # noqa: E402
-from tests.engines.vllm_engines import END, VOCAB_SIZE, running, worker_of  # noqa: E402
+from tests.engines.vllm_comparison import compare, generate, on  # noqa: E402
+from tests.engines.vllm_engines import VOCAB_SIZE, worker_of  # noqa: E402
 from tests.toy_engine import Entry, with_random_extras  # noqa: E402
 from trt_sampler import Request, SamplingParams, StepInputs  # noqa: E402
 from trt_sampler.engine import EXTRA_SETTINGS  # noqa: E402
+from trt_sampler.integrations.vllm import scheduler  # noqa: E402
+from trt_sampler.integrations.watermark_key import VARIABLE  # noqa: E402
 
 IDS = range(6)  # the likely tokens, among which the thinking tags are too
 START, NATURAL_END, FORCED_END = [0], [1, 2], [3, 1, 2]
@@ -29,45 +29,29 @@ TABLE = torch.randn(VOCAB_SIZE, VOCAB_SIZE, generator=torch.Generator().manual_s
 TABLE[:, : len(IDS)] += 9
 
 
-def set_tags(llm, start, natural_end, forced_end):
-    """The toy tokenizer has no reasoning parser, which alone can make the two ends differ."""
-    for config in (llm.llm_engine.vllm_config.reasoning_config, worker_of(llm).vllm_config.reasoning_config):
-        config._reasoning_start_token_ids = start
-        config._natural_reasoning_end_token_ids = natural_end
-        config._reasoning_end_token_ids = forced_end
-    for _ in range(2):  # the first gives the stock sampler a state with these tags, and the second hands that to ours
-        worker_of(llm).reinstall("raw_logprobs")
-
-
-@pytest.fixture(scope="module", params=["no drafts", "drafts"])
-def engine(request, tmp_path_factory):
-    model = vllm_engines.save_toy_model(tmp_path_factory.mktemp("toy"))
-    options = {"speculative_config": NGRAM} if request.param == "drafts" else {"async_scheduling": True}
-    with running(model, **COMPARING, **options, num_gpu_blocks_override=10) as llm:
-        yield llm
-
-
 @pytest.fixture
-def llm(engine):
-    set_tags(engine, START, NATURAL_END, FORCED_END)
-    return engine
+def set_tags(llm, monkeypatch):
+    """The toy tokenizer has no reasoning parser, which alone can make the two ends differ."""
+
+    def set_tags(start, natural_end, forced_end):
+        config = worker_of(llm).vllm_config.reasoning_config
+        monkeypatch.setattr(config, "_reasoning_start_token_ids", start)
+        monkeypatch.setattr(config, "_natural_reasoning_end_token_ids", natural_end)
+        monkeypatch.setattr(config, "_reasoning_end_token_ids", forced_end)
+        worker_of(llm).reset()
+
+    return set_tags
 
 
 def has_drafts(llm):
     return llm.llm_engine.vllm_config.speculative_config is not None
 
 
-@contextmanager
 def on_table(llm, mode="raw_logprobs"):
     worker = worker_of(llm)
     worker.reinstall(mode)
-    worker.seen.clear()
     worker.table = TABLE
-    try:
-        yield worker
-    finally:
-        worker.table = None
-        worker.reinstall("raw_logprobs")
+    return worker
 
 
 def own_tokens(prompt, params):
@@ -105,20 +89,24 @@ def thinking_requests(seed, count):
     ]
 
 
-def test_a_thinking_budget_forces_what_vllms_kernel_does_without_running_it(llm, mocker):
-    edit = mocker.spy(type(worker_of(llm).ours[0]), "_edit")
+@on("plain", "ngram")
+def test_a_thinking_budget_forces_what_vllms_kernel_does_without_running_it(llm, set_tags, mocker):
+    set_tags(START, NATURAL_END, FORCED_END)
+    edit = mocker.spy(type(worker_of(llm).ours[0].fallback), "edit")
     _, seen = compare(llm, thinking_requests(1, 14), "raw_logprobs")
     assert seen["forced"] > 10
     assert bool(seen["forced_after_draft"]) == has_drafts(llm)
     assert not edit.called
 
 
-def test_a_forced_end_that_closes_no_block_is_left_to_vllm(llm):
-    set_tags(llm, START, [1], [3, 4])
+@on("plain")
+def test_a_forced_end_that_closes_no_block_is_left_to_vllm(llm, set_tags):
+    set_tags(START, [1], [3, 4])
     (output,), _ = compare(llm, [(START, {"max_tokens": 4, "thinking_token_budget": 0})], "raw_logprobs")
     assert output.token_ids == [3, 4, 3, 4]
 
 
+@on("plain", "ngram")
 def test_random_extra_settings_give_the_tokens_of_a_request_through_preemption_and_reused_slots(llm):
     rng, entries = random.Random(2), []
     for seed in range(14):
@@ -128,30 +116,32 @@ def test_random_extra_settings_give_the_tokens_of_a_request_through_preemption_a
         entries.append(with_random_extras(rng, entry, IDS))
     # A processor that changes nothing still sends its request through vLLM's own edits.
     requests = [(e.prompt, as_vllm(e.params, **{"set": (0, 0.0)} if at % 2 else {})) for at, e in enumerate(entries)]
-    with on_table(llm) as worker:
-        outputs = generate(llm, requests)
+    worker = on_table(llm)
+    outputs = generate(llm, requests)
     assert [output.token_ids for output in outputs] == [own_tokens(each.prompt, each.params) for each in entries]
     assert worker.seen["readmitted"]
     assert bool(worker.seen["accepted"]) == has_drafts(llm)
 
 
+@on("plain")
 def test_a_custom_processor_neither_drops_nor_doubles_an_extra_setting(llm):
     edits = [{"penalty_last_n": 2}, {"dry_multiplier": 9.0, "dry_allowed_length": 1}, {"no_repeat_ngram_size": 2}]
     settings = [SamplingParams(temperature=0, repetition_penalty=4.0, max_tokens=5, **edit) for edit in edits]
-    with on_table(llm):
-        outputs = generate(llm, [([*IDS, 2, 0, 5, 3], as_vllm(params, set=(0, 0.0))) for params in settings])
+    on_table(llm)
+    outputs = generate(llm, [([*IDS, 2, 0, 5, 3], as_vllm(params, set=(0, 0.0))) for params in settings])
     assert [output.token_ids for output in outputs] == [own_tokens([*IDS, 2, 0, 5, 3], params) for params in settings]
 
 
+@on("plain")
 def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm):
     filtered = ([1], {"seed": 1, "max_tokens": 2, "logprobs": 3, "extra_args": {"epsilon_cutoff": 0.15}})
-    with on_table(llm, "processed_logprobs"):
-        (alone,), (beside, _) = (
-            generate(llm, [filtered]),
-            generate(llm, [filtered, ([2], {"max_tokens": 2, "logprobs": -1})]),
-        )
-        with pytest.raises(VLLMValidationError, match="epsilon_cutoff cannot go with more than 2048 processed"):
-            generate(llm, [(filtered[0], filtered[1] | {"logprobs": -1})])
+    on_table(llm, "processed_logprobs")
+    (alone,), (beside, _) = (
+        generate(llm, [filtered]),
+        generate(llm, [filtered, ([2], {"max_tokens": 2, "logprobs": -1})]),
+    )
+    with pytest.raises(VLLMValidationError, match="epsilon_cutoff cannot go with more than 2048 processed"):
+        generate(llm, [(filtered[0], filtered[1] | {"logprobs": -1})])
     for found, expected in zip(beside.logprobs, alone.logprobs, strict=True):
         assert {id_: each.logprob for id_, each in found.items()} == pytest.approx(
             {id_: each.logprob for id_, each in expected.items()}, abs=1e-5
@@ -174,6 +164,7 @@ def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm)
             {},
             "dry_breaker_ids would take 5201 ids",
         ),
+        ({"watermark_key": 1}, {"temperature": 0}, "watermark_key needs a draw"),
         ({"top_p_decay": 0.5}, {}, "top_p_decay is not among the extra settings"),
         ({"thinking_start_ids": [1]}, {}, "thinking_start_ids cannot act without thinking_token_budget"),
         ({"thinking_start_ids": [1]}, {"thinking_token_budget": 1}, "needs thinking_end_ids"),
@@ -186,30 +177,43 @@ def test_a_neighbour_whose_logprobs_vllm_computes_changes_no_processed_ones(llm)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_front_end_refuses_bad_extra_args_by_name(engine, extra_args, others, message):
+@on("plain")
+def test_the_front_end_refuses_bad_extra_args_by_name(llm, extra_args, others, message):
     with pytest.raises(VLLMValidationError, match=message):
-        generate(engine, [([1], {"extra_args": extra_args, **others})])
-    assert not engine.llm_engine.has_unfinished_requests()
+        generate(llm, [([1], {"extra_args": extra_args, **others})])
+    assert not llm.llm_engine.has_unfinished_requests()
 
 
-def test_a_prompt_id_without_a_logit_is_refused_where_a_setting_would_edit_it(engine, mocker):
+@on("plain")
+def test_a_prompt_id_without_a_logit_is_refused_where_a_setting_would_edit_it(llm, mocker):
     mocker.patch.object(InputProcessor, "_validate_model_inputs")  # as for a tokenizer that is larger than the head
     with pytest.raises(VLLMValidationError, match="the prompt holds id 2100"):
-        generate(engine, [([1, VOCAB_SIZE], {"extra_args": {"no_repeat_ngram_size": 1}})])
+        generate(llm, [([1, VOCAB_SIZE], {"extra_args": {"no_repeat_ngram_size": 1}})])
 
 
-def test_the_front_end_leaves_vllms_own_worker_alone(engine, mocker):
-    config, bad = engine.llm_engine.vllm_config, {"max_tokens": 1, "extra_args": {"typical_p": 2}}
+@on("plain")
+def test_the_front_end_leaves_vllms_own_worker_alone(llm, mocker):
+    config, bad = llm.llm_engine.vllm_config, {"max_tokens": 1, "extra_args": {"typical_p": 2}}
     mocker.patch.object(config.parallel_config, "worker_cls", "vllm.v1.worker.gpu_worker.Worker")
-    assert len(generate(engine, [([1], bad)])) == 1
+    worker_of(llm).uninstall()
+    assert generate(llm, [([1], bad)])[0].finish_reason == "length"
 
 
-def test_a_bad_request_that_reaches_the_worker_ends_alone_with_an_error_in_the_log(llm, mocker):
-    mocker.patch.object(InputProcessor, "process_inputs", InputProcessor.process_inputs.__wrapped__)
-    error = mocker.spy(logging.getLogger("vllm.trt_sampler"), "error")
-    good = SamplingParams(temperature=1.0, seed=1, typical_p=0.5, max_tokens=3)
-    with on_table(llm):
-        bad, beside = generate(llm, [([1], {"extra_args": {"typical_p": 2}}), ([1], as_vllm(good))])
-    assert (bad.token_ids, beside.token_ids) == ([END], own_tokens([1], good))
-    (call,) = error.call_args_list
-    assert "ends a request at its first token: typical_p must be in" in call.args[0] % call.args[1:]
+@on("plain", "ngram")
+def test_the_servers_key_marks_every_request_that_samples_and_is_in_no_log(llm, mocker, monkeypatch):
+    key, info = 123456789123, mocker.spy(scheduler.logger, "info")
+    monkeypatch.setenv(VARIABLE, hex(key))
+    on_table(llm)
+    line = info.call_args.args[0]
+    assert "server's watermark key" in line
+    assert str(key) not in line
+    assert hex(key) not in line
+
+    sampled = {"temperature": 3.0, "seed": 1, "max_tokens": 8}
+    settings = [SamplingParams(**sampled), SamplingParams(**sampled, typical_p=0.9), SamplingParams(max_tokens=3)]
+    requests = [([1], {"temperature": 0} | as_vllm(params)) for params in settings]
+    *outputs, own_key = generate(llm, [*requests, ([1], {"extra_args": {"watermark_key": 5}})])
+    marked = [dataclasses.replace(params, watermark_key=key) for params in settings[:2]] + settings[2:]
+    assert [output.token_ids for output in outputs] == [own_tokens([1], params) for params in marked]
+    assert outputs[0].token_ids != own_tokens([1], settings[0])
+    assert "watermark_key cannot be set" in own_key.stop_reason

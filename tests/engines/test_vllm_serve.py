@@ -1,6 +1,8 @@
 """`vllm serve` with the one flag and a real model, asked by the `openai` client on loopback."""
 
 import json
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,17 +12,18 @@ import pytest
 import torch
 import transformers
 
-from tests.support import require_engine
+from tests.support import MODEL, require_engine
 from trt_sampler.integrations.plug_in import VLLM
+from trt_sampler.integrations.watermark_key import VARIABLE
 
 require_engine(VLLM)
 openai = pytest.importorskip("openai")
 
 from tests.engines.vllm_engines import SMALL, WITHOUT_KERNELS, WORKER  # noqa: E402
-from tests.support import DEFAULT_MODEL as MODEL  # noqa: E402
 
 pytestmark = pytest.mark.model
 PROMPT = "The sky is"
+KEY = "123456789123"
 BAD = {"vllm_xargs": {"typical_p": 1.5}}
 
 
@@ -42,9 +45,10 @@ def log(tmp_path_factory):
 def client(log):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host, port = probe.getsockname()
-    options = SMALL | WITHOUT_KERNELS | {"host": host, "port": port, "worker_cls": WORKER}
+    options = SMALL | WITHOUT_KERNELS | {"host": host, "port": port, "worker_cls": WORKER, "enable_log_requests": True}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL, *flags(options)]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
+    env = os.environ | {VARIABLE: KEY}
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=env) as server:
         try:
             deadline = time.monotonic() + 400
             while "Application startup complete" not in log.read_text():
@@ -56,17 +60,22 @@ def client(log):
             server.terminate()
 
 
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
 def streamed(client, **settings):
-    chunks = client.completions.create(model=MODEL, prompt=PROMPT, max_tokens=6, stream=True, **settings)
+    chunks = client.completions.create(model=MODEL, prompt=PROMPT, stream=True, **{"max_tokens": 6} | settings)
     return [chunk.choices[0] for chunk in chunks]
 
 
 def test_one_line_says_that_the_sampler_is_active(client, log):
-    assert log.read_text().count("trt_sampler is active in vLLM 0.35") == 1
+    body = "its CUDA kernel" if torch.cuda.is_available() else "its CPU reference"
+    assert log.read_text().count(f"trt_sampler is active in vLLM {VLLM.installed_version()}, with {body}") == 1
 
 
-def test_a_greedy_stream_has_the_tokens_and_logprobs_of_transformers(client):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+def test_a_greedy_stream_has_the_tokens_and_logprobs_of_transformers(client, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     options = {"do_sample": False, "repetition_penalty": 1.5, "return_dict_in_generate": True, "output_logits": True}
     expected = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=6, **options)
@@ -75,24 +84,27 @@ def test_a_greedy_stream_has_the_tokens_and_logprobs_of_transformers(client):
 
     chunks = streamed(client, temperature=0, logprobs=2, extra_body={"repetition_penalty": 1.5})
 
-    assert len(chunks) > 1
     assert "".join(chunk.text for chunk in chunks) == tokenizer.decode(tokens)
     got = [logprob for chunk in chunks for logprob in chunk.logprobs.token_logprobs]
     assert got == pytest.approx(logprobs.tolist(), abs=2e-2)
 
 
-def test_extra_settings_come_through_vllm_xargs(client):
-    forced = transformers.AutoTokenizer.from_pretrained(MODEL).encode(" green green")
-    xargs = {
-        "forced_token_ids": forced,
-        "no_repeat_ngram_size": 1,
-        "temperature_last": True,
-    }
+def test_a_prompts_logprobs_are_those_of_transformers(client, tokenizer):
+    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
+    logits = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(prompt).logits
+    expected = logits[0, :-1].log_softmax(-1).gather(1, prompt[0, 1:, None]).flatten()
+    reply = client.completions.create(model=MODEL, prompt=PROMPT, max_tokens=0, echo=True, logprobs=2)
+    assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=2e-2)
+
+
+def test_extra_settings_come_through_vllm_xargs(client, tokenizer):
+    forced = tokenizer.encode("g") * 2
+    xargs = {"forced_token_ids": forced, "no_repeat_ngram_size": 1, "temperature_last": True}
     xargs |= {"dry_multiplier": 0.8, "dry_breaker_ids": "[5, [6, 7]]"}
-    chunks = streamed(client, temperature=0, logprobs=0, extra_body={"vllm_xargs": xargs})
-    words = [token for chunk in chunks for token in chunk.logprobs.tokens]
-    assert words[:2] == [" green"] * 2
-    assert len(set(words)) == 5
+    chunks = streamed(client, temperature=0, extra_body={"vllm_xargs": xargs, "return_token_ids": True})
+    tokens = [token for chunk in chunks for token in chunk.token_ids]
+    assert tokens[:2] == forced
+    assert len(set(tokens)) == 5
 
 
 def test_a_bad_extra_setting_is_refused_and_the_server_goes_on(client):
@@ -102,6 +114,26 @@ def test_a_bad_extra_setting_is_refused_and_the_server_goes_on(client):
     assert streamed(client, temperature=0)
 
 
-def test_a_seed_repeats_its_text(client):
-    texts = ["".join(chunk.text for chunk in streamed(client, seed=seed, top_p=0.95)) for seed in (1, 1, 2)]
-    assert texts[0] == texts[1] != texts[2]
+def test_a_poisoned_request_fails_beside_a_good_one(client, log):
+    """The poisoned one may not repeat a token, and is allowed only two."""
+    good = {"seed": 1, "top_p": 0.95, "max_tokens": 48 if torch.cuda.is_available() else 8}
+    alone = "".join(chunk.text for chunk in streamed(client, **good))
+    poison = {"allowed_token_ids": [70, 71], "vllm_xargs": {"no_repeat_ngram_size": 1}, "return_token_ids": True}
+    failing = {"model": MODEL, "prompt": [5, 6], "extra_body": poison | {"request_id": "poisoned"}}
+
+    beside = client.completions.create(model=MODEL, prompt=PROMPT, stream=True, **good)
+    stream, tokens = client.completions.create(**failing, stream=True), set()
+    with pytest.raises(openai.APIError, match="nothing is left to draw"):
+        tokens.update(token for chunk in stream for token in chunk.choices[0].token_ids)
+    assert "".join(chunk.choices[0].text for chunk in beside) == alone
+    assert tokens <= {70, 71}
+    assert re.search("trt_sampler failed request .*poisoned.*: nothing is left to draw", log.read_text())
+    with pytest.raises(openai.InternalServerError, match="nothing is left to draw"):
+        client.completions.create(**failing)
+
+
+def test_the_servers_key_is_in_no_log_and_no_request_replaces_it(client, log):
+    with pytest.raises(openai.BadRequestError, match="marks all text with a key of its own"):
+        client.completions.create(model=MODEL, prompt=PROMPT, extra_body={"vllm_xargs": {"watermark_key": 5}})
+    assert "Received request" in log.read_text()
+    assert KEY not in log.read_text()

@@ -7,15 +7,62 @@ code scores our tokens.
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
+from vllm import SamplingParams
+from vllm.config import SpeculativeConfig
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
+from tests.engines import vllm_engines
 from trt_sampler.integrations.vllm import install
 
 LIKELY = 24  # the first tokens are so likely that sequences repeat them, and penalties and bad words matter
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+HAS_DRAFT_SCALE = hasattr(SpeculativeConfig, "draft_temperature_scale")
+
+
+def on(*kinds):
+    """Gives a test's `llm` each of these engines: "plain", "ngram", or "drafter", whose drafts come with logits."""
+    return pytest.mark.parametrize("llm", kinds, indirect=True)
+
+
+def running(kind, model):
+    options = {
+        "plain": {"async_scheduling": True, "num_gpu_blocks_override": 10},
+        "ngram": {"speculative_config": NGRAM, "num_gpu_blocks_override": 10},
+        "drafter": {"speculative_config": vllm_engines.drafter(model)},
+    }[kind]
+    if kind == "drafter" and HAS_DRAFT_SCALE:
+        options["speculative_config"]["draft_temperature_scale"] = 0.5
+    options |= {"worker_cls": f"{__name__}.Worker", "logits_processors": [SetLogits]}
+    return vllm_engines.running(
+        model, **vllm_engines.EVERY_STATE, **options, max_logprobs=-1, max_num_batched_tokens=32
+    )
+
+
+def generate(llm, requests):
+    """Each request is its prompt's ids and its settings."""
+    return [result.outputs[0] for result in results_of(llm, requests)]
+
+
+def results_of(llm, requests):
+    assert not llm.llm_engine.has_unfinished_requests(), "an earlier test broke the engine, which would now spin"
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+    return llm.generate(prompts, [SamplingParams(**settings) for _, settings in requests], use_tqdm=False)
+
+
+def compare(llm, requests, mode):
+    """Returns the outputs, and counts of what was compared. The worker raises where the samplers differ."""
+    worker = vllm_engines.worker_of(llm)
+    worker.reinstall(mode)
+    worker.comparing = True
+    try:
+        return generate(llm, requests), +worker.seen
+    finally:
+        worker.comparing = False
 
 
 class Worker(gpu_worker.Worker):
@@ -30,12 +77,24 @@ class Worker(gpu_worker.Worker):
         super().load_model(**options)
         runner = self.model_runner
         self.stock = runner.sampler, runner.rejection_sampler
-        self.seen = Counter()
-        self.reinstall(runner.sampler.logprobs_mode)
+        self.reset()
+
+    def reset(self):
+        self.table = None
+        self.reinstall("raw_logprobs")
+
+    def uninstall(self):
+        self.model_runner.sampler, self.model_runner.rejection_sampler = self.stock
+        for method in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
+            vars(self.model_runner.prompt_logprobs_worker).pop(method, None)
+        for method in ("determine_available_memory", "compile_or_warm_up_model"):
+            vars(self).pop(method, None)
 
     def reinstall(self, logprobs_mode):
-        runner = self.model_runner
-        runner.sampler, runner.rejection_sampler = self.stock
+        runner, self.seen = self.model_runner, Counter()
+        self.uninstall()
+        runner.sampler.thinking_budget_state = self._new_budgets()
+        runner.prompt_logprobs_worker.logprobs_mode = logprobs_mode
         runner.sampler.logprobs_mode = self.vllm_config.model_config.logprobs_mode = logprobs_mode
         install(self)
         self.ours = runner.sampler, runner.rejection_sampler
@@ -43,8 +102,11 @@ class Worker(gpu_worker.Worker):
         runner.sampler = Calling(self._sample, runner.sampler)
         runner.rejection_sampler = runner.rejection_sampler and Calling(self._verify, runner.rejection_sampler)
         # The two share all other state, but ours takes the thinking budgets out of its own.
-        self.stock[0].thinking_budget_state = ThinkingBudgetState(runner.req_states, self.vllm_config.reasoning_config)
+        self.stock[0].thinking_budget_state = self._new_budgets()
         runner.sampler.add_request = self._add_request
+
+    def _new_budgets(self):
+        return ThinkingBudgetState(self.model_runner.req_states, self.vllm_config.reasoning_config)
 
     def _add_request(self, slot, params):
         self.ours[0].add_request(slot, params)
@@ -154,22 +216,26 @@ class Worker(gpu_worker.Worker):
 
 
 class RecordingWorker(gpu_worker.Worker):
-    """It has this sampler as an RL framework's worker would, and keeps the tokens that its rank drew."""
+    """It has this sampler as an RL framework's worker would, and keeps the tokens that its rank goes on from."""
 
     def load_model(self, **options):
         super().load_model(**options)
         install(self)
-        sampler, self.tokens = self.model_runner.sampler, []
+        runner, self.tokens = self.model_runner, []
+        sample = runner.sample
 
-        def record(logits, batch):
-            out = sampler(logits, batch)
-            self.tokens.append(out.sampled_token_ids.flatten().tolist())
-            return out
+        def record(*args):
+            output, *counts = sample(*args)
+            self.tokens.append(output.sampled_token_ids.flatten().tolist())
+            return output, *counts
 
-        self.model_runner.sampler = Calling(record, sampler)
+        runner.sample = record
 
     def last_tokens(self, steps):
         return self.tokens[-steps:]
+
+    def is_sharded(self):
+        return self.model_runner.batch_sharder is not None
 
 
 class Calling:

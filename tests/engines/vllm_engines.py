@@ -10,8 +10,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from trt_sampler.integrations import vllm_front_end
-
 WORKER = "trt_sampler.integrations.vllm.Worker"
 _IN_TORCH = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
 WITHOUT_KERNELS = {
@@ -29,6 +27,10 @@ SMALL = {
     "block_size": 16,
     "kv_cache_memory_bytes": 2**24,
     "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+}
+EVERY_STATE = SMALL | {
+    "enable_trace_replay": True,
+    "reasoning_config": {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"},
 }
 VOCAB_SIZE = 2100  # more than the kernel sorts
 END, THINK, STOP_THINKING = 256, 257, 258
@@ -55,6 +57,16 @@ def save_toy_model(folder):
     return str(folder)
 
 
+def drafter(model, **options):
+    """A `speculative_config` whose drafts come with logits."""
+    return {
+        "method": "draft_model",
+        "model": model,
+        "num_speculative_tokens": 2,
+        "draft_sample_method": "probabilistic",
+    } | options
+
+
 @contextmanager
 def running(model, **options):
     """An `LLM` whose scheduler is in this process, as is its worker unless there are several."""
@@ -62,7 +74,6 @@ def running(model, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.worker import gpu_worker
 
-    vllm_front_end.register()  # a source tree that is not installed has no entry point
     # A drafter imports the compiler's passes, which name compiled kernels. Nothing is compiled here.
     sys.modules.setdefault("vllm.compilation.passes.pass_manager", mock.Mock())
     threads = torch.get_num_threads()

@@ -1,6 +1,6 @@
 """Unpacks vLLM's unedited Python beside this interpreter's torch, to be run on a CPU.
 
-    python -m tests.engines.vllm_environment FOLDER && . FOLDER/env.sh
+    python -m tests.engines.vllm_environment FOLDER [RELEASE] && . FOLDER/env.sh
 
 vLLM's own wheel pins another torch, and its compiled kernels need a GPU. The scheduler, the GPU worker, its runner
 and its sampler are the real ones here, with their Triton kernels interpreted.
@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from tests.engines import wheels
+from trt_sampler.integrations.plug_in import VLLM
 
-VLLM = "vllm==0.35.0"
 REQUIRED = """
 aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 annotated-types==0.8.0 anthropic==2.25.0 blake3==1.0.12
 cachetools==8.0.5 cbor2==6.3.0 cloudpickle==3.1.3 compressed-tensors==0.20.1 docstring_parser==0.18.0 fastapi==0.136.3
@@ -28,12 +28,13 @@ SETTINGS = """\
 export PYTHONPATH='{folder}'${{PYTHONPATH:+:$PYTHONPATH}}
 export VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
 export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
+unset PYTHONDONTWRITEBYTECODE  # or each of an engine's processes would parse all of vLLM again
 """
 
 
-def main(folder):
+def build(folder, release=VLLM.releases[-1]):
     wheels.unpack(
-        [VLLM],
+        [f"vllm=={release}"],
         folder,
         keep=["vllm/*.py", "*.dist-info/*"],
         skip=["vllm/third_party/deep_gemm/*", "vllm/third_party/fmha_sm100/*"],
@@ -42,9 +43,10 @@ def main(folder):
     for compiled in ("_C_stable_libtorch", "vllm_flash_attn/_vllm_fa2_C"):  # imported, and never called on a CPU
         (folder / f"vllm/{compiled}.py").touch()
     shutil.copy(Path(__file__).with_name("vllm_on_cpu.py"), folder)
-    wheels.add_entry_point(folder, "vllm.general_plugins", "vllm_on_cpu", "vllm_on_cpu:install")
+    wheels.add_entry_points(folder, "vllm_on_cpu", {"vllm.general_plugins": {"vllm_on_cpu": "vllm_on_cpu:install"}})
+    wheels.add_plug_in(folder)
     (folder / "env.sh").write_text(SETTINGS.format(folder=folder))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    build(Path(sys.argv[1]).resolve(), *sys.argv[2:])

@@ -24,6 +24,9 @@ def install():
 
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel, and vLLM has a torch version
+    topk_topp_sampler.apply_top_k_top_p_cpu = lambda logits, k, p, *_, **__: (  # a compiled op, from 0.36 on
+        topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+    )
     gpu_worker.Worker.init_device = init_device
     gpu_worker.Worker.determine_available_memory = lambda self: self.cache_config.kv_cache_memory_bytes
     gpu_worker.kernel_warmup = lambda worker: None

@@ -30,6 +30,7 @@ class Worker(gpu_worker.Worker):
 class Board:
     def __init__(self, stock, ours):
         self._states, self._device = stock[0].sampling_states, stock[0].req_states.device
+        self.engine = ours[0].engine
         self._sides = {"stock": stock, "ours": ours, "free": (Calling(self._free, stock[0]), None)}
         self._ready, self._logits = cache(self._make_ready), None
         self.start("ours", 0, False)

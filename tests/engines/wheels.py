@@ -1,5 +1,6 @@
 """Unpacks published wheels into a folder, without installing them or what they require."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from fnmatch import fnmatch
 from importlib import metadata
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 _PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 26, 27, 28, 31, 34)]
 
 
@@ -25,16 +27,31 @@ def unpack(requirements, into, *, keep=("*",), skip=(), python=None):
                 )
 
 
+def newest_release(name):
+    command = [sys.executable, "-m", "pip", "index", "versions", "--python-version=3.12", name]
+    listing = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return re.match(r".* \((.*)\)", listing)[1]
+
+
 def not_installed(requirements):
     return [each for each in requirements if not any(metadata.distributions(name=each.partition("==")[0]))]
 
 
-def add_entry_point(folder, group, name, target):
+def add_plug_in(folder):
+    """Declares the entry points of pyproject.toml, for a project that is on the path and not installed."""
+    import tomllib  # from Python 3.11 on, like the engines
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    add_entry_points(folder, "trt_sampler", project["entry-points"], project["version"])
+
+
+def add_entry_points(folder, name, groups, version="0"):
     """Makes a plug-in count as installed for a process that has this folder on its path."""
-    info = Path(folder, f"{name}-0.dist-info")
+    info = Path(folder, f"{name}-{version}.dist-info")
     info.mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    lines = [f"[{group}]\n{key} = {target}\n" for group, points in groups.items() for key, target in points.items()]
+    (info / "entry_points.txt").write_text("".join(lines))
 
 
 def _matches(name, patterns):

@@ -23,7 +23,7 @@ from trt_sampler.cli import build_parser
 GOLDEN = Path(__file__).parents[2] / "golden"
 PACKAGE = "trt_sampler"
 # Another module exports what is public of these, if anything is.
-INTERNAL = {"worker", "plug_in", "vllm_front_end", "watermark_key"}
+INTERNAL = {"worker", "plug_in", "watermark_key"}
 NOT_API = {"internals", "core", "viewing"}  # members through which the package's own objects reach each other
 PARTLY_PUBLIC = {
     f"{PACKAGE}.layout": ["BeamColumn", "FinishReason", "RowError"],

@@ -93,11 +93,11 @@ def _nvcc() -> Finding:
 
 
 def _engine(engine: Engine) -> Finding:
-    version, supported = engine.installed_version(), engine.distribution + engine.supported
+    version, supported = engine.installed_version(), " and ".join(engine.releases)
     if version is None:
         return Finding("note", engine.name, f"not installed. The plug-in supports {supported}")
-    if not engine.supports(version):
-        return Finding("note", engine.name, f"{version}, which the plug-in will refuse. It supports {supported}")
+    if engine.is_new():
+        return Finding("note", engine.name, f"{version}, which the plug-in will check first. It supports {supported}")
     return Finding("ok", engine.name, f"{version}. Start it with {engine.flag}")
 
 

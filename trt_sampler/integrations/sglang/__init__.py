@@ -4,9 +4,10 @@ Once the package is installed, every SGLang process calls `register`, whichever 
 does no more than name the backend and watch for a configuration that asks for it.
 """
 
+from contextlib import suppress
 from typing import Any
 
-from trt_sampler.integrations.plug_in import SGLANG
+from trt_sampler.integrations.plug_in import SGLANG, UnsupportedEngine
 
 __all__ = ["BACKEND", "register"]
 
@@ -18,15 +19,16 @@ def register() -> None:
     """The `sglang.srt.plugins` entry point.
 
     SGLang only logs what this raises, so the checks wait until a process publishes its configuration. An error there
-    stops the engine.
+    stops the engine. In a release that lacks these members it does nothing, and SGLang refuses the backend's name.
     """
-    from sglang.srt import runtime_context
-    from sglang.srt.arg_groups.choices import SAMPLING_BACKEND_CHOICES
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    with suppress(ImportError, UnsupportedEngine):
+        from sglang.srt import runtime_context
+        from sglang.srt.arg_groups.choices import SAMPLING_BACKEND_CHOICES
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    SGLANG.require_signatures(runtime_context, _PUBLISH)
-    HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish, HookType.AFTER)
-    SAMPLING_BACKEND_CHOICES.add(BACKEND)  # last, so that the command line refuses the name after a failure above
+        SGLANG.require_signatures(runtime_context, _PUBLISH)
+        HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish, HookType.AFTER)
+        SAMPLING_BACKEND_CHOICES.add(BACKEND)
 
 
 def _after_publish(context: Any, server_args: Any, *, role: str, **_: Any) -> None:

@@ -1,6 +1,7 @@
 """The one launch of a step: an `EngineSampler`, bound to the settings of SGLang's current batch."""
 
 import logging
+import time
 from operator import is_
 from typing import Any
 
@@ -8,10 +9,30 @@ import torch
 from torch import Tensor
 
 from trt_sampler.engine import EngineOutputs, EngineSampler, EngineState
-from trt_sampler.integrations.plug_in import FailureLog
+from trt_sampler.layout import RowError
 
 # SGLang settles its largest batch only after it has built the sampler. Room for a row costs a few dozen bytes.
 _MAX_ROWS = 1 << 16
+_SECONDS_BETWEEN_WARNINGS = 30
+
+
+class FailureLog:
+    """Warns of the rows that have failed since it last did, at most twice a minute. It never waits for the device."""
+
+    def __init__(self, sampler: EngineSampler, logger: logging.Logger) -> None:
+        self._sampler, self._logger = sampler, logger
+        self._reported: dict[RowError, int] = {}
+        self._quiet_until = 0.0
+
+    def poll(self) -> None:
+        """To be called once a step."""
+        failures = self._sampler.failures
+        if failures == self._reported or time.monotonic() < self._quiet_until:
+            return
+        new = {cause: count - self._reported.get(cause, 0) for cause, count in failures.items()}
+        causes = "; ".join(f"{count} where {cause.message}" for cause, count in new.items() if count)
+        self._logger.warning("trt_sampler gave token 0 to %d row(s): %s", sum(new.values()), causes)
+        self._reported, self._quiet_until = failures, time.monotonic() + _SECONDS_BETWEEN_WARNINGS
 
 
 class Launcher:

@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_device, get_parallel, get_spec, proce
 from torch import Tensor
 
 from trt_sampler.integrations.plug_in import SGLANG
-from trt_sampler.integrations.sglang import kept_sets, logprobs
+from trt_sampler.integrations.sglang import kept_sets, known, logprobs, self_check
 from trt_sampler.integrations.sglang.launcher import Launcher
 
 logger = logging.getLogger(__package__)
@@ -28,10 +28,13 @@ class FusedSampler(stock.Sampler):
         SGLANG.require_members(self, _INHERITED)
         self._tempers_logprobs = not stock.SGLANG_RETURN_ORIGINAL_LOGPROB
         device = torch.device(get_device().device)
-        self._launcher = Launcher(
-            process_model_config().vocab_size, device, self._shared_seed(device), self._tempers_logprobs, logger
-        )
-        _announce(device.type, get_spec().speculative_algorithm)
+        vocab_size = process_model_config().vocab_size
+        self._launcher = Launcher(vocab_size, device, self._shared_seed(device), self._tempers_logprobs, logger)
+        if SGLANG.is_new():
+            theirs = stock.Sampler()
+            SGLANG.require_nothing_unknown(known.NAMES, known.survey_sampler(theirs))
+            self_check.run(self, theirs, vocab_size, device)
+        _announce(device, get_spec().speculative_algorithm)
 
     def forward(
         self,
@@ -91,12 +94,8 @@ class FusedSampler(stock.Sampler):
 
 
 @functools.cache  # a draft model's runner builds a sampler too
-def _announce(device_type: str, algorithm: str | None) -> None:
-    body = "the CUDA kernel" if device_type == "cuda" else "the CPU reference"
-    logger.log(
-        logging.WARNING if algorithm else logging.INFO,
-        "trt_sampler is active in SGLang %s, on %s. Speculative decoding stays with SGLang's own code%s.",
-        SGLANG.installed_version(),
-        body,
-        f", so with {algorithm} trt_sampler has no part in a step that verifies drafts" if algorithm else "",
-    )
+def _announce(device: torch.device, algorithm: str | None) -> None:
+    if algorithm:
+        logger.warning("%s With %s it has no part in a step that verifies drafts.", SGLANG.greeting(device), algorithm)
+    else:
+        logger.info(SGLANG.greeting(device))

@@ -1,9 +1,9 @@
 """What happens when a user has asked for the backend: every check that needs no model, and then the registration."""
 
+import functools
 import pkgutil
 from typing import Any
 
-from trt_sampler import sampling_utils
 from trt_sampler.integrations.plug_in import SGLANG
 
 # The owners are modules of `sglang.srt`, or classes in them. Parameters and members are separated by spaces.
@@ -33,6 +33,8 @@ _MEMBERS = {
         "next_token_logits next_token_logprobs next_token_top_logprobs_val next_token_top_logprobs_idx "
         "sampling_mask_output"
     ),
+    "environ": "envs",
+    "sampling.sampling_params:SamplingParams": "normalize",
     "layers.sampler": "SGLANG_RETURN_ORIGINAL_LOGPROB",
     "sampling.sampling_batch_info:SamplingBatchInfo": (
         "temperatures top_ks top_ps min_ps sampling_seeds facts sampling_mask_batch_indices sampling_mask_top_ks "
@@ -42,6 +44,7 @@ _MEMBERS = {
 }
 _UNSERVED = {
     "dllm_algorithm": "a diffusion model does not draw its tokens through the sampling backend",
+    "elastic_ep_backend": "a rank that rejoins would wait for a seed that the others have already shared",
     "enable_watermark": "a watermark needs one of SGLang's built-in backends",
     "rl_on_policy_target": "it must reproduce a trainer's bf16 rounding of the distribution",
     "use_ray": "Ray's scheduler actors load no plug-ins",
@@ -50,10 +53,11 @@ _UNSERVED = {
 
 def activate(context: Any, backend: str) -> None:
     """`context` is SGLang's `RuntimeContext`. Raises ImportError without FlashInfer, and else UnsupportedEngine."""
-    SGLANG.require_version()
-    sampling_utils.require_flashinfer()
+    SGLANG.require_flashinfer()
     _require_interfaces()
     _require_settings(context)
+    if SGLANG.is_new():
+        _require_nothing_unknown(context, backend)
 
     from sglang.srt.layers.sampler import register_sampler_backend
 
@@ -76,6 +80,23 @@ def _require_settings(context: Any) -> None:
     for setting, cause in _UNSERVED.items():
         if context.config_leaf(setting):
             raise SGLANG.refusal(f"--{setting.replace('_', '-')} is set, and {cause}")
+
+
+def _require_nothing_unknown(context: Any, backend: str) -> None:
+    """In the options now, and in each request that the front end takes. The sampler checks the rest as it is built."""
+    from trt_sampler.integrations.sglang import known
+
+    request_class = _find("sampling.sampling_params:SamplingParams")
+    SGLANG.require_nothing_unknown(known.NAMES, known.survey_settings(context.server_args))
+    unknown, normalize = SGLANG.unknown_fields(known.NAMES, request_class), request_class.normalize
+
+    @functools.wraps(normalize)
+    def checked(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if context.config_leaf("sampling_backend") == backend:  # a later engine in this process may have another
+            SGLANG.refuse_fields(unknown, request)
+        return normalize(request, *args, **kwargs)
+
+    request_class.normalize = checked
 
 
 def _find(owner: str) -> Any:

@@ -1,11 +1,22 @@
-"""vLLM on this sampler: `--worker-cls trt_sampler.integrations.vllm.Worker`. docs/vllm.md says what it covers."""
+"""vLLM on this sampler: `--worker-cls trt_sampler.integrations.vllm.Worker`. docs/vllm.md says what it covers.
 
-import vllm  # noqa: F401  where it is missing, this is the error to see
+Every vLLM process imports `front_end`, whichever worker its user chose. So the worker is imported only on demand.
+"""
+
+import importlib
+from typing import Any
 
 from trt_sampler.integrations.plug_in import VLLM
 
-VLLM.require_version()  # before the imports below, which another version may break in less clear ways
-
-from trt_sampler.integrations.vllm.worker import Worker, install  # noqa: E402
-
 __all__ = ["Worker", "install"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.worker"), name)
+    except ImportError as error:
+        if VLLM.installed_version() is None:
+            raise
+        raise VLLM.refusal(f"an import failed ({error})") from error

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from trt_sampler.engine import Binding, EngineSampler, EngineState, Extras
 
-# What a request may use.
-MIN_P, PENALTIES, LISTS, BAD_WORDS, NAMED_IDS, LOGPROBS, ENGINE_EDITS, TRACE, EXTRAS = (1 << bit for bit in range(9))
+# What a request may use. WIDE is more logprobs than the kernel sorts, and only a batch's plan has that bit.
+MIN_P, PENALTIES, LISTS, BAD_WORDS, NAMED_IDS, LOGPROBS, ENGINE_EDITS, TRACE, EXTRAS, WIDE = (1 << n for n in range(10))
 
 # Where each field of `EngineState` lies, from vLLM's sampler.
 _ALWAYS = {
@@ -82,13 +82,13 @@ class BoundState:
         self.by_slot = np.zeros(engine.max_slots, np.uint8)
         self._read_used = attrgetter(*_USED_WHERE.values())
         self._owners = [getattr(sampler, path.partition(".")[0]) for path in _USED_WHERE.values()][1:]  # min-p has none
-        self._seen: tuple[Any, Any] = (None, None)
+        self._always, self._is_stale = _ALWAYS | _draft_temperature(sampler.sampling_states), True
         self._mirrors: dict[int, _Mirror] = {}
         self._current: set[int] = set()
 
     def publish(self) -> None:
         """vLLM's `apply_staged_writes`, less the groups that no slot uses. Each is copied whole once one does."""
-        sampler = self._sampler
+        sampler, self._is_stale = self._sampler, True
         sampler.sampling_states.apply_staged_writes()
         for owner, in_use in zip(self._owners, self._read_used(sampler)[1:], strict=True):
             if np.count_nonzero(in_use):
@@ -98,12 +98,10 @@ class BoundState:
                 owner.apply_staged_writes()
 
     def refresh(self) -> bool:
-        """Returns whether vLLM has admitted a request since the last call. It then moves these two tensors."""
-        sampler = self._sampler
-        temperature, prefill = sampler.sampling_states.temperature.gpu, sampler.req_states.prefill_len.gpu
-        if temperature is self._seen[0] and prefill is self._seen[1]:
+        """Returns whether vLLM has admitted a request since the last call."""
+        if not self._is_stale:
             return False
-        self._seen, self._current = (temperature, prefill), set()
+        sampler, self._is_stale, self._current = self._sampler, False, set()
         budgets, traces = sampler.thinking_budget_state, sampler.trace_replay_state
         columns = list(self._read_used(sampler))  # in the order of their bits
         columns.append(sampler.sampling_states.num_logprobs >= 0)
@@ -120,18 +118,25 @@ class BoundState:
         """It holds only the groups that are used, and is good until `refresh` finds a change."""
         groups = uses & ALL_GROUPS
         if groups not in self._mirrors:
-            self._mirrors[groups] = _Mirror(self._sampler, self._engine, self.extras, groups)
+            paths = {name: at for bit, group in _GROUPS.items() if groups & bit for name, at in group.items()}
+            extras = self.extras if groups & EXTRAS else None
+            self._mirrors[groups] = _Mirror(self._sampler, self._engine, extras, self._always | paths)
         if groups not in self._current:
             self._mirrors[groups].copy()
             self._current.add(groups)
         return self._mirrors[groups].binding
 
 
+def _draft_temperature(states: Any) -> dict[str, str]:
+    """From 0.36 on, `draft_temperature_scale` gives the drafter a temperature of its own."""
+    is_own = getattr(states, "draft_temperature", states.temperature) is not states.temperature
+    return {"draft_temperature": "sampling_states.draft_temperature.gpu"} if is_own else {}
+
+
 class _Mirror:
     """Binds the tables of some groups, which never move, and a copy of their values by slot."""
 
-    def __init__(self, sampler: Any, engine: EngineSampler, extras: Extras, groups: int) -> None:
-        paths = _ALWAYS | {name: at for bit, group in _GROUPS.items() if groups & bit for name, at in group.items()}
+    def __init__(self, sampler: Any, engine: EngineSampler, extras: Extras | None, paths: dict[str, str]) -> None:
         tensors = {name: attrgetter(path)(sampler) for name, path in paths.items()}
         # The widest come first, so that each is aligned.
         names = sorted((name for name in tensors if tensors[name].dim() == 1), key=lambda name: -tensors[name].itemsize)
@@ -142,7 +147,7 @@ class _Mirror:
             self._copy = torch.empty(sum(sizes), dtype=torch.int32, device=engine.device)
             for name, part in zip(names, self._copy.split(sizes), strict=True):
                 tensors[name] = part.view(tensors[name].dtype)
-        self.binding = engine.bind(EngineState(**tensors), extras if groups & EXTRAS else None)
+        self.binding = engine.bind(EngineState(**tensors), extras)
 
     def copy(self) -> None:
         tensors = self._read(self._sampler)
