@@ -1,4 +1,7 @@
-"""The manual: its examples run, its links lead somewhere, and its command lines parse."""
+"""The manual: its examples run, its links lead somewhere, and its command lines parse.
+
+With TRT_SAMPLER_TEST_MANUAL=COMMIT it takes the manual of that release, to show what today's code breaks for its users.
+"""
 
 import os
 import re
@@ -11,26 +14,20 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.project.manual import BLOCK, COMMIT, PAGES, ROOT
 from tests.support import DEFAULT_MODEL, MODEL
 from trt_sampler.cli import build_parser
 
-ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^(?:\$ )?(?:.*(?:&&|\|) )?(?:\w+=\S+ )*\S*(?:trt-sampler|python3? -m trt_sampler) (.*)", re.M)
 
 
-def read(page):
-    return (ROOT / page).read_text(encoding="utf-8")
-
-
-def prose(page):
-    return BLOCK.sub("", read(page))
+def prose(path):
+    return BLOCK.sub("", (ROOT / path).read_text(encoding="utf-8"))
 
 
 def script(page):
     """A page's Python blocks as one program, in which each line keeps its number."""
-    text, program = read(page), ""
+    text, program = PAGES[page], ""
     for block in BLOCK.finditer(text):
         if block["language"] == "python":
             program += "\n" * (text.count("\n", 0, block.start("code")) - program.count("\n")) + block["code"]
@@ -49,7 +46,7 @@ def examples():
 
 def command_lines():
     for page in PAGES:
-        for block in BLOCK.finditer(read(page)):
+        for block in BLOCK.finditer(PAGES[page]):
             if block["language"] in ("", "bash", "console", "sh"):
                 for line in COMMAND.findall(block["code"].replace("\\\n", " ")):
                     yield page, line
@@ -80,7 +77,7 @@ def test_the_python_blocks_run_from_top_to_bottom(page, on, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [] if COMMIT else [*PAGES, *(path.name for path in ROOT.glob("CHANGELOG.md"))])
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)", re.sub(r"`[^`]*`", "", prose(page)))
     assert [link for link in links if not urlsplit(link).scheme and not resolves(page, link)] == []

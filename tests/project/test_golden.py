@@ -1,4 +1,7 @@
-"""Holds what users rely on to the files in golden/. After a deliberate change, run with --update-golden."""
+"""Holds what the manual shows to the files in golden/. After a deliberate change, run with --update-golden.
+
+A module, name or member is recorded if the manual has it in its code, and so is a class that a recorded call returns.
+"""
 
 import argparse
 import ast
@@ -9,44 +12,28 @@ import functools
 import importlib
 import inspect
 import math
-import pkgutil
+import re
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.project.manual import ROOT, SHOWN
 from tests.support import add, decode, make_sampler, toy_model
-from trt_sampler import SamplingParams, TorchSampler, integrations, speculative
+from trt_sampler import SamplingParams, TorchSampler, speculative
 from trt_sampler.cli import build_parser
 
-GOLDEN = Path(__file__).parents[2] / "golden"
+GOLDEN = ROOT / "golden"
 PACKAGE = "trt_sampler"
-# Another module exports what is public of these, if anything is.
-INTERNAL = {"worker", "plug_in", "watermark_key"}
-NOT_API = {"internals", "core", "viewing"}  # members through which the package's own objects reach each other
-PARTLY_PUBLIC = {
-    f"{PACKAGE}.layout": ["BeamColumn", "FinishReason", "RowError"],
-    f"{PACKAGE}.stateless": ["Sampled", "sample_logits"],
-}
-MODULES = [
-    PACKAGE,
-    f"{PACKAGE}.sampling_utils",
-    f"{PACKAGE}.speculative",
-    f"{PACKAGE}.executor",
-    f"{PACKAGE}.engine",
-    f"{PACKAGE}.explain",
-    f"{PACKAGE}.text",
-    f"{PACKAGE}.rl",
-    f"{PACKAGE}.watermark",
-    *PARTLY_PUBLIC,
-    *(
-        module.name
-        for package in (speculative, integrations)
-        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
-        if module.name.rpartition(".")[2] not in INTERNAL
-    ),
-]
+WORDS = set(re.findall(r"\w+", SHOWN)) - {"__init__"}
+
+
+def module_of(dotted):
+    path = ROOT / dotted.replace(".", "/")
+    return dotted if path.is_dir() or path.with_suffix(".py").is_file() else module_of(dotted.rpartition(".")[0])
+
+
+MODULES = sorted(set(map(module_of, re.findall(rf"\b{PACKAGE}(?:\.\w+)*\b", SHOWN))))
 
 
 @pytest.fixture
@@ -102,34 +89,45 @@ def attributes(cls):
     }
 
 
-def describe_members(cls):
-    if issubclass(cls, enum.Enum):
-        properties = [name for name, member in vars(cls).items() if isinstance(member, property)]
-        return [*(f"{member.name} = {member.value!r}" for member in cls), *properties]
-    if issubclass(cls, tuple):  # callers unpack it, so the order counts
-        return [f"[{at}] {name}" for at, name in enumerate(cls._fields)]
+def shown_members(cls):
     members = {}
     for base in filter(is_ours, reversed(cls.__mro__)):
-        members |= vars(base) | dict.fromkeys(attributes(base), dataclasses.MISSING)
-    lines = []
-    for name, member in sorted(members.items()):
-        member = getattr(member, "__func__", member)
-        if name in NOT_API:
-            continue
-        if name.startswith("_") and not (name in ("__init__", "__call__", "__iter__", "__enter__") and is_ours(member)):
-            continue
-        if member is dataclasses.MISSING or isinstance(member, property | functools.cached_property):
-            lines.append(name)
-        else:
-            lines += describe(name, member)
-    return lines
+        if base is cls or base.__name__ not in WORDS:  # a base that is shown has its own record
+            members |= vars(base) | dict.fromkeys(attributes(base), dataclasses.MISSING)
+    is_called = re.search(rf"\b{cls.__name__}\(", SHOWN)
+    shown = WORDS | {"__call__", "__iter__"} | ({"__init__"} if is_called else set())
+    return {name: getattr(member, "__func__", member) for name, member in sorted(members.items()) if name in shown}
+
+
+def describe_members(cls):
+    if issubclass(cls, enum.Enum):  # tensors hold their numbers
+        return [f"{member.name} = {member.value!r}" for member in cls]
+    if issubclass(cls, tuple):  # callers unpack it, so the order counts
+        return [f"[{at}] {name}" for at, name in enumerate(cls._fields)]
+    return [
+        line
+        for name, member in shown_members(cls).items()
+        for line in (describe(name, member) if inspect.isfunction(member) or inspect.isclass(member) else [name])
+    ]
 
 
 def describe(name, value):
     if inspect.isclass(value) and is_ours(value):
-        bases = ", ".join(base.__name__ for base in value.__bases__)
+        bases = ", ".join(base.__name__ for base in value.__bases__ if base.__name__ in WORDS or not is_ours(base))
         return [f"class {name}({bases})", *(f"    {line}" for line in describe_members(value))]
     return describe_function(name, value) if inspect.isfunction(value) else [f"{name} = {show(value)}"]
+
+
+def result_types(value):
+    """The words in the annotations of what a function returns, or of what a class's recorded members hold or return."""
+    if not inspect.isclass(value):
+        function = value.fget if isinstance(value, property) else value
+        return re.findall(r"\w+", str(getattr(function, "__annotations__", {}).get("return")))
+    if issubclass(value, tuple | enum.Enum):
+        return []
+    members, fields = shown_members(value), inspect.get_annotations(value)
+    held = re.findall(r"\w+", str([fields.get(name) for name in members]))
+    return held + [word for member in members.values() for word in result_types(member)]
 
 
 def import_or_skip(name):
@@ -147,11 +145,13 @@ def test_public_api(compare, name):
     module = import_or_skip(name)
     defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == name]
     exported = getattr(module, "__all__", [each for each in defined if not each.startswith("_")])
-    names = sorted(PARTLY_PUBLIC.get(name, exported))
-    compare(f"api/{name}", [line for each in names for line in describe(each, getattr(module, each))])
+    names = [each for each in exported if each in WORDS]
+    for each in names:  # the list grows
+        names += set(result_types(getattr(module, each))).intersection(exported).difference(names)
+    compare(f"api/{name}", [line for each in sorted(names) for line in describe(each, getattr(module, each))])
 
 
-def test_no_module_with_a_golden_api_is_gone():
+def test_no_module_has_left_the_manual():
     assert {path.stem for path in (GOLDEN / "api").iterdir()} <= set(MODULES)
 
 
