@@ -31,6 +31,12 @@ Survey = dict[str, bool]
 ABOUT_SAMPLING = re.compile(
     "sampl|logit|logprob|gumbel|seed|temperature|top_[kp]|min_p(?![a-z])|penalt|watermark|invariant|determin", re.I
 )
+ENGINE_DRAFTS = "TRT_SAMPLER_ENGINE_DRAFTS"
+
+
+def wants_engine_drafts() -> bool:
+    """Whether the operator leaves the drawing of drafts to the engine. Ranks must agree, so ask one and broadcast."""
+    return os.environ.get(ENGINE_DRAFTS, "") not in ("", "0")
 
 
 class UnsupportedEngine(RuntimeError):

@@ -86,14 +86,14 @@ class Sampler(stock.Sampler):
             max_list_ids=sum(table.gpu.shape[1] for table in widths),
             max_seq_len=self.req_states.all_token_ids.gpu.shape[1],
         )
-        self._state = state.BoundState(self, self.engine)
-        self._state.binding(state.ALL_GROUPS)  # a tensor of the wrong kind fails now, and not on a request
+        self.bound = state.BoundState(self, self.engine)
+        self.bound.binding(state.ALL_GROUPS)  # a tensor of the wrong kind fails now, and not on a request
         reader = extras.ExtraReader(config, key)
-        self.extras_writer = extras.ExtrasWriter(self, self._state.extras, reader)
-        self.fallback = fallback.Fallback(self, self._state, config.model_config.max_logprobs, bool(reader.tags))
+        self.extras_writer = extras.ExtrasWriter(self, self.bound.extras, reader)
+        self.fallback = fallback.Fallback(self, self.bound, config.model_config.max_logprobs, bool(reader.tags))
         self._planned_for, self._rehearsed = b"", 0
         if self.custom_processors:
-            noting = _Custom(self.custom_processors, self._state)
+            noting = _Custom(self.custom_processors, self.bound)
             self.logits_processors = [*self.logits_processors[: len(_BUILT_IN)], noting]
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
@@ -102,7 +102,7 @@ class Sampler(stock.Sampler):
         self.extras_writer.admit(req_idx, sampling_params)
 
     def apply_staged_writes(self) -> None:
-        self._state.publish()
+        self.bound.publish()
 
     def __call__(self, logits: Tensor, input_batch: Any) -> failures.Output:
         return self.step(logits, input_batch, None, False)
@@ -110,7 +110,7 @@ class Sampler(stock.Sampler):
     def step(self, logits: Tensor, batch: Any, drafts: ChainDrafts | None, counts_on_device: bool) -> failures.Output:
         """`counts_on_device` says that only the device knows how many rows each request has."""
         engine, slots = self.engine, batch.idx_mapping_np.tobytes()
-        if self._state.refresh() or slots != self._planned_for:
+        if self.bound.refresh() or slots != self._planned_for:
             self._plan, self._planned_for = self._make_plan(batch.idx_mapping_np), slots
         uses, binding, dims, options = self._plan
         lengths = batch.seq_lens if batch.seq_lens.shape[0] == batch.num_reqs else batch.seq_lens[: batch.num_reqs]
@@ -156,7 +156,7 @@ class Sampler(stock.Sampler):
             self._rehearsed, self._planned_for = 0, b""
 
     def _make_plan(self, slots: np.ndarray) -> _Plan:
-        uses = int(np.bitwise_or.reduce(self._state.by_slot[slots]))
+        uses = int(np.bitwise_or.reduce(self.bound.by_slot[slots]))
         if uses and self._rehearsed:  # a dummy batch that uses nothing has no requests, which a processor may need
             uses |= self._rehearsed
             self.fallback.touch_peak_memory()
@@ -168,7 +168,7 @@ class Sampler(stock.Sampler):
             uses |= state.WIDE * (dims[0] > MAX_SORTED)
         if self.return_sampling_mask:
             options["max_kept_ids"] = min(int(self.sampling_states.top_k.np[slots].max()), MAX_SORTED)
-        return uses, self._state.binding(uses), dims, options
+        return uses, self.bound.binding(uses), dims, options
 
 
 class RejectionSampler(stock_rejection.RejectionSampler):

@@ -82,16 +82,21 @@ class BoundState:
         self.by_slot = np.zeros(engine.max_slots, np.uint8)
         self._read_used = attrgetter(*_USED_WHERE.values())
         self._owners = [getattr(sampler, path.partition(".")[0]) for path in _USED_WHERE.values()][1:]  # min-p has none
+        self._in_use: list[Any] = [0] * len(self._owners)
         self._always, self._is_stale = _ALWAYS | _draft_temperature(sampler.sampling_states), True
         self._mirrors: dict[int, _Mirror] = {}
         self._current: set[int] = set()
 
     def publish(self) -> None:
-        """vLLM's `apply_staged_writes`, less the groups that no slot uses. Each is copied whole once one does."""
+        """vLLM's `apply_staged_writes`, less the groups that no slot uses. Each is copied whole once one does.
+
+        It is copied once more when its last user is replaced, since drafts are drawn with every group bound.
+        """
         sampler, self._is_stale = self._sampler, True
         sampler.sampling_states.apply_staged_writes()
-        for owner, in_use in zip(self._owners, self._read_used(sampler)[1:], strict=True):
-            if np.count_nonzero(in_use):
+        before, self._in_use = self._in_use, list(map(np.count_nonzero, self._read_used(sampler)[1:]))
+        for owner, was_used, is_used in zip(self._owners, before, self._in_use, strict=True):
+            if was_used or is_used:
                 owner.apply_staged_writes()
         for owner in (*sampler.custom_processors, sampler.thinking_budget_state, sampler.trace_replay_state):
             if owner is not None:
