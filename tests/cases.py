@@ -155,12 +155,14 @@ def _draw_fields(rng, ids, max_samples):
 
 def _thinking_fields(rng, ids):
     start = [rng.choice(ids)]
-    end = rng.choices(ids, k=rng.randint(1, 2))
-    end += end if end == start else []
+    others = [id_ for id_ in ids if id_ != start[0]]
+    if not others:
+        return {}
+    end = rng.choices(others, k=rng.randint(1, 2))
     fields = {"thinking_token_budget": rng.randint(0, 4), "thinking_start_ids": start, "thinking_end_ids": end}
     if rng.random() < 0.6:  # opens a block, which few rows would by chance
         fields["forced_token_ids"] = start
-    return fields | _some(rng, 0.5, thinking_forced_ids=[[rng.choice(ids), *end]])
+    return fields | _some(rng, 0.5, thinking_forced_ids=[[rng.choice(others), *end]], thinking_exit_ids=[others[-2:]])
 
 
 def _beam_fields(rng, max_beams):

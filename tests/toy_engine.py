@@ -62,7 +62,7 @@ def with_random_extras(rng, entry, ids):
         dry | rng.choice([{}, {"dry_penalty_last_n": 6}, {"dry_breaker_ids": [ids[3], rng.choices(ids, k=2)]}]),
         {"no_repeat_ngram_size": rng.randint(1, 3), "no_repeat_ngram_window": rng.choice([None, 3, 7])},
         {"forced_token_ids": rng.choices(ids[:3], k=len(entry.output) + rng.randint(0, 2))},
-        thinking | rng.choice([{}, {"thinking_forced_ids": [ids[3], *end]}]),
+        thinking | rng.choice([{}, {"thinking_forced_ids": [ids[3], *end]}, {"thinking_exit_ids": [ids[3]]}]),
         {"watermark_key": rng.getrandbits(64), "watermark_context": rng.randint(1, 4)},
         {"top_n_sigma": rng.choice([0.5, 1.7, 6.0])},
         {"typical_p": rng.choice([0.21, 0.87])},

@@ -12,6 +12,7 @@ from trt_sampler.features import FEATURES, SETTINGS, WARPERS, Use
 from trt_sampler.features.feature import Warper
 from trt_sampler.features.feature import as_ids as as_ids
 from trt_sampler.features.scores import MODES
+from trt_sampler.features.thinking import never_closes
 
 LOGPROBS_MODES = tuple(MODES)
 
@@ -71,6 +72,7 @@ class SamplingParams:
     thinking_start_ids: Sequence[int] | None = None
     thinking_end_ids: Sequence[int] | None = None
     thinking_forced_ids: Sequence[int] | None = None
+    thinking_exit_ids: Sequence[int] | None = None
 
     stop_token_ids: Words | None = None
     min_tokens: int | None = None
@@ -114,6 +116,8 @@ class SamplingParams:
         vars(self).update(state)
         if self.greedy:  # a stored request may have a key that it never used
             vars(self)["watermark_key"] = None
+        if self.thinking_token_budget is not None and never_closes(self):  # or a budget that could not act
+            vars(self).update({name: None for name in SETTINGS if name.startswith("thinking_")})
         SamplingParams.__post_init__(self)
 
     def __eq__(self, other: object) -> bool:

@@ -36,6 +36,10 @@ struct Thinking {
       const int* ids = is_end ? items(closing_ids) + num_closing_ids - num_end_ids : items(start_ids);
       if (__ldg(ids + others) == token && own > int(tag) && ends_with(ids, others, 0, at)) tag = own;
     }
+    // An exit is an end of one token. The exits lie between the two lists.
+#pragma unroll 1
+    for (const int* id = items(start_ids) + num_start_ids; id < items(closing_ids); ++id)
+      if (__ldg(id) == token) tag = max(tag, u32(2 * at + 3));
     return tag;
   }
 };

@@ -51,6 +51,7 @@ BAD_VALUES = {
     "thinking_start_ids": [[], 3],
     "thinking_end_ids": [[], 3],
     "thinking_forced_ids": [[], 3],
+    "thinking_exit_ids": [[], 3],
     "repetition_detection": [3, True],
     "temperature": [-0.5, NAN, INF, "hot", True],
     "top_k": [-2, 2.5, True, 2**63],

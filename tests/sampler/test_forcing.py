@@ -1,6 +1,7 @@
 """Forced tokens and the thinking budget."""
 
 import math
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from tests.sampler.helpers import INF, NAN, allow, emit, resume, tokens_of
 from tests.support import add, decode, make_sampler, step
-from trt_sampler import FinishReason, RowError, SamplingParams
+from trt_sampler import FinishReason, Request, RowError, SamplingParams
 
 VOCAB = 12
 ROW = torch.tensor([[0.4, 0.3, 0.2, 0.07, 0.03]]).log()
@@ -192,6 +193,39 @@ def test_where_a_block_is_open(device, prompt, budget, offered, tokens):
 def test_an_end_that_the_model_has_begun_is_finished_and_not_doubled(device, offered, tokens):
     tags = {"thinking_start_ids": [6, 7], "thinking_end_ids": [8, 8, 9]}
     assert think(device, offered, thinking_token_budget=2, **tags) == tokens
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "offered", "tokens"),
+    [
+        pytest.param([7], {"thinking_exit_ids": [4, 5]}, [1, 5, 1, 1, 1], [1, 5, 1, 1, 1], id="a tool call"),
+        pytest.param([7, 1, 1, 5], {"thinking_exit_ids": [5]}, [1, 1], [1, 1], id="an earlier turn"),
+        pytest.param([7, 1, 1, 5], {"end_id": 5}, [1, 1], [1, 1], id="an earlier turn's end id"),
+        pytest.param([5, 7], {"thinking_exit_ids": [5]}, [1, 1, 1], [1, 1, 9], id="a block after it"),
+        pytest.param([7], {"end_id": 5, "ignore_eos": True}, [5, 1, 1], [5, 1, 9], id="an ignored end id"),
+        pytest.param(
+            [7, 1, 1], {"thinking_exit_ids": [5], "thinking_forced_ids": [5, 9]}, [1] * 3, [5, 9, 1], id="a forced one"
+        ),
+    ],
+)
+def test_an_exit_closes_a_block_without_its_end(device, prompt, settings, offered, tokens):
+    assert think(device, offered, prompt, thinking_token_budget=2, **settings) == tokens
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "forced"), [([1], [1, 3], None), ([1, 2], [3, 1, 2], None), ([1], [3], [1, 3])]
+)
+def test_an_end_that_would_open_a_new_block_is_refused(start, end, forced):
+    tags = {"thinking_start_ids": start, "thinking_end_ids": end, "thinking_forced_ids": forced}
+    with pytest.raises(ValueError, match="cannot contain thinking_start_ids"):
+        SamplingParams(thinking_token_budget=2, **tags)
+
+
+def test_a_stored_request_with_such_an_end_opens_without_its_budget():
+    params = SamplingParams(thinking_token_budget=2, max_tokens=5, **TAGS)
+    stored = Request([1], params)
+    vars(params)["thinking_end_ids"] = (7, 9)
+    assert pickle.loads(pickle.dumps(stored)).params == SamplingParams(max_tokens=5)
 
 
 def test_a_start_may_lie_across_the_end_of_the_prompt(device):

@@ -75,7 +75,7 @@ def launch(sampler, requests):
     "without",
     [
         ["forced_token_ids"],
-        ["thinking_token_budget", "thinking_start_ids", "thinking_end_ids", "thinking_forced_ids"],
+        ["thinking_token_budget", "thinking_start_ids", "thinking_end_ids", "thinking_forced_ids", "thinking_exit_ids"],
         ["repetition_detection"],
         ["dry_multiplier"],
         ["watermark_key"],

@@ -24,7 +24,7 @@ _FEATURES = [
 ]
 EXTRA_SETTINGS = tuple(setting.name for feature in _FEATURES for setting in feature.settings)
 _OTHER_DEFAULTS = [(name, getattr(SamplingParams, name)) for name in SETTINGS if name not in EXTRA_SETTINGS]
-_LISTS = ("dry_breaker_ids", "forced_token_ids", "thinking_start_ids", "thinking_end_ids", "thinking_forced_ids")
+_LISTS = [name for name in EXTRA_SETTINGS if name.endswith("_ids")]
 
 
 @dataclass(frozen=True, kw_only=True)

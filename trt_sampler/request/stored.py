@@ -48,7 +48,10 @@ def to_state(plain: Plain) -> RequestState:
             f"the request was stored in version {plain['version']} of the format, "
             f"and this release reads up to {VERSION}: upgrade trt-sampler"
         )
-    params = SamplingParams(**plain["params"]) if isinstance(plain["params"], dict) else plain["params"]
+    params = plain["params"]
+    if isinstance(params, dict):  # not by the constructor, which refuses some settings that it once took
+        params = SamplingParams.__new__(SamplingParams)
+        params.__setstate__(plain["params"])
     state = RequestState(np.array(plain["prompt_ids"], np.int32), params, plain["logits_processors"])
     known = {at: TokenScores(**scores) for at, scores in plain["prompt_scores"].items()}
     state.prompt_scores = PromptScores(params.prompt_logprobs or 0, known)

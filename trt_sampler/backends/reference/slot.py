@@ -75,10 +75,11 @@ class Slot:
         header = self.header
         if not header.flags & NAMED["thinking"].flag:
             return None
-        start = self.items(header.start_ids, header.num_start_ids).tolist()
+        ids = self.items(header.start_ids, (header.closing_ids - header.start_ids) // 4).tolist()
+        start, exits = ids[: header.num_start_ids], ids[header.num_start_ids :]
         end = self.items(header.closing_ids, header.num_closing_ids)[-header.num_end_ids :].tolist()
         for at in reversed(range(len(history))):
-            if history[at : at + len(end)] == end:
+            if history[at] in exits or history[at : at + len(end)] == end:
                 return None
             if history[at : at + len(start)] == start:
                 return at + len(start)
