@@ -10,6 +10,7 @@ from tests.support import MODEL
 from trt_sampler import SamplingParams
 from trt_sampler.executor import Executor, load_model, load_tokenizer
 from trt_sampler.layout import pack_bitmask
+from trt_sampler.text import Vocabulary
 
 PROMPTS = (
     "The capital of France is",
@@ -28,6 +29,25 @@ def model(device):
 @cache
 def tokenizer():
     return load_tokenizer(MODEL)
+
+
+@cache
+def thinker():
+    """The tokenizer with a chat template and a reasoning model's tokens, at ids that the model leaves unused."""
+    tagged = copy.deepcopy(tokenizer())
+    tagged.add_tokens(["<think>", "</think>", "<tool_call>"])
+    tagged.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tagged.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content }}"
+        "{% for call in m.tool_calls %}<tool_call>{{ call.function.arguments | tojson }}{% endfor %}"
+        "<|im_end|>{{ '\n' }}{% endfor %}<|im_start|>assistant{{ '\n' }}"
+    )
+    return tagged
+
+
+@cache
+def vocabulary():
+    return Vocabulary(tokenizer(), model("cpu").config.vocab_size)
 
 
 @cache
@@ -50,7 +70,7 @@ class Script:
 
 
 def make_executor(device="cpu", **args):
-    return Executor(model(device), tokenizer(), **{"seed": 0, **args})
+    return Executor(model(device), vocabulary(), **{"seed": 0, **args})
 
 
 def complete(executor, prompt, *, stop=(), bad=(), constraints=(), **params):

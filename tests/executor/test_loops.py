@@ -3,9 +3,10 @@
 import pytest
 
 from tests.executor import models
-from tests.executor.models import PROMPTS, complete, make_executor
+from tests.executor.models import PROMPTS, make_executor
 from trt_sampler import FinishReason, SamplingParams
-from trt_sampler.executor import Executor, Vocabulary
+from trt_sampler.executor import Executor
+from trt_sampler.text import Vocabulary
 
 pytestmark = pytest.mark.model
 LOOPS = {"repetition_detection": {"max_pattern_size": 16, "min_count": 3}, "max_tokens": 64}
@@ -58,7 +59,5 @@ def test_only_breakers_of_several_tokens_have_a_limit_and_a_refusal_harms_no_oth
 
 def test_an_executor_takes_a_vocabulary_of_the_models_size_only():
     model, tokenizer = models.model("cpu"), models.tokenizer()
-    executor = Executor(model, Vocabulary(tokenizer, model.config.vocab_size))
-    assert complete(executor, LIST, max_tokens=1)[0].text == " yes"
     with pytest.raises(ValueError, match="the Vocabulary has size 100"):
         Executor(model, Vocabulary(tokenizer, 100))

@@ -49,7 +49,7 @@ def test_the_rest_of_a_string_gets_no_leading_space_and_may_begin_within_a_chara
 @pytest.mark.model
 @pytest.mark.parametrize("string", ["\n", "User:", "\n\nQ:", "🙂"], ids=repr)
 def test_a_real_tokenizers_breakers_spell_the_string_and_are_found_in_a_text(string):
-    vocabulary = vocabulary_of(models.tokenizer())
+    vocabulary = models.vocabulary()
     words = [[word] if isinstance(word, int) else list(word) for word in breaker_ids(vocabulary, string)]
     assert all(string.encode() in vocabulary.spell(word) for word in words)
     holders = [[id_] for id_, piece in enumerate(vocabulary.pieces) if string.encode() in piece]
@@ -63,6 +63,24 @@ def test_a_real_tokenizers_breakers_spell_the_string_and_are_found_in_a_text(str
 def test_a_bad_breaker_is_named(strings, message):
     with pytest.raises(ValueError, match=f"dry_breaker.*{message}"):
         breaker_ids(vocabulary_of(make_tokenizer(PIECES, decoders.Fuse())), strings)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("strings", "message", "most_calls"),
+    [
+        pytest.param("e" * 100_000, "at most 1024 bytes", 0, id="too many bytes"),
+        pytest.param("e7;" * 300, "at most 64 tokens", 1, id="too many tokens"),
+        pytest.param(
+            [f"e{number:09}" for number in range(1000)], "more than 65536 token sequences", 100, id="too many"
+        ),
+    ],
+)
+def test_breakers_past_a_limit_are_refused_before_the_work_is_done(mocker, strings, message, most_calls):
+    encode = mocker.spy(models.tokenizer(), "encode")
+    with pytest.raises(ValueError, match=message) as refusal:
+        breaker_ids(models.vocabulary(), strings)
+    assert (encode.call_count <= most_calls, len(str(refusal.value)) < 200) == (True, True)
 
 
 @pytest.mark.parametrize("special", [False, True])

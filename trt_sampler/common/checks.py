@@ -103,6 +103,15 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def utf8(name: str, text: Any) -> bytes:
+    if not isinstance(text, str):
+        raise wrong_type(name, text, "a string")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
+
+
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     value = bool(value) if isinstance(value, np.bool_) else value
     for option in options:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from trt_sampler.args import largest
+from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_MARKER
 from trt_sampler.params import SamplingParams
 from trt_sampler.text.spelling import Spelling
 from trt_sampler.text.strings import encoded_strings, spellings_for
@@ -11,12 +14,16 @@ from trt_sampler.text.vocabulary import Vocabulary
 
 Word = tuple[int, ...]
 
+_MAX_WORDS = largest("max_bad_words")
+
 
 def breaker_ids(vocabulary: Vocabulary, strings: str | Sequence[str]) -> tuple[int | Word, ...]:
     """Every token whose text holds one of the strings, and the token sequences that spell one across tokens.
 
     As in llama.cpp, such a sequence is any token that ends with the string's beginning, and then the tokenizer's
     tokens for the rest. A string matches a special token only if it holds the token's whole name.
+
+    Raises ValueError, before it has made them, for sequences that are too long or too many for any sampler.
     """
     return _breaker_ids(vocabulary, encoded_strings("dry_breaker", strings))
 
@@ -29,21 +36,29 @@ def with_breakers(params: SamplingParams, vocabulary: Vocabulary, strings: str |
 
 @lru_cache(maxsize=32)  # the lines of a file mostly share their strings
 def _breaker_ids(vocabulary: Vocabulary, strings: tuple[bytes, ...]) -> tuple[int | Word, ...]:
-    searches = [(spelling, string) for string in strings for spelling in spellings_for(vocabulary, string)]
+    searches = [(spelling, string) for string in set(strings) for spelling in spellings_for(vocabulary, string)]
     singles = {id_ for spelling, string in searches for id_ in spelling.containing(string)}
-    words = {word for spelling, string in searches for word in _spanning(vocabulary, spelling, string)}
-    # A sequence adds nothing if its last token breaks a repeat by itself.
-    return *sorted(singles), *sorted(word for word in words if word[-1] not in singles)
+    words: set[Word] = set()
+    for spelling, string in searches:
+        for firsts, rest in _splits(vocabulary, spelling, string):
+            if rest[-1] in singles:  # that token breaks a repeat by itself
+                continue
+            checks.at_most_tokens(f"the dry_breaker {checks.shown(string.decode())}", [firsts[0], *rest], MAX_MARKER)
+            words.update((first, *rest) for first in firsts)
+            if len(words) > _MAX_WORDS:
+                raise ValueError(
+                    f"the strings of dry_breaker can be spelled by more than {_MAX_WORDS} token sequences: "
+                    "give fewer that begin with a letter"
+                )
+    return *sorted(singles), *sorted(words)
 
 
-def _spanning(vocabulary: Vocabulary, spelling: Spelling, string: bytes) -> Iterator[Word]:
+def _splits(vocabulary: Vocabulary, spelling: Spelling, string: bytes) -> Iterator[tuple[list[int], list[int]]]:
+    """The tokens that end with a beginning of the string, each time with the tokens for its rest."""
     for size in range(1, len(string)):
-        beginning, pieces = string[:size], spelling.pieces
-        if not (holders := spelling.containing(beginning)):
-            return
-        firsts = [id_ for id_ in holders if pieces[id_].endswith(beginning) and string not in pieces[id_]]
+        firsts = [id_ for id_ in spelling.ending_with(string[:size]) if string not in spelling.pieces[id_]]
         if firsts and (rest := _tokens_of(vocabulary, spelling, string[size:])):
-            yield from ((first, *rest) for first in firsts)
+            yield firsts, rest
 
 
 def _tokens_of(vocabulary: Vocabulary, spelling: Spelling, text: bytes) -> list[int]:

@@ -29,14 +29,20 @@ class Spelling:
         pieces, ids = self._sorted
         return ids[span_starting_with(pieces, string)]
 
+    def ending_with(self, string: bytes) -> list[int]:
+        return self._backwards.starting_with(string[::-1])
+
     def longest_beginning(self, text: bytes) -> int | None:
         """The token that spells most of the text's beginning. Of equal ones the last, as byte fallbacks come first."""
         pieces, ids = self._sorted
-        for size in range(len(text), 0, -1):
-            place = bisect_right(pieces, text[:size])
-            if place and pieces[place - 1] == text[:size]:
-                return ids[place - 1]
-        return None
+        found = None
+        for size in range(1, len(text) + 1):
+            place = bisect_right(pieces, beginning := text[:size])
+            if place and pieces[place - 1] == beginning:
+                found = ids[place - 1]
+            if place == len(pieces) or not pieces[place].startswith(beginning):
+                break
+        return found
 
     def containing(self, string: bytes) -> list[int]:
         heads, ids = self._heads
@@ -48,6 +54,10 @@ class Spelling:
     def _sorted(self) -> tuple[list[bytes], list[int]]:
         ids = sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
         return [self.pieces[id_] for id_ in ids], ids
+
+    @cached_property
+    def _backwards(self) -> "Spelling":
+        return Spelling([piece[::-1] for piece in self.pieces])
 
     @cached_property
     def _heads(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,9 @@ from functools import lru_cache
 
 from trt_sampler.common import checks
 from trt_sampler.text.spelling import Spelling, span_starting_with
-from trt_sampler.text.vocabulary import Vocabulary, utf8
+from trt_sampler.text.vocabulary import Vocabulary
+
+MAX_STRING_BYTES = 1024  # each token is compared with every beginning of a string that the text ends with
 
 
 class StringSet:
@@ -55,10 +57,12 @@ def searches_for(vocabulary: Vocabulary, name: str, strings: str | Sequence[str]
 def encoded_strings(name: str, strings: str | Sequence[str]) -> tuple[bytes, ...]:
     """Checks one string or several, and gives their UTF-8."""
     listed = [strings] if isinstance(strings, str) else checks.items(name, strings)
-    encoded = tuple(utf8(f"{name}[{index}]", string) for index, string in enumerate(listed))
-    for string in listed:
+    encoded = tuple(checks.utf8(f"{name}[{index}]", string) for index, string in enumerate(listed))
+    for string, size in zip(listed, map(len, encoded), strict=True):
+        if size > MAX_STRING_BYTES:
+            raise ValueError(f"a string of {name} may have at most {MAX_STRING_BYTES} bytes, got {size}")
         if not string or "\ufffd" in string:
-            raise ValueError(f"{name} cannot hold an empty string or U+FFFD, got {string!r}")
+            raise ValueError(f"{name} cannot hold an empty string or U+FFFD, got {checks.shown(string)}")
     return encoded
 
 
