@@ -34,7 +34,7 @@ def read(tmp_path, data, **defaults):
 def test_files_as_people_save_them_read_the_same(tmp_path, text, encoding, numbers):
     lines = read(tmp_path, text.format(FIRST, SECOND).encode(encoding), top_k=9, max_tokens=5)
     assert [line.number for line in lines] == numbers
-    assert [(x.id, x.prompt, x.settings.params.top_k, x.settings.params.max_tokens) for x in lines] == [
+    assert [(x.id, x.prompt, x.request.params.top_k, x.request.params.max_tokens) for x in lines] == [
         (None, "café\u2028au lait", 3, 5),
         (7, "b", 9, 256),
     ]
@@ -57,14 +57,38 @@ def test_files_as_people_save_them_read_the_same(tmp_path, text, encoding, numbe
 )
 def test_a_bad_line_keeps_its_fault_to_itself(tmp_path, line, message):
     before, bad, after = read(tmp_path, b"\n".join([FIRST.encode(), line, SECOND.encode()]))
-    assert (before.error, bad.number, bad.settings, after.error) == (None, 2, None, None)
+    assert (before.error, bad.number, bad.request, after.error) == (None, 2, None, None)
     assert message in bad.error
+
+
+LONG = "x" * 10_000
+
+
+@pytest.mark.model
+def test_no_error_shows_a_key_or_more_than_a_line_of_the_input(answers):
+    pytest.importorskip("xgrammar")
+    secret = {"prompt": "a", "watermark_key": 123456789}
+    lines = [
+        [secret],
+        json.dumps(json.dumps(secret)),
+        {"body": json.dumps(secret)},
+        {"prompt": "a", LONG: 1},
+        f'{{"{LONG}": 1, "{LONG}": 2}}',
+        {"body": {}, LONG: 1},
+        {"body": {}, "url": LONG},
+        {"body": {"prompt": "a", LONG: 1}},
+        {"prompt": "a", "stop": "\ufffd" + LONG[:1000]},
+        {"prompt": "a", "json_schema": {"type": LONG}},
+        {"prompt": "a", "json_schema": {"const": 1, "not": {"const": 1, "title": LONG}}},
+    ]
+    errors = [str(record["error"]) for record in answers(lines)]
+    assert [error for error in errors if len(error) > 300 or "56789" in error] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_wide_file_that_is_cut_inside_a_character_loses_only_its_last_line(tmp_path, encoding):
     whole, cut = read(tmp_path, f"{FIRST}\r\n{SECOND}".encode(encoding)[:-5])
-    assert (whole.prompt, whole.error, cut.settings) == ("café\u2028au lait", None, None)
+    assert (whole.prompt, whole.error, cut.request) == ("café\u2028au lait", None, None)
     assert "cut short" in cut.error
 
 

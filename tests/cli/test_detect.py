@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import re
 import sys
 
@@ -58,7 +59,7 @@ def test_generate_says_that_greedy_text_is_not_marked(command):
 @pytest.mark.parametrize("key", [KEY, str(KEY), hex(KEY), f" {KEY:#X}\n"], ids=repr)
 def test_a_line_may_hold_its_key_as_a_string(tmp_path, key):
     (line,) = read(tmp_path, json.dumps({"prompt": "a", "temperature": 1, "watermark_key": key}).encode())
-    assert line.settings.params.watermark_key == KEY
+    assert line.request.params.watermark_key == KEY
 
 
 @pytest.mark.parametrize("key", [float(KEY), KEY * 10, f"{KEY}x", [KEY], True], ids=repr)
@@ -99,6 +100,18 @@ def test_ids_need_no_tokenizer_and_a_bad_line_fails_alone(command, tmp_path):
     causes = ["there is nothing to test", "token_ids[1] must be in", "not JSON at column 1", "a line must be an object"]
     assert [record["error"][: len(cause)] for record, cause in zip(bad, causes, strict=True)] == causes
     assert ("loading" in err, "line 4: there is nothing" in err, "in 1 of 3 texts" in err) == (False, True, True)
+
+
+def test_what_texts_share_is_evidence_for_the_first_alone(command, tmp_path):
+    rng = random.Random(0)
+    shared = rng.choices(range(1000), k=100)
+    unlucky = min(range(200), key=lambda key: detect(shared, key=key).p_value)
+    texts = [shared + rng.choices(range(1000), k=20) for _ in range(50)]
+    assert sum(detect(ids, key=unlucky).p_value < 0.05 for ids in texts) > 25
+    _, records, _ = detected(command, tmp_path, *({"token_ids": ids} for ids in texts), key=unlucky)
+    results = [record["outputs"][0] for record in records]
+    assert sum(result["p_value"] < 0.05 for result in results) < 8
+    assert (results[0]["num_scored"], max(result["num_scored"] for result in results[1:])) == (116, 20)
 
 
 @pytest.mark.model

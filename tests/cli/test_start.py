@@ -36,12 +36,9 @@ for words in ("--version", "--help", "generate --help", "explain -h", "detect -h
     assert (out.count("usage: trt-sampler"), out.count("--repetition-penalty X")) == (5, 2)
 
 
-def test_the_package_finds_its_names_its_modules_and_their_old_paths():
-    from trt_sampler.executor.vocabulary import Vocabulary
-
+def test_the_package_finds_its_names():
     assert [getattr(trt_sampler, name).__name__ for name in trt_sampler.__all__] == trt_sampler.__all__
     assert set(trt_sampler.__all__) <= set(dir(trt_sampler))
-    assert (trt_sampler.text.Vocabulary, trt_sampler.checks) == (Vocabulary, trt_sampler.common.checks)
     with pytest.raises(AttributeError, match="no attribute 'Sampler'"):
         _ = trt_sampler.Sampler
 
@@ -59,7 +56,6 @@ def test_a_slow_start_on_a_gpu_is_explained(monkeypatch, device_type, is_told):
 def templated(monkeypatch):
     tokenizer = models.tokenizer()
     monkeypatch.setattr(tokenizer, "chat_template", TEMPLATE)
-    monkeypatch.setattr("trt_sampler.cli.model.load_tokenizer", lambda name: tokenizer)
     return tokenizer
 
 

@@ -201,3 +201,19 @@ def test_a_step_reads_only_the_new_tokens_of_an_output(monkeypatch):
     executor.submit([5], SamplingParams(max_tokens=20, ignore_eos=True), stop="never")
     assert len([generation.text for generation in executor.run()]) == 20
     assert sum(sizes) == 20
+
+
+def test_the_end_token_of_either_the_generation_config_or_the_tokenizer_ends_an_answer(monkeypatch):
+    monkeypatch.setattr(models.model("cpu").generation_config, "eos_token_id", 15)
+    for end in (15, models.tokenizer().eos_token_id):
+        (completion,) = complete(make_executor(), "Once", forced_token_ids=[20, end], max_tokens=3)
+        assert (completion.token_ids, completion.finish_reason) == ([20, end], FinishReason.END_ID)
+
+
+def test_a_beam_that_fails_is_reported_though_the_search_goes_on(monkeypatch):
+    executor = make_executor(max_beam_width=2)
+    generation = executor.submit("Once", SamplingParams(use_beam_search=True, best_of=2, max_tokens=2))
+    executor.step()
+    monkeypatch.setattr(executor.vocabulary, "ban_unused", lambda rows: rows.index_fill(0, torch.tensor([1]), math.nan))
+    executor.finish()
+    assert (generation.completions[0].finish_reason, "NaN" in generation.error) == (FinishReason.LENGTH, True)

@@ -78,6 +78,7 @@ def test_speculation_keeps_the_json_valid_and_strict_keeps_it_the_same(executor,
         ({"city": "string"}, [0], "constrains nothing"),
         ({"minimum": 3}, [0], "constrains nothing"),
         ({"name": "f", "parameters": {"type": "object"}}, [0], "constrains nothing"),
+        ({"type": "array", "uniqueItems": "yes"}, [0], r"is not valid: 'type' fails at \$.uniqueItems"),
         ([1], [0], "json_schema must be a JSON object"),
         ({}, [], "needs an end token"),
         ({}, [10**6], "outside the vocabulary"),
@@ -86,6 +87,13 @@ def test_speculation_keeps_the_json_valid_and_strict_keeps_it_the_same(executor,
 def test_bad_input_is_named(compiler, schema, end_ids, message):
     with pytest.raises(ValueError, match=message):
         compiler.constraint(schema, end_ids)
+
+
+def test_an_executor_gives_an_error_for_an_answer_that_only_the_grammar_allows(executor, compiler):
+    generation = executor.submit("Hi", constraints=[compiler.constraint({"const": 1, "not": {"const": 1}}, [0])])
+    assert generation.error is None
+    executor.finish()
+    assert (generation.text, "'not' fails" in generation.error) == ("1", True)
 
 
 def follows(compiler, schema, text):

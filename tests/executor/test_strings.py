@@ -75,6 +75,21 @@ def test_a_stream_shows_only_settled_text(pieces, stops, last, expected, num_tok
     assert texts(pieces, stops, last) == (expected, num_tokens)
 
 
+def test_a_tag_that_is_shown_is_held_back_and_cut_like_text():
+    vocabulary = Pieces(b"aE", "</t>", b"b", b"ND")
+    for tokens, text in (([0, 1, 2], "aE</t>b"), ([2, 1, 0, 1, 3], "b</t>a")):
+        stream = TextStream(vocabulary.pieces, searches_for(vocabulary, "stop", "END"), {1: b"</t>"})
+        stream.advance(tokens, None)
+        assert stream.text == text
+
+
+@pytest.mark.parametrize("name", ["stop", "bad"])
+def test_a_string_has_a_limit_and_its_refusal_is_short(name):
+    assert searches_for(Pieces(b"-"), name, "-" * 1024)
+    with pytest.raises(ValueError, match=f"^a string of {name} may have at most 1024 bytes, got 100000$"):
+        searches_for(Pieces(b"-"), name, "-" * 100_000)
+
+
 def test_an_end_id_adds_no_text():
     stream = TextStream([b"{}", b"<end>"], ())
     stream.advance([0, 1], FinishReason.END_ID)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.executor import models
-from trt_sampler.executor import Vocabulary
+from trt_sampler.text import Vocabulary
 
 tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
 decoders = tokenizers.decoders

@@ -1,5 +1,7 @@
 """The deltas that a server streams, on a sampler and a tokenizer with no model."""
 
+import tracemalloc
+
 import pytest
 import torch
 
@@ -116,3 +118,29 @@ def test_a_wrong_stop_is_named(vocabulary, stop, message):
 def test_a_vocabulary_that_is_smaller_than_the_samplers_is_named(vocabulary):
     with pytest.raises(ValueError, match="holds id 50, outside the vocabulary of 9 tokens"):
         Detokenizer(Request([0], output_ids=[50]), vocabulary).deltas()
+
+
+@pytest.mark.parametrize(
+    ("tags", "named"), [(["[THINK]", "[/THINK]"], False), (["<|muse|>", "<|speak|>"], True)], ids=["known", "its own"]
+)
+def test_thinking_tags_that_are_special_tokens_stay_in_the_text(tags, named):
+    tokenizer = make_tokenizer(["a"], decoders.Fuse())
+    tokenizer.add_tokens(tags, special_tokens=True)
+    budget = {"thinking_token_budget": 9, "thinking_start_ids": [2], "thinking_end_ids": [3]} if named else {}
+    request = Request([1], SamplingParams(**budget), output_ids=[2, 1, 3, 0, 1])
+    assert Detokenizer(request, Vocabulary(tokenizer, 4)).texts() == ["a".join(tags) + "a"]
+
+
+def test_a_delta_costs_no_copy_of_the_text_before_it():
+    sampler, piece = make_sampler(2), "a" * 10_000
+    request = Request([1], output_ids=[1] * 100)
+    sampler.add_request(request)
+    detokenizer = Detokenizer(request, Vocabulary(make_tokenizer([piece], decoders.Fuse()), 2))
+    detokenizer.deltas()
+    step(sampler, [request], [[0, 1]])
+    tracemalloc.start()
+    try:
+        (delta,), (_, peak) = detokenizer.deltas(), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (delta.text, peak < 10 * len(piece)) == (piece, True)

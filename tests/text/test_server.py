@@ -76,9 +76,28 @@ def test_a_chat_gets_in_a_changing_batch_what_it_gets_alone_and_a_refused_one_ha
     assert len(together[2][0]) > 3
 
 
+def test_an_answer_that_breaks_its_schema_ends_with_an_error(server):
+    form = {"type": "json_schema", "json_schema": {"name": "no", "schema": {"const": 1, "not": {"const": 1}}}}
+    (error,) = answers(server, HELLO | {"response_format": form})
+    assert "the answer does not follow the schema" in error
+
+
+def test_the_end_token_of_the_generation_config_ends_a_chat(server, monkeypatch):
+    monkeypatch.setattr(server.model.generation_config, "eos_token_id", 15)
+    (ended,) = answers(server, HELLO | {"logit_bias": {"15": 100}})
+    assert [choice.finish_reason for choice in ended[0]] == ["stop"]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
-    [({"n": 5}, "up to 4 samples"), ({"messages": None}, "messages must be"), ({"response_format": 3}, "JSON object")],
+    [
+        ({"n": 5}, "up to 4 samples"),
+        ({"messages": None}, "messages must be"),
+        ({"response_format": 3}, "JSON object"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "does not support tools"),
+        ({"prompt_logprobs": 1}, "no prompt_logprobs"),
+        ({"response_format": COLOUR, "vllm_xargs": {"forced_token_ids": [15]}}, "forced_token_ids are not"),
+    ],
 )
 def test_a_bad_body_is_refused_by_name(server, fields, message):
     with pytest.raises(ValueError, match=message):

@@ -1,5 +1,6 @@
 """Writes the records for a file of prompts in the file's order, and saves all finished ones when the run breaks off."""
 
+import argparse
 import signal
 import sys
 import threading
@@ -7,8 +8,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
-from trt_sampler.cli import records, terminal
+from trt_sampler.cli import openai_results, records, terminal
 from trt_sampler.cli.prompt_file import Line
 from trt_sampler.common.extras import import_extra
 from trt_sampler.executor import Generation
@@ -17,9 +19,9 @@ from trt_sampler.executor import Generation
 class Answers:
     """A context that shows a progress bar. Leaving it, also by Ctrl-C or an error, writes whatever is ready."""
 
-    def __init__(self, path: str, lines: Sequence[Line]) -> None:
+    def __init__(self, args: argparse.Namespace, lines: Sequence[Line]) -> None:
         self.failed = 0
-        self._path = path
+        self._path, self._model = args.input, args.model
         self._unwritten = deque(lines)
         self._generations: dict[int, Generation] = {}
         tqdm = import_extra("tqdm", extra="transformers").tqdm
@@ -51,11 +53,17 @@ class Answers:
         generation = self._generations.get(line.number)
         if line.error is None and not (generation and generation.finished):
             return False
-        result = records.record(self._generations.pop(line.number)) if generation else {"error": line.error}
+        result: dict[str, Any] = (
+            records.record(self._generations.pop(line.number)) if generation else {"error": line.error}
+        )
         if "error" in result:
             self.failed += 1
             message = f"{self._path}, line {line.number}: {result['error']}"
             self._progress.write(terminal.shown(message, sys.stderr), file=sys.stderr)
+            result |= openai_results.failure(result["error"]) if line.is_openai else {}
+        elif generation and line.is_openai:
+            chat, echo = not isinstance(line.prompt, str), line.prompt if line.echo else None
+            result |= openai_results.success(generation, self._model, chat=chat, echo=echo)
         self._progress.write(records.dumps(line.label | result), file=sys.stdout)
         sys.stdout.flush()
         self._progress.update()

@@ -15,9 +15,9 @@ from trt_sampler.executor import Generation
 def run(args: argparse.Namespace, defaults: Mapping[str, Any]) -> int:
     """Returns 1 if any line failed. A file without one good line loads no model."""
     lines = read_lines(args.input, defaults)
-    requests = [line.settings for line in lines if line.settings]
+    requests = [line.request for line in lines if line.request]
     session = Session(args, requests) if requests else None
-    with Answers(args.input, lines) as answers:
+    with Answers(args, lines) as answers:
         if session:
             _generate(session, lines, answers)
     terminal.note(f"answered {len(lines) - answers.failed} of {len(lines)} lines")
@@ -42,7 +42,7 @@ def _generate(session: Session, lines: list[Line], answers: Answers) -> None:
 
 def _submit(session: Session, line: Line) -> Generation | None:
     try:
-        return None if line.settings is None else session.submit(line.prompt, line.settings, raw=line.raw)
+        return None if line.request is None else session.submit(line.prompt, line.request, raw=line.is_openai)
     except (ImportError, ValueError) as error:
         line.error = str(error)
         return None

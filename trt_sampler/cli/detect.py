@@ -12,10 +12,7 @@ from trt_sampler.common import checks
 from trt_sampler.executor import load_tokenizer
 from trt_sampler.features import SETTINGS
 from trt_sampler.integrations import watermark_key
-from trt_sampler.text.vocabulary import utf8
 from trt_sampler.watermark import detect
-
-_RECORD = 'an object such as {"text": "Hello"}'
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,14 +37,20 @@ class _Detector:
         self._context = SETTINGS["watermark_context"].check("--watermark-context", args.watermark_context)
         self._threshold = checks.real("--threshold", args.threshold, 0, 1)
         self._model = args.model
+        self._seen: set[Any] = set()
+        self._results: dict[tuple[int, ...], dict[str, Any]] = {}
 
     def tokenize(self, text: Any) -> list[int]:
-        utf8("the text", text)
+        checks.utf8("the text", text)
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def test(self, token_ids: Any) -> dict[str, Any]:
-        found = detect(token_ids, key=self._key, context=self._context)
-        return {"marked": found.p_value < self._threshold, **asdict(found)}
+        """What texts share has one score, so it counts in the first alone. A text that comes again keeps its result."""
+        ids = checks.integers("token_ids", token_ids)
+        if ids not in self._results:
+            found = detect(ids, key=self._key, context=self._context, seen=self._seen)
+            self._results[ids] = {"marked": found.p_value < self._threshold, **asdict(found)}
+        return self._results[ids]
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -65,9 +68,7 @@ def _test_records(detector: _Detector, path: str) -> int:
     for number, row in json_lines.read_rows(path, "records"):
         result: dict[str, Any] = {"line": number}
         try:
-            record = json_lines.parse(row)
-            if not isinstance(record, dict):
-                raise checks.wrong_type("a line", record, _RECORD)
+            record = json_lines.parse(row, '{"text": "Hello"}')
             result |= {name: record[name] for name in ("id", "custom_id") if record.get(name) is not None}
             result["outputs"] = [detector.test(_token_ids(detector, output)) for output in _outputs(record)]
             verdicts += [output["marked"] for output in result["outputs"]]
@@ -81,9 +82,9 @@ def _test_records(detector: _Detector, path: str) -> int:
 
 def _outputs(record: Mapping[str, Any]) -> list[Any]:
     """Those of `generate`, the choices of an OpenAI response or batch result, or else the record itself."""
-    response = _field(_field(record, "response"), "body") or record
-    for name in ("outputs", "choices"):
-        if (outputs := _field(response, name)) is not None:
+    response = _field(_field(record, "response"), "body")
+    for holder, name in ((record, "outputs"), (record, "choices"), (response, "choices")):
+        if (outputs := _field(holder, name)) is not None:
             return checks.items(name, outputs)
     return [record]
 

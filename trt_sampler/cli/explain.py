@@ -7,21 +7,20 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from trt_sampler.cli import model, settings, terminal
-from trt_sampler.cli.settings import Settings
+from trt_sampler.cli import model, terminal
+from trt_sampler.cli.request import CliRequest, from_flags
 from trt_sampler.common import checks
-from trt_sampler.executor import Executor, Vocabulary
+from trt_sampler.executor import Executor
 from trt_sampler.explain import MAX_TOP, Explanation, explain
 from trt_sampler.integrations.xgrammar import SchemaCompiler
-from trt_sampler.params import SamplingParams
-from trt_sampler.text.constraints import build_bitmask, string_bans
-from trt_sampler.text.vocabulary import utf8
+from trt_sampler.request import Request
+from trt_sampler.text import StructuredAnswer, Vocabulary, build_bitmask, string_bans
 
 
 def run(args: argparse.Namespace) -> int:
-    chosen = Settings.parse(settings.from_flags(args))
+    chosen = CliRequest.parse(from_flags(args))
     checks.integer("--top", args.top, 1, MAX_TOP)
-    utf8("--after", args.after)
+    checks.utf8("--after", args.after)
     target, tokenizer = model.load(args, args.model)
     with terminal.starting_kernels(target.device.type):
         executor = Executor(target, tokenizer, max_num_sequences=1)
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         prompt_ids,
         params,
         output_ids=output_ids,
-        bitmasks=dict(_bitmasks(vocabulary, chosen, params, output_ids)),
+        bitmasks=dict(_bitmasks(vocabulary, chosen, Request(prompt_ids, params), output_ids)),
         top=args.top,
     )
     terminal.answer(_table(explanation, vocabulary))
@@ -49,14 +48,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bitmasks(
-    vocabulary: Vocabulary, chosen: Settings, params: SamplingParams, output_ids: list[int]
+    vocabulary: Vocabulary, chosen: CliRequest, request: Request, output_ids: list[int]
 ) -> Iterator[tuple[str, Tensor]]:
+    params = request.params
     constraints = string_bans(vocabulary, chosen.stop, chosen.bad, params.min_tokens)
     if chosen.json_schema is not None:
         grammar = SchemaCompiler(vocabulary).constraint(chosen.json_schema, params.end_ids)
-        if not grammar.follow(output_ids):
+        answer = StructuredAnswer(grammar, request, vocabulary)
+        if not answer.follow(output_ids):
             raise ValueError("--after is not the beginning of any JSON that the schema allows")
-        constraints["json_schema"] = grammar
+        constraints["json_schema"] = answer
     for name, constraint in constraints.items():
         bitmask = build_bitmask([([constraint], output_ids)], len(vocabulary.pieces))
         assert bitmask is not None

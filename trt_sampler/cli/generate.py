@@ -3,17 +3,17 @@
 import argparse
 import time
 
-from trt_sampler.cli import batch, records, settings, terminal
+from trt_sampler.cli import batch, records, terminal
+from trt_sampler.cli.request import CliRequest, from_flags
 from trt_sampler.cli.session import Session
-from trt_sampler.cli.settings import Settings
 from trt_sampler.executor import Generation
 
 
 def run(args: argparse.Namespace) -> int:
-    flags = settings.from_flags(args)
+    flags = from_flags(args)
     if args.input is not None:
         return batch.run(args, flags)
-    chosen = Settings.parse(flags)
+    chosen = CliRequest.parse(flags)
     params = chosen.params
     as_json = args.json or params.wants_logprobs or params.return_entropy or params.prompt_logprobs is not None
     running = Session(args, [chosen])
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         terminal.answer(records.dumps(records.record(generation)))
     else:
         _print_text(running, generation)
-    if failure := records.failure(generation):
+    if failure := generation.error:
         raise ValueError(failure)
     terminal.note(_summary(generation, time.perf_counter() - started))
     running.report_drafts()

@@ -8,6 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, cast
 
+from trt_sampler.common import checks
+
 # Bytes that do not decode become a lone surrogate, which no text holds, so that they spoil only their own line.
 _DAMAGE, _MARK_DAMAGE = "\udfff", "trt_sampler.mark_damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: (_DAMAGE, cast(UnicodeDecodeError, error).end))
@@ -31,18 +33,21 @@ def read_rows(path: str, contents: str) -> list[tuple[int, str]]:
     raise ValueError(f"{path} holds no {contents}")
 
 
-def parse(row: str) -> Any:
-    """Raises ValueError with the line's fault."""
+def parse(row: str, example: str) -> dict[str, Any]:
+    """Raises ValueError with the line's fault. It does not quote the line, which may hold a watermark's key."""
     if _DAMAGE in row:
         raise ValueError(f"column {row.index(_DAMAGE) + 1} is not UTF-8, or is cut short: save the file as UTF-8")
     try:
-        return json.loads(row, object_pairs_hook=_without_repeats)
+        fields = json.loads(row, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON at column {error.colno}: {error.msg}. Each line must be one whole object") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"a line must be an object such as {example}")
+    return fields
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
-            raise ValueError(f"the key {key!r} is given {count} times")
+            raise ValueError(f"the key {checks.shown(key)} is given {count} times")
     return dict(pairs)

@@ -10,15 +10,17 @@ import torch
 from trt_sampler import backends, sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.cli import terminal
+from trt_sampler.common import checks
 from trt_sampler.common.extras import import_extra
 from trt_sampler.executor import load_model, load_tokenizer
-from trt_sampler.text.vocabulary import Messages, Vocabulary, utf8
+from trt_sampler.text.prompts import Messages
+from trt_sampler.text.vocabulary import Vocabulary
 
 
 def load(args: argparse.Namespace, name: str) -> tuple[Any, Any]:
     """The model and its tokenizer. What the sampler lacks is reported first, ahead of any download."""
     if args.system is not None:
-        utf8("--system", args.system)
+        checks.utf8("--system", args.system)
     sampling_utils.require_flashinfer()
     asked = Args(vocab_size=1, device=args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = backends.resolve_device(asked.device)

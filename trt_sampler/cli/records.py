@@ -5,30 +5,7 @@ import math
 from typing import Any
 
 from trt_sampler.executor import Generation
-from trt_sampler.integrations.xgrammar import GrammarConstraint
-from trt_sampler.layout import FinishReason
-
-_CUT_BY: dict[FinishReason | None, str] = {
-    FinishReason.LENGTH: "max_tokens",
-    FinishReason.REPETITION: "repetition detection",
-}
-
-
-def failure(generation: Generation) -> str | None:
-    """Why the answer is not what was asked for. JSON that was cut short or broken counts."""
-    grammar = next((each for each in generation.constraints if isinstance(each, GrammarConstraint)), None)
-    if generation.error is not None or grammar is None:
-        return generation.error
-    params = generation.request.params
-    forces = params.forced_token_ids or params.thinking_token_budget is not None
-    for completion in generation.completions:
-        reason, ids = completion.finish_reason, completion.token_ids
-        if (reason is FinishReason.END_ID and not forces) or grammar.accepts(completion.text):
-            continue
-        if forces and (reason is FinishReason.END_ID or not grammar.follow(ids)):
-            return "the text does not follow the schema, which gives way to a forced token"
-        return f"the JSON is incomplete: {_CUT_BY.get(reason, 'a stop')} ended it after {len(ids)} tokens"
-    return None
+from trt_sampler.text import Completion
 
 
 def drawn_with(generation: Generation) -> int | None:
@@ -39,11 +16,8 @@ def drawn_with(generation: Generation) -> int | None:
 
 def record(generation: Generation) -> dict[str, Any]:
     """Leaves out what was not asked for."""
-    request, error = generation.request, failure(generation)
-    outputs = [
-        _present({**vars(c), "finish_reason": c.finish_reason and c.finish_reason.name.lower()})
-        for c in generation.completions
-    ]
+    request, error = generation.request, generation.error
+    outputs = list(map(_output, generation.completions))
     if error is not None and not any(output["token_ids"] for output in outputs):
         return {"error": error}
     return _present(
@@ -56,6 +30,12 @@ def record(generation: Generation) -> dict[str, Any]:
             "error": error,
         }
     )
+
+
+def _output(completion: Completion) -> dict[str, Any]:
+    reason, kept = completion.finish_reason, completion.kept_sets
+    plain = {"finish_reason": reason and reason.name.lower(), "kept_sets": kept and list(map(vars, kept))}
+    return _present(vars(completion) | plain)
 
 
 def dumps(value: dict[str, Any]) -> str:

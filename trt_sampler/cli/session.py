@@ -9,13 +9,14 @@ import torch
 
 from trt_sampler.args import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_LEN, largest
 from trt_sampler.cli import model, terminal
-from trt_sampler.cli.settings import Settings
+from trt_sampler.cli.request import CliRequest
 from trt_sampler.common import checks
-from trt_sampler.executor import CachedModel, Executor, Generation, Vocabulary
+from trt_sampler.executor import CachedModel, Executor, Generation
 from trt_sampler.integrations.xgrammar import SchemaCompiler
 from trt_sampler.params import SamplingParams
 from trt_sampler.speculative.drafters import Drafter, DraftModel, PromptLookup
 from trt_sampler.step.sizing import list_limits
+from trt_sampler.text import Vocabulary
 
 _WIDEST = largest("max_beam_width")  # also the most slots that a request gets without --batch-size
 
@@ -23,14 +24,15 @@ _WIDEST = largest("max_beam_width")  # also the most slots that a request gets w
 class Session:
     """Loads the models and builds an executor that is large enough for these requests."""
 
-    def __init__(self, args: argparse.Namespace, requests: Sequence[Settings]) -> None:
+    def __init__(self, args: argparse.Namespace, requests: Sequence[CliRequest]) -> None:
         drafting = args.prompt_lookup or args.draft_model
         if not drafting and (args.draft_len is not None or args.acceptance):
             raise ValueError("--draft-len and --acceptance need --prompt-lookup or --draft-model")
         _check_sizes(args)
         target, tokenizer = model.load(args, args.model)
         vocabulary = Vocabulary(tokenizer, CachedModel(target).vocab_size)
-        params = list(_servable(requests, vocabulary))
+        limits = list_limits(_servable(requests, vocabulary))
+        params = [each.params for each in requests if each.params.num_slots <= _WIDEST]
         drafter: Drafter | None = PromptLookup() if args.prompt_lookup else None
         if args.draft_model:
             draft, draft_tokenizer = model.load(args, args.draft_model)
@@ -52,16 +54,16 @@ class Session:
                 acceptance=args.acceptance or "strict",
                 backend=args.backend,
                 on_build_failure=args.on_build_failure,
-                **list_limits(params),
+                **limits,
             )
         device = self.executor.sampler.device
         kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype = str(target.dtype).removeprefix("torch.")
         terminal.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
 
-    def submit(self, prompt: str | list[dict[str, str]], settings: Settings, *, raw: bool = False) -> Generation:
+    def submit(self, prompt: str | list[dict[str, str]], request: CliRequest, *, raw: bool = False) -> Generation:
         executor = self.executor
-        params = executor.with_end_id(settings.params_for(executor.vocabulary))
+        params = executor.with_end_id(request.params_for(executor.vocabulary))
         if params.use_beam_search:
             checks.integer("the beam width", params.num_slots, 1, _WIDEST)
         if params.num_slots > (batch_size := executor.sampler.args.max_num_sequences):
@@ -70,12 +72,12 @@ class Session:
                 f"{batch_size}: give --batch-size {params.num_slots}"
             )
         constraints = []
-        if settings.json_schema is not None:
-            constraints.append(self._schemas.constraint(settings.json_schema, params.end_ids))
+        if request.json_schema is not None:
+            constraints.append(self._schemas.constraint(request.json_schema, params.end_ids))
         prompt_ids = model.encode(
             self._args, executor.vocabulary, prompt, limit=executor.sampler.args.max_seq_len, raw=raw
         )
-        return executor.submit(prompt_ids, params, stop=settings.stop, bad=settings.bad, constraints=constraints)
+        return executor.submit(prompt_ids, params, stop=request.stop, bad=request.bad, constraints=constraints)
 
     def report_drafts(self) -> None:
         stats = self.executor.draft_stats
@@ -93,12 +95,12 @@ class Session:
         return SchemaCompiler(self.executor.vocabulary)
 
 
-def _servable(requests: Sequence[Settings], vocabulary: Vocabulary) -> Iterator[SamplingParams]:
+def _servable(requests: Sequence[CliRequest], vocabulary: Vocabulary) -> Iterator[SamplingParams]:
     """`submit` says what is wrong with the others."""
-    for settings in requests:
-        if settings.params.num_slots <= _WIDEST:
+    for request in requests:
+        if request.params.num_slots <= _WIDEST:
             with suppress(ValueError):
-                yield settings.params_for(vocabulary)
+                yield request.params_for(vocabulary)
 
 
 def _check_sizes(args: argparse.Namespace) -> None:

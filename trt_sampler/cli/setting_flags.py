@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from trt_sampler.common import checks
 from trt_sampler.features import FEATURES, SETTINGS, Stage
 from trt_sampler.integrations import watermark_key
 
@@ -15,7 +16,7 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON") from None
+        raise argparse.ArgumentTypeError(f"{checks.shown(text)} is not JSON") from None
 
 
 def _choice(text: str) -> bool | str:

@@ -45,10 +45,6 @@ class CachedModel:
         self._rows: list[bytes] = []  # sorted
         self._starts = np.zeros(0, np.int64)  # the column of each row's first token
 
-    @property
-    def end_ids(self) -> int | list[int] | None:
-        return self.model.generation_config.eos_token_id
-
     @torch.inference_mode()
     def __call__(self, sequences: Sequence[Sequence[int]], counts: Sequence[int] | None = None) -> Tensor:
         """[sum(counts), vocab_size]: the logits after each sequence's last `count` tokens, by default 1."""

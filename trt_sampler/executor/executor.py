@@ -16,6 +16,7 @@ from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.generation import Generation
 from trt_sampler.executor.history import History
+from trt_sampler.executor.loading import end_ids
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import LogitsProcessor, Request
 from trt_sampler.sampler import TorchSampler
@@ -64,6 +65,7 @@ class Executor:
         args = {
             "max_num_sequences": DEFAULT_BATCH_SIZE,
             "max_draft_len": DEFAULT_DRAFT_LEN if drafter else 0,
+            "acceptance": "strict",
             **args,
         }
         asked = Args(vocab_size=size, device=self.model.device, **args)
@@ -77,8 +79,9 @@ class Executor:
 
     def with_end_id(self, params: SamplingParams) -> SamplingParams:
         """The settings, with the model's end ids where they name none."""
-        ends = (params.end_id, self.model.end_ids, self.vocabulary.tokenizer.eos_token_id)
-        return replace(params, end_id=next((end for end in ends if end is not None), None))
+        if params.end_id is not None:
+            return params
+        return replace(params, end_id=end_ids(self.model.model, self.vocabulary.tokenizer) or None)
 
     def submit(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trt_sampler.executor.transcript import Transcript
 from trt_sampler.request import Request
 from trt_sampler.text import Completion, Constraint, Vocabulary, string_bans
+from trt_sampler.text.structured import Grammar, StructuredAnswer
 
 
 class Generation:
@@ -23,9 +24,11 @@ class Generation:
     ) -> None:
         self.transcript = Transcript(request, vocabulary, stop)
         self.ranked = self.transcript.detokenizer.ranked
-        self.request = request
+        self.request, self.vocabulary = request, vocabulary
         self.prompt_length = len(request.prompt_ids)
-        self.constraints = [*constraints, *string_bans(vocabulary, stop, bad, request.params.min_tokens).values()]
+        rules = [StructuredAnswer(c, request, vocabulary) if isinstance(c, Grammar) else c for c in constraints]
+        self.structured = [rule for rule in rules if isinstance(rule, StructuredAnswer)]
+        self.constraints = [*rules, *string_bans(vocabulary, stop, bad, request.params.min_tokens).values()]
 
     @property
     def finished(self) -> bool:
@@ -33,8 +36,9 @@ class Generation:
 
     @property
     def error(self) -> str | None:
-        """Why the request was refused, or why a sequence failed before any stop string."""
-        return self.transcript.error()
+        """Why the request was refused, a sequence failed before any stop string, or an answer breaks its schema."""
+        faults = (rule.fault(each) for rule in self.structured if self.finished for each in self.completions)
+        return self.transcript.error() or next(filter(None, faults), None)
 
     @property
     def text(self) -> str:

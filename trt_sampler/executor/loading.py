@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trt_sampler.common.extras import import_extra
+from trt_sampler.params import as_ids
 
 
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype | None = None) -> Any:
@@ -19,6 +20,12 @@ def load_model(name: str, device: str | torch.device, dtype: torch.dtype | None 
 
 def load_tokenizer(name: str) -> Any:
     return _load("AutoTokenizer", "tokenizer", name)
+
+
+def end_ids(model: Any, tokenizer: Any) -> list[int]:
+    """The end tokens of the model's `generation_config` and of its tokenizer. A fine-tuned model often updates one."""
+    ids = [*as_ids(model.generation_config.eos_token_id), *as_ids(tokenizer.eos_token_id)]
+    return [id_ for id_ in dict.fromkeys(ids) if id_ < model.config.get_text_config(decoder=True).vocab_size]
 
 
 def _load(loader: str, what: str, name: str, **options: Any) -> Any:

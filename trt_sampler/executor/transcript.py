@@ -33,6 +33,9 @@ class Transcript:
         self.failure = self.failure or reason
 
     def error(self) -> str | None:
-        error = self._request.error
-        failed = error and any(c.finish_reason is FinishReason.ERROR for c in self.detokenizer.completions())
+        """A sample's error does not count if a stop string came before it. Beams and `best_of` have no such strings."""
+        error, detokenizer = self._request.error, self.detokenizer
+        failed = error and (
+            detokenizer.ranked or any(c.finish_reason is FinishReason.ERROR for c in detokenizer.completions())
+        )
         return self.failure or (error if failed else None)

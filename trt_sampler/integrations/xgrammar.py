@@ -2,7 +2,6 @@
 
 import json
 import re
-import reprlib
 from bisect import insort
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -13,8 +12,8 @@ import torch
 
 from trt_sampler.common import checks
 from trt_sampler.common.extras import import_extra
-from trt_sampler.executor import json_schema
 from trt_sampler.executor.prefixes import Tokens, nearest
+from trt_sampler.integrations import json_schema
 from trt_sampler.text import Vocabulary
 
 _SOURCE_PLACE = re.compile(r"^\[[\d:]+\] \S+:\d+: ")  # the time and C++ line that start xgrammar's errors
@@ -48,14 +47,14 @@ class SchemaCompiler:
             grammar = self._compiler(tuple(end_ids)).compile_json_schema(json.dumps(schema), any_whitespace=False)
         except RuntimeError as error:
             cause = _SOURCE_PLACE.sub("", str(error).strip())
-            raise ValueError(f"xgrammar cannot compile the JSON Schema: {cause}") from error
-        constraint = GrammarConstraint(self._xgrammar.GrammarMatcher(grammar), self._pieces)
-        if schema not in ({}, True) and all(map(constraint.accepts, _EVERY_KIND)):
+            raise ValueError(f"xgrammar cannot compile the JSON Schema: {checks.one_line(cause)}") from error
+        matcher = self._xgrammar.GrammarMatcher(grammar)
+        if schema not in ({}, True) and all(_accepts(matcher.fork(), text) for text in _EVERY_KIND):
             raise ValueError(
-                f"the JSON Schema constrains nothing, as xgrammar reads it: {reprlib.repr(schema)}. "
+                f"the JSON Schema constrains nothing, as xgrammar reads it: {checks.shown(schema)}. "
                 'Give it a "type", or write {} for any JSON'
             )
-        return constraint
+        return GrammarConstraint(matcher, self._pieces, json_schema.Validator(schema))
 
     def _compiler(self, end_ids: tuple[int, ...]) -> Any:
         if end_ids not in self._compilers:
@@ -65,11 +64,16 @@ class SchemaCompiler:
         return self._compilers[end_ids]
 
 
+def _accepts(matcher: Any, text: str) -> bool:
+    """Whether the text is a whole value that the grammar allows, and not just the beginning of one."""
+    return matcher.accept_string(text) and matcher.is_completed()
+
+
 class GrammarConstraint:
     """Copies of an `xgrammar.GrammarMatcher` that follow the samples, beams and drafts that it is asked about."""
 
-    def __init__(self, matcher: Any, pieces: Sequence[bytes]) -> None:
-        self._start, self._pieces = matcher, pieces
+    def __init__(self, matcher: Any, pieces: Sequence[bytes], validator: json_schema.Validator) -> None:
+        self._start, self._pieces, self._validator = matcher, pieces, validator
         self._followers: list[tuple[Tokens, Any]] = []  # matchers, sorted by the tokens that each has accepted
         self._last_length = 0
 
@@ -84,10 +88,9 @@ class GrammarConstraint:
         """Moves a matcher behind these tokens. Returns whether the grammar can go on from there."""
         return self._behind(tuple(output_ids)) is not None
 
-    def accepts(self, text: str) -> bool:
-        """Whether the text is a whole value that the grammar allows, and not just the beginning of one."""
-        matcher = self._start.fork()
-        return matcher.accept_string(text) and matcher.is_completed()
+    def fault(self, text: str) -> str | None:
+        """How a finished text breaks the schema, if it does."""
+        return self._validator.fault(text)
 
     def _behind(self, tokens: Tokens) -> Any:
         """A matcher that has accepted these tokens and can go on, or None."""

@@ -3,6 +3,7 @@
 from trt_sampler.text.breakers import breaker_ids
 from trt_sampler.text.constraints import Constraint, build_bitmask, string_bans
 from trt_sampler.text.detokenizer import Completion, Delta, Detokenizer
+from trt_sampler.text.structured import StructuredAnswer
 from trt_sampler.text.thinking import thinking_tags
 from trt_sampler.text.vocabulary import Vocabulary
 
@@ -11,6 +12,7 @@ __all__ = [
     "Constraint",
     "Delta",
     "Detokenizer",
+    "StructuredAnswer",
     "Vocabulary",
     "breaker_ids",
     "build_bitmask",

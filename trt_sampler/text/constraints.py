@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trt_sampler.common import checks
 from trt_sampler.layout import bitmask_width, pack_bitmask
 from trt_sampler.text.spelling import Spelling
 from trt_sampler.text.strings import Search, StringSet, searches_for
@@ -63,7 +64,7 @@ class Guarded:
                 constraint.restrict(output_ids, row)
         except Exception as error:  # whatever a caller's code raises must end its own request alone
             row[:] = 0
-            self._fail(f"a constraint raised {type(error).__name__}: {error}")
+            self._fail(f"a constraint raised {type(error).__name__}: {checks.one_line(str(error))}")
 
 
 def string_bans(

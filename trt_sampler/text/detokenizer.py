@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from trt_sampler.common import checks
 from trt_sampler.layout import FinishReason
-from trt_sampler.request import Request, SequenceOutput
+from trt_sampler.request import KeptSet, Request, SequenceOutput
 from trt_sampler.text.stream import TextStream
 from trt_sampler.text.strings import searches_for
+from trt_sampler.text.thinking import shown_tags
 from trt_sampler.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None
     named_logprobs: list[dict[int, float]] | None
     entropies: list[float] | None
+    kept_sets: list[KeptSet] | None
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,9 @@ class Detokenizer:
                 "use stop_token_ids"
             )
         self._request = request
-        self._new_stream = partial(TextStream, vocabulary.pieces, stops)
+        self._new_stream = partial(TextStream, vocabulary.pieces, stops, shown_tags(vocabulary, params))
         self._streams: list[TextStream] = []
-        self._sent: dict[int, tuple[int, int] | None] = {}  # tokens and characters, or None after the last delta
+        self._sent: dict[int, tuple[int, int] | None] = {}  # tokens and parts of text, or None after the last delta
 
     def update(self) -> list[int]:
         """Reads the new tokens. Returns the samples that have met a stop string and still run, for `sampler.stop`."""
@@ -82,7 +84,7 @@ class Detokenizer:
             sent = self._sent.get(index, (0, 0))
             if sent is not None and (stream.num_tokens > sent[0] or output.finish_reason):
                 delta = Delta(**vars(_completion(output, stream, *sent)), index=index)
-                self._sent[index] = None if delta.finish_reason else (stream.num_tokens, len(stream.text))
+                self._sent[index] = None if delta.finish_reason else (stream.num_tokens, len(stream.parts))
                 deltas.append(delta)
         return deltas
 
@@ -103,9 +105,7 @@ class Detokenizer:
         return pairs
 
 
-def _completion(
-    whole: SequenceOutput, stream: TextStream, first_token: int = 0, first_character: int = 0
-) -> Completion:
+def _completion(whole: SequenceOutput, stream: TextStream, first_token: int = 0, first_part: int = 0) -> Completion:
     """Drafts, or steps that came before the stop, may have left tokens behind a stop string."""
     output, count = whole.since(first_token), stream.num_tokens - first_token
 
@@ -116,7 +116,7 @@ def _completion(
     if cumulative is not None:
         cumulative -= sum((logprobs or [])[count:])
     return Completion(
-        text=stream.text[first_character:],
+        text="".join(stream.parts[first_part:]),
         token_ids=output.token_ids[:count],
         finish_reason=FinishReason.STOP_WORDS if stream.stopped else output.finish_reason,
         score=output.score,
@@ -125,4 +125,5 @@ def _completion(
         top_logprobs=cut(output.top_logprobs),
         named_logprobs=cut(output.named_logprobs),
         entropies=cut(output.entropies),
+        kept_sets=cut(output.kept_sets),
     )

@@ -1,6 +1,7 @@
 """Between text and ids: prompts on the way in, and each token's bytes on the way out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,11 +10,7 @@ from torch import Tensor
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_VOCAB_SIZE
 from trt_sampler.common.extras import import_extra
-
-Messages = Sequence[Mapping[str, Any]]
-
-_CHARACTERS_PER_TOKEN = 8  # more than most text has, so that a prompt that fits is tokenised once
-_TOKENS_NEAR_A_CUT = 1024  # far more than a cut in the text can add
+from trt_sampler.text.prompts import ChatTemplate, Messages, tokenize_up_to
 
 
 class Vocabulary:
@@ -36,16 +33,23 @@ class Vocabulary:
     def encode(self, prompt: str | Messages, *, chat: bool = True, limit: int | None = None) -> list[int]:
         """With `chat`, a string is one user message, if the tokenizer has a chat template.
 
+        In a message, the name of a special token is plain text. In any other string it is that token.
+
         limit: a prompt with far more tokens is not read to its end, and gives only its first ids, more than `limit`.
         """
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
-            utf8("prompt", prompt)
+            checks.utf8("prompt", prompt)
             if not (chat and tokenizer.chat_template):
-                ids = self._tokenize(prompt, limit, add_special_tokens=True)
+                ids = tokenize_up_to(limit, prompt, partial(tokenizer.encode, verbose=False))
                 return ids if ids or tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
             prompt = [{"role": "user", "content": prompt}]
-        return self._tokenize(self._render(prompt), limit, add_special_tokens=False)
+        return self.template.encode(prompt, limit)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """For this package's own use."""
+        return ChatTemplate(self.tokenizer)
 
     def spell(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, token_ids))
@@ -55,50 +59,6 @@ class Vocabulary:
         """Sets the logits of the ids that the tokenizer lacks, such as a model's padding, to -inf in place."""
         self._unused = unused = self._unused.to(logits.device)  # kept, since a copy waits for the device
         return logits.index_fill_(-1, unused, -torch.inf)
-
-    def _tokenize(self, text: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
-        """Tries ever longer beginnings, since a token may stand for any number of characters."""
-        enough = len(text) if limit is None else limit + _TOKENS_NEAR_A_CUT
-        size = _CHARACTERS_PER_TOKEN * enough
-        while True:
-            ids = self.tokenizer.encode(text[:size], add_special_tokens=add_special_tokens, verbose=False)
-            if size >= len(text) or len(ids) > enough:
-                return ids
-            size *= 2
-
-    def _render(self, messages: Messages) -> str:
-        listed = checks.items("messages", messages)
-        if not listed or not all(isinstance(message, Mapping) for message in listed):
-            raise checks.wrong_type("messages", messages, "a list of objects with a role and a content")
-        listed = [_as_plain_text(f"messages[{index}]", message) for index, message in enumerate(listed)]
-        if not self.tokenizer.chat_template:
-            raise ValueError("messages need a chat template, and this model has none: give a prompt")
-        try:
-            return self.tokenizer.apply_chat_template(listed, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is the model's own program, and may raise anything
-            raise ValueError(f"the chat template refused the messages: {error}") from error
-
-
-def utf8(name: str, text: Any) -> bytes:
-    if not isinstance(text, str):
-        raise checks.wrong_type(name, text, "a string")
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} is not valid Unicode at character {error.start + 1}") from None
-
-
-def _as_plain_text(name: str, message: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks a message, and joins a content that is given in OpenAI's parts."""
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise checks.wrong_type(f"{name}.content", content, "a string, or parts that are all text")
-        content = "\n".join(map(str, texts))
-    utf8(f"{name}.role", message.get("role"))
-    utf8(f"{name}.content", content)
-    return {**message, "content": content}
 
 
 def _token_bytes(tokenizer: Any) -> dict[int, bytes]:

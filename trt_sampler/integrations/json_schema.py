@@ -1,8 +1,12 @@
-"""JSON Schemas as people hand them over: inside OpenAI's wrappers, or with a misspelt keyword."""
+"""A JSON Schema apart from any grammar: OpenAI's wrappers around it, its misspelt keywords, and validation."""
 
 import difflib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from trt_sampler.common import checks
+from trt_sampler.common.extras import import_extra
 
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema"}
 
@@ -43,7 +47,35 @@ def check_spelling(schema: Any) -> None:
                 continue
             for close in difflib.get_close_matches(key.lower(), _LOWERED, n=1, cutoff=0.85):
                 if _LOWERED[close] not in node:
-                    raise ValueError(f"the JSON Schema has no keyword {key!r}: did you mean {_LOWERED[close]!r}?")
+                    raise ValueError(
+                        f"the JSON Schema has no keyword {checks.shown(key)}: did you mean {_LOWERED[close]!r}?"
+                    )
+
+
+class Validator:
+    """Applies every keyword, where a grammar enforces only some. Raises ValueError for a schema that is not valid."""
+
+    def __init__(self, schema: Mapping[str, Any] | bool) -> None:
+        jsonschema = import_extra("jsonschema", extra="xgrammar")
+        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        try:
+            kind.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise ValueError(f"the JSON Schema is not valid: {_described(error)}") from None
+        local = import_extra("referencing", extra="xgrammar").Registry()  # the default would fetch a $ref's URL
+        self._validator = kind(schema, registry=local, format_checker=kind.FORMAT_CHECKER)
+
+    def fault(self, text: str) -> str | None:
+        try:
+            error = next(self._validator.iter_errors(json.loads(text)), None)
+        except Exception as failure:  # the text is not JSON, a $ref leads nowhere, or a pattern is not Python's
+            return checks.one_line(f"{type(failure).__name__}: {failure}")
+        return None if error is None else _described(error)
+
+
+def _described(error: Any) -> str:
+    """The keyword comes first, since the message may quote a long value."""
+    return checks.one_line(f"{error.validator!r} fails at {error.json_path}: {error.message}")
 
 
 def _subschemas(schema: Any) -> Iterator[Mapping[str, Any]]:

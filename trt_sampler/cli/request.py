@@ -15,10 +15,13 @@ from trt_sampler.integrations import watermark_key
 from trt_sampler.params import SamplingParams, logit_bias_from_json
 from trt_sampler.text import Vocabulary, thinking_tags
 from trt_sampler.text.breakers import with_breakers
+from trt_sampler.text.thinking import thinking_exits
+
+_KEYS = (*NAMES, "return_kept_ids")
 
 
 @dataclass(frozen=True)
-class Settings:
+class CliRequest:
     """`params` lacks what needs the tokenizer: the breaker strings, and in `thinking` a budget that has no tags."""
 
     params: SamplingParams
@@ -29,12 +32,13 @@ class Settings:
     thinking: Mapping[str, Any]
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> "Settings":
+    def parse(cls, values: Mapping[str, Any]) -> "CliRequest":
         """None stands for unset. Raises ValueError on an unknown name or a bad value."""
         for name in values:
-            if name not in NAMES:
-                close = difflib.get_close_matches(name.lower(), (*NAMES, *ALIASES, "prompt", "messages"), n=1)
-                raise ValueError(f"unknown setting {name!r}" + (f": did you mean {close[0]!r}?" if close else ""))
+            if name not in _KEYS:
+                close = difflib.get_close_matches(name.lower(), (*_KEYS, *ALIASES, "prompt", "messages"), n=1)
+                hint = f": did you mean {close[0]!r}?" if close else ""
+                raise ValueError(f"unknown setting {checks.shown(name)}{hint}")
         fields = {name: value for name, value in values.items() if value is not None}
         stop, bad, schema = fields.pop("stop", ()), fields.pop("bad", ()), fields.pop("json_schema", None)
         breakers, thinking = fields.pop("dry_breaker", ()), _pop_budget_without_tags(fields)
@@ -52,13 +56,17 @@ class Settings:
     def params_for(self, vocabulary: Vocabulary) -> SamplingParams:
         """All settings as ids. Raises ValueError for a bad breaker, or a budget without tags to be found."""
         params = with_breakers(self.params, vocabulary, self.dry_breaker)
-        return replace(params, **self.thinking, **thinking_tags(vocabulary)) if self.thinking else params
+        if self.thinking:
+            return replace(params, **thinking_tags(vocabulary) | dict(self.thinking))
+        if params.thinking_token_budget is not None and params.thinking_exit_ids is None:
+            return replace(params, **thinking_exits(vocabulary))
+        return params
 
 
 def _pop_budget_without_tags(fields: dict[str, Any]) -> dict[str, Any]:
     if "thinking_token_budget" not in fields or fields.keys() & {"thinking_start_ids", "thinking_end_ids"}:
         return {}
-    names = [name for name in ("thinking_token_budget", "thinking_forced_ids") if name in fields]
+    names = [name for name in ("thinking_token_budget", "thinking_forced_ids", "thinking_exit_ids") if name in fields]
     return {name: SETTINGS[name].check(name, fields.pop(name)) for name in names}
 
 
@@ -79,7 +87,7 @@ def with_whole_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_flags(args: argparse.Namespace) -> dict[str, Any]:
-    """What the flags set, for `Settings.parse`. Reads the schema's file, and the key's variable."""
+    """What the flags set, for `CliRequest.parse`. Reads the schema's file, and the key's variable."""
     values = {name: value for name, value in vars(args).items() if name in NAMES and value is not None}
     if args.watermark and args.watermark_key is None:
         values["watermark_key"] = watermark_key.from_environment()
