@@ -6,9 +6,10 @@ import inspect
 import pytest
 import torch
 
+from tests.rl.test_rollout import tensors_of
 from tests.support import add, decode, make_sampler
 from trt_sampler import SamplingParams
-from trt_sampler.rl import Rollout, replay_logprobs
+from trt_sampler.rl import Rollout
 
 hf = pytest.importorskip("transformers")
 
@@ -126,24 +127,35 @@ def test_the_rollout_is_the_samplers(model, mode, processors):
     )
     rollout = output.rollout
     torch.testing.assert_close(
-        vars(rollout), vars(by_the_sampler(model, [1, 2, 3], n=2, **settings)), atol=1e-4, rtol=0
+        tensors_of(rollout), tensors_of(by_the_sampler(model, [1, 2, 3], n=2, **settings)), atol=1e-4, rtol=0
     )
     assert torch.cat([rollout.prompt_ids, rollout.completion_ids], 1).equal(output.sequences)
     assert not rollout.completion_mask.all()
 
 
-@pytest.mark.parametrize("width", [0, 4, 64])
-@pytest.mark.parametrize("make", [small_model, small_translator])
-def test_a_rollout_replays_on_its_own_logits(device, make, width):
-    settings = {"logprobs": 0, "logprobs_mode": "processed", "max_kept_ids": width, "forced_eos_token_id": None}
-    output = run(
-        make(device), do_sample=True, seed=0, output_logits=True, return_dict_in_generate=True, **SAMPLED, **settings
-    )
+REPLAYED = {"do_sample": True, "logprobs": 0, "logprobs_mode": "processed", "return_dict_in_generate": True, **SAMPLED}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_replays_from_a_forward_pass(model, side):
+    prompts = [sorted(prompt, key=lambda token: (token == PAD) == (side == "right")) for prompt in PROMPTS]
+    output = run(model, prompts, seed=0, max_kept_ids=4, repetition_penalty=1.4, suppress_tokens=[9], **REPLAYED)
     rollout = output.rollout
-    sets = {"kept_ids": rollout.kept_ids, "kept_counts": rollout.kept_counts}
-    replayed = replay_logprobs(torch.stack(output.logits, 1), rollout.completion_ids, temperature=1.3, **sets)
+    assert rollout.prompt_ids.tolist() == output.sequences[:, :5].tolist() == PROMPTS
+    replayed = rollout.replay(model(**rollout.model_inputs()).logits)
     torch.testing.assert_close(replayed, rollout.logprobs, atol=1e-4, rtol=0)
-    assert rollout.kept_ids.shape[2] == width
+
+
+def test_a_rollout_replays_a_processor_only_if_it_masks_and_the_sets_are_listed(device):
+    def replay(**settings):
+        output = run(small_translator(device), seed=0, output_logits=True, **REPLAYED, **settings)
+        return output.rollout.replay(torch.stack(output.logits, 1)), output.rollout.logprobs
+
+    torch.testing.assert_close(*replay(max_kept_ids=VOCAB), atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="ForcedEOSTokenLogitsProcessor can drop"):
+        replay(max_kept_ids=2)
+    with pytest.raises(ValueError, match="cannot repeat what RepetitionPenaltyLogitsProcessor"):
+        replay(max_kept_ids=VOCAB, repetition_penalty=1.2)
 
 
 def test_the_mask_ends_where_a_criterion_stopped_the_row(model):
@@ -175,6 +187,7 @@ def test_a_list_of_seeds_tells_copies_of_a_prompt_apart(model):
         ({"logit_bias": [1]}, "logit_bias"),
         ({"top_n_sigma": 1.0}, "top_n_sigma needs do_sample=True"),
         ({"watermark_key": 1}, "watermark_key needs do_sample=True"),
+        ({"stop_token_ids": [3], "eos_token_id": None, "pad_token_id": None}, "stop_token_ids .* needs pad_token_id"),
         ({"thinking_token_budget": 1}, "needs thinking_start_ids"),
         ({"forced_token_ids": [1], "num_beams": 2}, "cannot take forced_token_ids"),
         ({**THINKING, "output_scores": True, "return_dict_in_generate": True}, "output_scores with thinking_token_b"),

@@ -156,6 +156,16 @@ def test_embeddings_can_stand_for_the_prompt(model):
     assert model.generate(**settings, custom_generate=generate).tolist() == model.generate(**settings).tolist()
 
 
+@pytest.mark.parametrize("given", ["input_ids", "inputs_embeds"])
+def test_padding_on_the_right_is_moved_to_the_left(model, given):
+    def continued(prompts):
+        ids = torch.tensor(prompts, device=model.device)
+        inputs = {given: ids if given == "input_ids" else model.get_input_embeddings()(ids)}
+        return model.generate(**inputs, attention_mask=ids != PAD, max_new_tokens=6, custom_generate=generate).tolist()
+
+    assert continued([sorted(prompt, key=PAD.__eq__) for prompt in PROMPTS]) == continued(PROMPTS)
+
+
 def test_a_returned_cache_continues_the_text(model):
     first = run(model, PROMPTS[:1], max_new_tokens=4, eos_token_id=None, return_dict_in_generate=True)
     name = list(first.keys())[-1]
@@ -243,6 +253,20 @@ def test_a_prompt_with_too_few_hypotheses_is_padded(model):
     assert output.sequences_scores.isfinite().tolist() == [True, False]
 
 
+def test_without_a_pad_token_no_row_is_filled_with_token_0(model):
+    def spoil_row_0(input_ids, scores):
+        return scores.index_fill(0, input_ids.new_tensor([0]), torch.nan) if input_ids.shape[1] > 6 else scores
+
+    def stop_row_0(input_ids, scores, **kwargs):
+        return torch.arange(len(input_ids), device=input_ids.device) == 0
+
+    settings = {"eos_token_id": None, "pad_token_id": None}
+    with pytest.raises(RuntimeError, match="row 0 of the batch failed"):
+        run(model, logits_processor=[spoil_row_0], stopping_criteria=[stop_row_0], **settings)
+    with pytest.raises(RuntimeError, match="too few hypotheses"):
+        run(model, num_beams=2, num_return_sequences=2, allowed_token_ids=[9], **settings)
+
+
 def test_a_time_limit_returns_the_best_running_beams(model):
     assert run(model, num_beams=2, max_time=1e-9).tolist() == run(model, max_new_tokens=1).tolist()
 
@@ -268,7 +292,7 @@ def test_what_is_not_supported_is_named_before_the_model_runs(model, mocker, set
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_bad_row_is_named_and_the_sampler_serves_the_next_call(model, mocker, beams):
     expected = run(model, num_beams=beams).tolist()
-    build = mocker.spy(pool, "TorchSampler")
+    build = mocker.spy(pool, "SamplerWithoutWarmUp")
     with pytest.raises(RuntimeError, match="0 of the batch failed: nothing is left"):
         run(model, num_beams=beams, suppress_tokens=list(range(VOCAB)))
     assert run(model, num_beams=beams).tolist() == expected
@@ -277,7 +301,7 @@ def test_a_bad_row_is_named_and_the_sampler_serves_the_next_call(model, mocker, 
 
 def test_a_sampler_is_rebuilt_only_to_grow(device, mocker):
     model = small_model(device, vocab_size=VOCAB + 1)  # no other test leaves a sampler of this size
-    build = mocker.spy(pool, "TorchSampler")
+    build = mocker.spy(pool, "SamplerWithoutWarmUp")
     for copies in (1, 2, 3, 1, 5):
         run(model, PROMPTS * copies, max_new_tokens=copies)
     assert [call.args[0].max_num_sequences for call in build.call_args_list] == [8, 16]
@@ -287,7 +311,7 @@ def test_a_sampler_grows_no_further_than_its_limits(mocker):
     request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(3000), 1.0), max_tokens=1))
     with pool.admitted([request], 3000, torch.device("cpu")) as sampler:
         assert sampler.args.max_logit_bias == 4095
-    build = mocker.spy(pool, "TorchSampler")
+    build = mocker.spy(pool, "SamplerWithoutWarmUp")
     request = Request([0], SamplingParams(logit_bias=dict.fromkeys(range(4096), 1.0), max_tokens=1))
     with pytest.raises(ValueError, match="max_logit_bias=4095"), pool.admitted([request], 3000, torch.device("cpu")):
         pass
@@ -299,7 +323,8 @@ def test_a_recurrent_model_gives_transformers_tokens(beams):
     torch.manual_seed(0)
     config = hf.MambaConfig(vocab_size=VOCAB, hidden_size=16, num_hidden_layers=1, initializer_range=0.5, **TOKENS)
     model = hf.AutoModelForCausalLM.from_config(config).eval()
-    assert run(model, num_beams=beams).tolist() == run(model, ours=False, num_beams=beams).tolist()
+    padded_on_right = [sorted(prompt, key=PAD.__eq__) for prompt in PROMPTS]
+    assert run(model, padded_on_right, num_beams=beams).tolist() == run(model, ours=False, num_beams=beams).tolist()
 
 
 def test_threads_can_generate_at_once(model):

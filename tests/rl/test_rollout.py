@@ -1,17 +1,46 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support import add, decode, make_sampler, step, toy_model
 from trt_sampler import Request, SamplingParams
-from trt_sampler.request import scores
-from trt_sampler.rl import Rollout, replay_logprobs
+from trt_sampler.rl import Rollout
 
 VOCAB, PAD = 30, 29
 SCORES = {"logprobs": 2, "logprobs_mode": "processed", "logprob_token_ids": [4, 1], "return_entropy": True}
 SETTINGS = {**SCORES, "return_kept_ids": True, "temperature": 0.8, "top_p": 0.9}
 MODEL = toy_model(VOCAB)
+
+
+def tensors_of(rollout):
+    return {name: value for name, value in vars(rollout).items() if isinstance(value, torch.Tensor)}
+
+
+def logits_of(rollout):
+    """The toy model's, with a row for each draw."""
+    prompts = [row[real != 0].tolist() for row, real in zip(rollout.prompt_ids, rollout.prompt_mask, strict=True)]
+    pairs = zip(prompts, rollout.completion_ids.tolist(), strict=True)
+    prefixes = [prompt + row[:at] for prompt, row in pairs for at in range(len(row))]
+    return MODEL(prefixes).unflatten(0, rollout.completion_ids.shape).to(rollout.completion_ids.device)
+
+
+def roll_out(device, width, *settings, processors=None):
+    """A request for each of the settings, with prompts of unequal length."""
+    sampler = make_sampler(VOCAB, device, max_kept_ids=width)
+    common = {"max_tokens": 10, "end_id": 3, "logprobs": 0, "logprobs_mode": "processed", "return_kept_ids": True}
+    requests = [
+        Request([5, 1, 5, 2, 7, 7][at % 3 :], SamplingParams(**common | each), logits_processors=processors)
+        for at, each in enumerate(settings)
+    ]
+    for request in requests:
+        sampler.add_request(request)
+    return Rollout.from_requests(decode(sampler, requests, MODEL), pad_id=-100, device=device)
+
+
+def assert_replays(rollout):
+    torch.testing.assert_close(rollout.replay(logits_of(rollout)), rollout.logprobs, rtol=0, atol=1e-4)
 
 
 def assert_holds(rollout, requests):
@@ -63,40 +92,84 @@ def requests(device):
 def test_it_holds_what_the_outputs_hold(requests, device):
     rollout = Rollout.from_requests(requests, pad_id=PAD, device=device)
     assert_holds(rollout, requests)
-    assert {tensor.device.type for tensor in vars(rollout).values()} == {device}
+    assert {tensor.device.type for tensor in tensors_of(rollout).values()} == {device}
     assert rollout.kept_counts.max() > rollout.kept_ids.shape[2] == 6
 
 
-def test_it_decodes_no_token(requests, mocker):
-    spy = mocker.spy(scores, "decode")
-    assert Rollout.from_requests([requests[0], requests[2]]).logprobs.shape == (4, 9)
-    assert spy.call_count == 0
+PENALTIES = {"repetition_penalty": 1.6, "frequency_penalty": 0.4, "presence_penalty": 0.7}
+POLICIES = [
+    {},
+    {"temperature": 0.6},
+    {"top_p": 0.9, "temperature": 1.7, "temperature_last": True},
+    {"top_k": 8, **PENALTIES},
+    {"temperature": 2.0, **PENALTIES, "penalty_last_n": 3},
+    {"temperature": 2.0, **PENALTIES, "prompt_ignore_length": 2, "n": 2},
+    {"min_p": 0.01, "logit_bias": {4: 2.0, 6: -torch.inf}, "repetition_penalty": 2.0},
+    {"temperature": 1.0, "bad_token_ids": [0, [8], 9], "allowed_token_ids": range(20)},
+    {"top_p": 0.95, "min_tokens": 4, "stop_token_ids": [4, 5], "min_tokens_banned_ids": [6, 7]},
+    {"top_p": 0.95, "forced_token_ids": [20, 21]},
+]
 
 
-def test_it_replays_to_its_own_logprobs(requests):
-    rollout = Rollout.from_requests(requests[:1])
-    prefixes = [[1, 2, 3, *row[:at]] for row in rollout.completion_ids.tolist() for at in range(len(row))]
-    logits = MODEL(prefixes).unflatten(0, rollout.completion_ids.shape)
-    sets = {"kept_ids": rollout.kept_ids, "kept_counts": rollout.kept_counts}
-    replayed = replay_logprobs(logits, rollout.completion_ids, temperature=0.8, **sets)
-    torch.testing.assert_close(replayed, rollout.logprobs, rtol=0, atol=1e-4)
+@pytest.mark.parametrize(
+    ("mode", "width"), [("processed", 0), ("processed", 6), ("processed", VOCAB), ("tempered", 0), ("raw", 0)]
+)
+def test_it_replays_itself_under_each_rows_settings(device, mode, width):
+    bias = {"temperature": 1.0, "embedding_bias": torch.linspace(-2, 2, VOCAB, device=device)}
+    rollout = roll_out(device, width, *({**each, "logprobs_mode": mode} for each in (*POLICIES, bias)))
+    assert_replays(rollout)
+    assert [params.temperature for params in rollout.params[:2]] == [None, 0.6]
+
+
+def test_the_gradient_passes_through_penalties_and_bans():
+    rollout = roll_out("cpu", 2, {"top_k": 9, "max_tokens": 2, "bad_token_ids": [0], "logit_bias": {1: 3}, **PENALTIES})
+    assert torch.autograd.gradcheck(rollout.replay, logits_of(rollout).double().requires_grad_())
+
+
+@pytest.mark.parametrize(
+    "ban",
+    [{"no_repeat_ngram_size": 1}, {"bad_token_ids": [[7, 0]]}, {"stop_token_ids": [[7, 0]], "min_tokens": 2}],
+    ids="-".join,
+)
+def test_a_ban_that_goes_by_the_history_replays_only_from_listed_sets(ban):
+    assert_replays(roll_out("cpu", VOCAB, {"temperature": 1.0, **ban}))
+    with pytest.raises(ValueError, match=f"^{next(iter(ban))} can drop the best tokens"):
+        assert_replays(roll_out("cpu", 4, {"temperature": 1.0, **ban}))
+
+
+def test_what_replay_cannot_repeat_is_named():
+    sampler = make_sampler(VOCAB)
+    updated = add(sampler, max_tokens=2, **SETTINGS)
+    step(sampler, [updated], MODEL(updated.row_prefixes()))
+    sampler.update_params(updated, replace(updated.params, temperature=2.0))
+    for rollout, name in (
+        (Rollout.from_requests(decode(sampler, [updated], MODEL)), "update_params"),
+        (roll_out("cpu", VOCAB, {"top_k": 5, "dry_multiplier": 1.0}), "dry_multiplier"),
+        (roll_out("cpu", VOCAB, {"top_k": 5}, processors=[lambda _, row: 2 * row]), "logits_processors"),
+        (roll_out("cpu", VOCAB, {"top_k": 5, "return_kept_ids": False}), "return_kept_ids"),
+    ):
+        with pytest.raises(ValueError, match=name):
+            assert_replays(rollout)
+    with pytest.raises(ValueError, match=r"logits must have shape \[1, \d+, vocab\] or"):
+        rollout.replay(logits_of(rollout)[:, 1:])
+
+
+def test_a_row_that_failed_says_so_and_is_masked_out(device):
+    sampler = make_sampler(VOCAB, device)
+    request = add(sampler, n=2, max_tokens=2, **SETTINGS)
+    step(sampler, [request], torch.zeros(request.num_rows, VOCAB))
+    step(sampler, [request], torch.tensor([[torch.nan], [0]]).expand(2, VOCAB).contiguous())
+    rollout = Rollout.from_requests([request])
+    assert (rollout.failed.tolist(), rollout.completion_mask.tolist()) == ([True, False], [[0, 0], [1, 1]])
+    for logprobs in (rollout.logprobs, rollout.replay(torch.zeros(2, 2, VOCAB))):
+        assert (logprobs != 0).tolist() == [[False, False], [True, True]]
 
 
 BANDS = [{"typical_p": 0.3}, {"xtc_probability": 0.7, "xtc_threshold": 0.05}]
 
 
-@pytest.mark.parametrize("band", [*BANDS, {"forced_token_ids": [3, 4]}], ids=str)
-@pytest.mark.parametrize("temperature_last", [False, True])
-def test_sets_that_lack_the_best_tokens_replay_from_their_ids(device, band, temperature_last):
-    sampler = make_sampler(VOCAB, device)
-    request = add(sampler, [1], n=4, max_tokens=6, temperature_last=temperature_last, **SETTINGS, **band)
-    rollout = Rollout.from_requests(decode(sampler, [request], MODEL))
-    tokens = rollout.completion_ids
-    logits = MODEL([[1, *row[:at]] for row in tokens.tolist() for at in range(6)]).unflatten(0, tokens.shape)
-    by_counts = {"temperature": 0.8, "kept_counts": rollout.kept_counts}
-    replayed = replay_logprobs(logits, tokens, kept_ids=rollout.kept_ids, **by_counts)
-    torch.testing.assert_close(replayed, rollout.logprobs, rtol=0, atol=1e-4)
-    assert (replay_logprobs(logits, tokens, **by_counts) - rollout.logprobs).abs().max() > 0.1
+def test_sets_that_lack_the_best_tokens_replay_from_their_ids(device):
+    assert_replays(roll_out(device, VOCAB, *({"temperature": 0.8, **band} for band in BANDS)))
 
 
 @pytest.mark.parametrize("band", BANDS, ids=str)
@@ -126,7 +199,7 @@ def test_what_was_not_asked_for_is_none():
     sampler = make_sampler(VOCAB)
     for settings, present in (({}, []), ({"return_entropy": True}, ["entropies"])):
         rollout = Rollout.from_requests(decode(sampler, [add(sampler, max_tokens=2, **settings)], MODEL))
-        assert [name for name, value in vars(rollout).items() if value is not None][4:] == present
+        assert list(tensors_of(rollout))[5:] == present
 
 
 def test_an_unstarted_request_has_no_columns():

@@ -9,10 +9,9 @@ trl = pytest.importorskip("trl")
 
 import transformers as hf  # noqa: E402
 
-from tests.integrations.generating import TOKENS, VOCAB, small_tokenizer  # noqa: E402
+from tests.integrations.generating import TOKENS, VOCAB, small_model, small_tokenizer  # noqa: E402
 from tests.rl import grpo  # noqa: E402
 from trt_sampler.integrations import trl as integration  # noqa: E402
-from trt_sampler.integrations.transformers import generate  # noqa: E402
 
 FILTERED = {"temperature": 0.8, "top_p": 0.8}
 
@@ -22,11 +21,11 @@ def make(device, tmp_path):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("accelerate keeps to one device in a process")
 
-    def make(**settings):
+    def make(model=None, **settings):
         torch.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
         config = hf.LlamaConfig(vocab_size=VOCAB, num_hidden_layers=1, initializer_range=0.3, **sizes, **TOKENS)
-        model = hf.AutoModelForCausalLM.from_config(config).to(device)
+        model = model or hf.AutoModelForCausalLM.from_config(config).to(device)
         return grpo.make_trainer(model, small_tokenizer(), ["fjdjm", "uee"], tmp_path, **settings)
 
     return make
@@ -52,20 +51,63 @@ def test_it_trains_on_the_samplers_tokens(make, mocker, width):
     assert "generate" not in vars(trainer.model)
 
 
+BANS = {"suppress_tokens": [3, 30], "min_new_tokens": 2}
+
+
 @pytest.mark.parametrize(
-    ("settings", "width", "reads_logits"),
-    [(FILTERED, 64, False), (FILTERED, 6, True), (FILTERED, 1, True), ({}, 6, False)],
-    ids=["listed", "some_overflow", "most_overflow", "unfiltered"],
+    ("settings", "own", "reads_logits"),
+    [
+        (FILTERED, {"max_kept_ids": 64}, False),
+        (FILTERED, BANS, True),
+        (FILTERED, {"max_kept_ids": 1}, True),
+        ({}, {}, False),
+        ({}, {**BANS, "forced_token_ids": [4]}, False),
+        ({"top_k": 5, "repetition_penalty": 1.5}, {"logit_bias": {9: 2.0}}, True),
+    ],
+    ids=["listed", "some_overflow", "most_overflow", "unfiltered", "bans", "penalty"],
 )
-def test_the_trainers_logprobs_are_the_samplers(make, mocker, settings, width, reads_logits):
-    trainer, spy = (
-        make(generation_kwargs={"max_kept_ids": width}, **settings),
-        mocker.spy(integration, "replay_logprobs"),
-    )
-    batch = grpo.generate_batch(trainer)
-    assert not batch["completion_mask"].all()
+def test_the_trainers_logprobs_are_the_samplers(make, mocker, settings, own, reads_logits):
+    trainer = make(generation_kwargs={"max_kept_ids": 6} | own, **settings)
+    batch, spy = grpo.generate_batch(trainer), mocker.spy(integration, "replay_logprobs")
     assert grpo.gaps(trainer, batch).max() < 1e-4
     assert spy.called == reads_logits
+
+
+def test_banned_tokens_that_have_nearly_all_the_mass_leave_the_logprobs_exact(make):
+    trainer = make(generation_kwargs={"max_kept_ids": 6, "suppress_tokens": [3]})
+    trainer.model.lm_head.bias = torch.nn.Parameter(30 * torch.eye(VOCAB, device=trainer.model.device)[3])
+    assert grpo.gaps(trainer, grpo.generate_batch(trainer)).max() < 1e-4
+
+
+def test_padding_does_not_shift_absolute_positions(make, device):
+    trainer = make(small_model(device), **FILTERED)
+    assert grpo.gaps(trainer, grpo.generate_batch(trainer)).max() < 1e-4
+
+
+@pytest.mark.parametrize("in_models_config", [{}, {"presence_penalty": 2.0, "min_new_tokens": 2}], ids="-".join)
+def test_each_turn_around_a_tools_result_is_replayed(make, mocker, in_models_config):
+    trainer = make(generation_kwargs={"max_kept_ids": 6})
+    vars(trainer.model.generation_config).update(in_models_config)
+    one_turn, result = trainer._generate_single_turn, [11, 12]
+
+    def two_turns(prompts, *args, **kwargs):
+        """Joins tokens, logprobs and sets as TRL's loop over tool calls does."""
+        first = one_turn(prompts, *args, **kwargs)
+        second = one_turn([a + b + result for a, b in zip(prompts, first[0], strict=True)], *args, **kwargs)
+        parts = zip(first, (result, [0.0, 0.0], [[token] for token in result]), second, strict=True)
+        return [[a + between + b for a, b in zip(before, after, strict=True)] for before, between, after in parts]
+
+    trainer._generate_single_turn = two_turns
+    batch, spy = grpo.generate_batch(trainer), mocker.spy(integration, "replay_logprobs")
+    assert grpo.gaps(trainer, batch).max() < 1e-4
+    assert spy.called == bool(in_models_config)
+
+
+def test_a_setting_in_the_models_config_that_cannot_be_replayed_is_named(make):
+    trainer = make(generation_kwargs={"max_kept_ids": 6})
+    trainer.model.generation_config.no_repeat_ngram_size = 2
+    with pytest.raises(ValueError, match=r"^no_repeat_ngram_size .* replay=False"):
+        grpo.generate_batch(trainer)
 
 
 def test_without_replay_the_logprobs_are_over_the_vocabulary(make):
@@ -73,10 +115,11 @@ def test_without_replay_the_logprobs_are_over_the_vocabulary(make):
     assert grpo.gaps(trainer, grpo.generate_batch(trainer)).mean() > 0.1
 
 
-def test_overflowed_sets_give_the_gradient_and_entropy_of_trls_own_head(make):
+@pytest.mark.parametrize("settings", [FILTERED, {}], ids=["logits", "fused_less_bans"])
+def test_overflowed_sets_give_the_gradient_and_entropy_of_trls_own_head(make, settings):
     results = []
     for width in (6, 64):
-        trainer = make(generation_kwargs={"max_kept_ids": width}, entropy_coef=0.1, **FILTERED)
+        trainer = make(generation_kwargs={"max_kept_ids": width, **BANS}, entropy_coef=0.1, **settings)
         logprobs, entropies = grpo.score(trainer, grpo.generate_batch(trainer))
         gradient = torch.autograd.grad((logprobs + entropies).sum(), list(trainer.model.parameters()))
         results.append((logprobs, entropies, gradient))
@@ -87,14 +130,6 @@ def test_the_copies_of_a_prompt_differ_though_the_model_has_a_seed(make):
     trainer = make(generation_kwargs={"min_new_tokens": 8})
     trainer.model.generation_config.seed = 1
     assert len(grpo.generate_batch(trainer)["completion_ids"].unique(dim=0)) == 8
-
-
-def test_custom_generate_in_generation_kwargs_never_reaches_the_sampler(make, mocker):
-    """The docs warn of this."""
-    trainer = make(kind=trl.GRPOTrainer, generation_kwargs={"custom_generate": generate})
-    steps = mocker.spy(TorchSampler, "step")
-    assert grpo.generate_batch(trainer)["completion_mask"].any()
-    assert steps.call_count == 0
 
 
 def test_a_turn_that_does_not_call_the_sampler_fails(make, mocker):
@@ -115,6 +150,7 @@ def test_a_missing_private_method_is_named(make, monkeypatch):
         ({"use_vllm": True}, "with use_vllm, TRL would generate without"),
         ({"use_transformers_continuous_batching": True}, "with use_transformers_continuous_batching"),
         ({"arguments": {"rollout_func": print}}, "with rollout_func"),
+        ({"generation_kwargs": {"dry_multiplier": 1}}, "dry_multiplier did to the logits"),
         ({"generation_kwargs": {"seed": 1}}, "must not hold seed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -33,7 +33,7 @@ def replay_logprobs(
     kept_ids:    [..., width] int32 or int64, each set's ids and then -1.
     kept_counts: [...] int32 or int64, each set's true size. Where it exceeds `width`, or without `kept_ids`, the set
                  is the best `count` tokens of these logits, in the order (logit descending, id ascending).
-                 That is another set if typical, XTC, a ban or a forced token dropped some of the best tokens.
+                 That is another set if typical, XTC or a ban dropped some of the best tokens.
 
     With neither, the set is the vocabulary. Of a row whose set is listed in full, only those columns are read.
     Returns fp32 [...], or fp64 for fp64 logits. Padding, an empty set and a greedy temperature give 0.
@@ -50,7 +50,7 @@ def replay_logprobs(
     if kept_counts is None:
         kept_counts = torch.full_like(tokens, logits.shape[-1] if kept_ids is None else kept_ids.shape[-1])
     ids = tokens.new_empty(*tokens.shape, 0) if kept_ids is None else kept_ids.long()
-    counts = kept_counts.long().where(drawn, 0)
+    counts = kept_counts.long().where(drawn & (kept_counts != 1), 0)  # a set of one is the token, listed or not
 
     overflowed = counts > ids.shape[-1]
     logprobs = _within_lists(logits, tokens, temperatures, ids, counts.masked_fill(overflowed, 0))
@@ -111,7 +111,7 @@ def _chunks(
 
 def _last_of_best(values: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """The logit and the id of each row's `count`-th token. A row that is kept whole needs no sorting, and gets -inf."""
-    is_whole = counts >= values.shape[1]
+    is_whole = counts >= (values != -math.inf).sum(1)
     counts = counts.masked_fill(is_whole, 1)[:, None]
     last = values.topk(int(counts.max())).values.gather(1, counts - 1)
     ties_kept = counts - (values > last).sum(1, keepdim=True)

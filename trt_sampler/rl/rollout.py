@@ -1,16 +1,21 @@
-"""Generated sequences and their scores as padded tensors."""
+"""Generated sequences and their scores as padded tensors, and the way back to those scores from a trainer's logits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
+from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.request.scores import kept_table, score_table
+from trt_sampler.request.state import RequestState
+from trt_sampler.rl.policy import Policy
+from trt_sampler.rl.replay import replay_logprobs
 from trt_sampler.step import StepOutputs
 
 
@@ -20,6 +25,7 @@ class Rollout:
 
     prompt_ids, prompt_mask:         int64 [B, P], padded on the left. The mask is 1 at a token and 0 at padding.
     completion_ids, completion_mask: int64 [B, T], padded on the right. The end token is part of the completion.
+    failed:                          bool [B], whether a row ended in an error. Its `completion_mask` is all 0.
 
     The scores are None unless they were asked for. At padding, ids are -1 and all else is 0.
 
@@ -35,6 +41,8 @@ class Rollout:
     prompt_mask: Tensor
     completion_ids: Tensor
     completion_mask: Tensor
+    failed: Tensor
+    policies: tuple[Policy, ...] = field(repr=False)
     logprobs: Tensor | None = None
     entropies: Tensor | None = None
     ranks: Tensor | None = None
@@ -59,6 +67,7 @@ class Rollout:
         samples = [state.all_samples()[index] for state, index in pairs]
         prompt_ids, prompt_mask = _padded([state.prompt_ids for state, _ in pairs], pad_id, on_left=True)
         tokens, mask = _padded([sample.tokens for sample in samples], pad_id, on_left=False)
+        failed = np.array([sample.finish_reason == FinishReason.ERROR for sample in samples])
 
         def moved(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(device)
@@ -72,28 +81,73 @@ class Rollout:
             prompt_ids=moved(prompt_ids),
             prompt_mask=moved(prompt_mask),
             completion_ids=moved(tokens),
-            completion_mask=moved(mask),
+            completion_mask=moved(mask * ~failed[:, None]),
+            failed=moved(failed),
+            policies=tuple(_policy(state) for state, _ in pairs),
         )
         if not params.wants_scores:
             return rollout
         scores = np.concatenate([score_table(params, sample.score_rows, sample.scores_from) for sample in samples])
         kept = kept_table([row for sample in samples for row in sample.kept_rows]) if params.return_kept_ids else None
-        rollout = _scored(rollout, params, by_position(scores), None if kept is None else by_position(kept))
-        _require_replayable(rollout, [request.params for request in requests for _ in request.outputs])
-        return rollout
+        return with_scores(rollout, by_position(scores), None if kept is None else by_position(kept))
+
+    @property
+    def params(self) -> list[SamplingParams]:
+        """Each row's settings."""
+        return [policy.params for policy in self.policies]
+
+    def model_inputs(self) -> dict[str, Tensor]:
+        """The arguments with which a decoder-only transformers model gives the logits that `replay` takes."""
+        mask = torch.cat([self.prompt_mask, self.completion_mask], 1)
+        ids = torch.cat([self.prompt_ids, self.completion_ids], 1).masked_fill(mask == 0, 0)
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": position_ids(mask)}
+
+    def replay(self, logits: Tensor) -> Tensor:
+        """`logprobs` again, from these logits and with a gradient: [B, T], and 0 at padding.
+
+        logits: the model's own, [B, P + T, vocab] for `model_inputs()`, or [B, T, vocab] with a row for each draw.
+
+        With `logprobs_mode="processed"`, each row gets its biases, penalties, temperature and kept sets. That needs
+        `return_kept_ids`, and raises a ValueError that names any setting which cannot be replayed.
+        """
+        (size, steps), prompt_length = self.completion_ids.shape, self.prompt_ids.shape[1]
+        shapes = (size, steps), (size, prompt_length + steps)
+        if checks.instance("logits", logits, Tensor).shape[:-1] not in shapes:
+            expected = " or ".join(f"[{size}, {length}, vocab]" for _, length in shapes)
+            raise ValueError(f"logits must have shape {expected}, got {list(logits.shape)}")
+        if logits.shape[1] != steps:
+            logits = logits[:, prompt_length - 1 : -1]
+        tokens = self.completion_ids.masked_fill(self.completion_mask == 0, -1).to(logits.device)
+        temperatures = torch.tensor([policy.temperature for policy in self.policies], device=logits.device)
+        if (mode := self.policies[0].params.logprobs_mode) != "processed":
+            is_tempered = (temperatures > 0) & (mode == "tempered")
+            return replay_logprobs(logits, tokens, temperature=temperatures.where(is_tempered, 1))
+        if self.kept_ids is None or self.kept_counts is None:
+            raise ValueError("replay needs the kept sets for processed logprobs: generate with return_kept_ids=True")
+        ids, counts = self.kept_ids.to(logits.device), self.kept_counts.to(logits.device)
+        overflowed = counts > max(ids.shape[2], 1)
+        for policy, has_overflowed in zip(self.policies, overflowed.any(1).tolist(), strict=True):
+            policy.require_replayable(ids.shape[2] if has_overflowed else None)
+        if any(each.changes_logits or (each.bans_tokens and overflowed.any()) for each in self.policies):
+            pairs = zip(self.prompt_ids.to(logits.device), self.prompt_mask.to(logits.device), strict=True)
+            prompts = [row[real != 0] for row, real in pairs]
+            offsets = torch.arange(steps, device=logits.device).expand(size, -1)
+            rows = map(Policy.adjusted, self.policies, logits, prompts, tokens, offsets, overflowed)
+            logits = torch.stack(list(rows))
+        return replay_logprobs(logits, tokens, temperature=temperatures, kept_ids=ids, kept_counts=counts)
 
 
-def with_scores(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_ids: Tensor | None) -> Rollout:
-    """Adds the scores that `params` ask for, from the tensors of `StepOutputs` with a row for each of B * T positions.
+def position_ids(mask: Tensor) -> Tensor:
+    """As transformers numbers the tokens when it generates: padding takes no position."""
+    return (mask.long().cumsum(1) - 1).clamp(min=0)
+
+
+def with_scores(rollout: Rollout, scores: Tensor, kept_ids: Tensor | None) -> Rollout:
+    """Adds the scores that were asked for, from the tensors of `StepOutputs` with a row for each of B * T positions.
 
     The rows of padding may hold anything.
     """
-    rollout = _scored(rollout, params, scores, kept_ids)
-    _require_replayable(rollout, [params] * len(rollout.completion_ids))
-    return rollout
-
-
-def _scored(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_ids: Tensor | None) -> Rollout:
+    params = rollout.policies[0].params
     out = StepOutputs(new_tokens=rollout.completion_ids, scores=scores, num_top=params.logprobs or 0)
     real = rollout.completion_mask != 0
 
@@ -112,27 +166,15 @@ def _scored(rollout: Rollout, params: SamplingParams, scores: Tensor, kept_ids: 
         fields.update(entropies=padded(out.entropies))
     if kept_ids is not None:
         fields.update(kept_ids=padded(kept_ids, -1), kept_counts=padded(out.kept_counts))
+        overflowed = (fields["kept_counts"] > max(kept_ids.shape[1], 1)).any(1).tolist()
+        for policy in compress(rollout.policies, overflowed):
+            policy.require_listed(kept_ids.shape[1], [], ", or ask for no kept ids")
     return replace(rollout, **fields)
 
 
-def _require_replayable(rollout: Rollout, params_by_row: Sequence[SamplingParams]) -> None:
-    """A count stands for the best tokens, so a set that may lack some of those must be listed in full."""
-    names = [_dropping_the_best(params) for params in params_by_row]
-    if rollout.kept_ids is None or rollout.kept_counts is None or not rollout.kept_counts.numel() or not any(names):
-        return
-    width = rollout.kept_ids.shape[2]
-    for name, largest in zip(names, rollout.kept_counts.amax(1).tolist(), strict=True):
-        if name and largest > width:
-            raise ValueError(
-                f"{name} can drop the best tokens, so replay needs every kept set in full, and one of {largest} tokens "
-                f"has overflowed max_kept_ids={width}: set a top_k of at most max_kept_ids, or ask for no kept ids"
-            )
-
-
-def _dropping_the_best(params: SamplingParams) -> str | None:
-    if params.typical_p is not None and params.typical_p < 1:
-        return "typical_p"
-    return "xtc_probability" if params.xtc_probability else None
+def _policy(state: RequestState) -> Policy:
+    edits = ["logits_processors"] * bool(state.processors) + ["update_params"] * state.was_updated
+    return Policy(state.params, tuple(edits))
 
 
 def _checked(requests: Sequence[Request]) -> list[Request]:
@@ -145,7 +187,9 @@ def _checked(requests: Sequence[Request]) -> list[Request]:
             raise ValueError(f"requests[{at}] is a beam search, and a rollout holds only samples")
         for name in ("logprobs", "logprobs_mode", "logprob_token_ids", "return_entropy", "return_kept_ids"):
             if (own := getattr(params, name)) != (first := getattr(listed[0].params, name)):
-                raise ValueError(f"requests[{at}] has {name}={own!r}, and requests[0] {first!r}: they must agree")
+                raise ValueError(
+                    f"requests[{at}] has {name}={checks.shown(own)}, and requests[0] {checks.shown(first)}"
+                )
     return listed
 
 

@@ -24,7 +24,7 @@ _DEFAULT_NGRAM = 2  # as in transformers
 _REFUSED = ("output_attentions", "output_hidden_states", "assistant_ensemble_weight", "speculation_type")
 
 
-class Lookup:
+class LookupDrafter:
     name = "prompt_lookup_num_tokens"
 
     def __init__(self, config: Any) -> None:
@@ -35,7 +35,7 @@ class Lookup:
         return self._lookup.continuation
 
 
-class Assistant:
+class AssistantDrafter:
     """Draws on the target's own noise, under the call's settings, until it is unsure of a draft."""
 
     name = "assistant_model"
@@ -64,24 +64,26 @@ class Assistant:
             while len(drafts) < budget:
                 logits = self._model([text + drafts]).to(sampler.device)
                 earlier = upload(drafts, sampler.device)[None] if drafts else None
-                drafts.append(int(worker.sample_draft_tokens(logits, slots, earlier)[0]))
-                if self._least_confidence and logits[0].float().softmax(0)[drafts[-1]] < self._least_confidence:
+                if (token := int(worker.sample_draft_tokens(logits, slots, earlier)[0])) < 0:  # a bad row has no draft
+                    break
+                drafts.append(token)
+                if self._least_confidence and logits[0].float().softmax(0)[token] < self._least_confidence:
                     break
             return drafts
 
         return draft
 
 
-Drafter = Lookup | Assistant
+Drafter = LookupDrafter | AssistantDrafter
 
 
 def drafter_for(model: Any, assistant: Any, config: Any, num_rows: int) -> Drafter | None:
     """The drafter that a call asks for, if any. Raises ValueError for what cannot go with drafts."""
     drafter: Drafter
     if config.prompt_lookup_num_tokens is not None and config.num_beams == 1:  # transformers' beams ignore it too
-        drafter = Lookup(config)
+        drafter = LookupDrafter(config)
     elif assistant is not None:
-        drafter = Assistant(model, assistant, config)
+        drafter = AssistantDrafter(model, assistant, config)
     else:
         return None
     refused = [name for name in _REFUSED if getattr(config, name, None)]

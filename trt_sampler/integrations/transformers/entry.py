@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from trt_sampler.integrations.transformers import hooks
-from trt_sampler.integrations.transformers.decoder import Decoder
 from trt_sampler.integrations.transformers.drafting import drafter_for
-from trt_sampler.integrations.transformers.keywords import KEYWORDS, Keywords
+from trt_sampler.integrations.transformers.keywords import KEYWORDS, SamplerKeywords
 from trt_sampler.integrations.transformers.loops import sample, search_beams
+from trt_sampler.integrations.transformers.padding import pad_on_left
+from trt_sampler.integrations.transformers.plan import GeneratePlan
 from trt_sampler.integrations.transformers.pool import admitted
-from trt_sampler.integrations.transformers.settings import Settings
+from trt_sampler.integrations.transformers.runner import ModelRunner
 from trt_sampler.request import Request
 
 
@@ -44,27 +45,29 @@ def generate(
         raise ValueError("trt_sampler does not support assistant_tokenizer: the models must share a tokenizer")
     model_kwargs.pop("tokenizer", None)  # transformers has made the stop strings' criterion with it
     model_kwargs["seed"] = seed
-    keywords = Keywords(model_kwargs, config, num_rows)
-    settings = Settings(
+    keywords = SamplerKeywords(model_kwargs, config, num_rows)
+    plan = GeneratePlan(
         config, logits_processor, caller["logits_processor"], stopping_criteria, prompt_length, keywords
     )
-    streamer, beams = caller["streamer"], settings.params.use_beam_search
+    streamer, beams = caller["streamer"], plan.params.use_beam_search
     if beams and streamer is not None:
         raise ValueError("trt_sampler does not support streamer with num_beams > 1")
     drafter = drafter_for(model, caller["assistant_model"], config, num_rows)
+    if not model.config.is_encoder_decoder:
+        input_ids = pad_on_left(input_ids, model_kwargs)
 
-    with Decoder(model, input_ids, config, model_kwargs, drafted_by=drafter.name if drafter else None) as decoder:
-        vocab_size = decoder.logits.shape[1]
-        params = settings.params_for(vocab_size)
-        processors = [settings.next_processed_row] if beams and settings.processors else None
+    with ModelRunner(model, input_ids, config, model_kwargs, drafted_by=drafter.name if drafter else None) as runner:
+        vocab_size = runner.logits.shape[1]
+        params = plan.params_for(vocab_size)
+        processors = [plan.next_processed_row] if beams and plan.processors else None
         requests = [
             Request(prompt, replace(params, seed=own_seed), logits_processors=processors)
-            for prompt, own_seed in zip(decoder.prompts(params.num_slots), keywords.seeds(params.greedy), strict=True)
+            for prompt, own_seed in zip(runner.prompts(params.num_slots), keywords.seeds(params.greedy), strict=True)
         ]
-        with admitted(requests, vocab_size, decoder.logits.device, drafter.max_drafts if drafter else 0) as sampler:
+        with admitted(requests, vocab_size, runner.logits.device, drafter.max_drafts if drafter else 0) as sampler:
             if beams:
-                return search_beams(decoder, sampler, requests, settings)
-            return sample(decoder, sampler, requests, settings, streamer, drafter)
+                return search_beams(runner, sampler, requests, plan)
+            return sample(runner, sampler, requests, plan, streamer, drafter)
 
 
 hooks.accept_keywords(generate, [name for name in KEYWORDS if name != "seed"])

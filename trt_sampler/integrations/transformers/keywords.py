@@ -29,7 +29,7 @@ _REFUSED = {  # transformers has sized the batch, the cache and the padding befo
 }
 
 
-class Keywords:
+class SamplerKeywords:
     """Takes this sampler's keywords out of `arguments`. Raises ValueError for one that is wrong or cannot be honoured.
 
     in_config:    those that a `GenerationConfig` may hold too, and that replace its entries.
@@ -40,6 +40,7 @@ class Keywords:
         given = {name: value for name in KEYWORDS if (value := arguments.pop(name, None)) is not None}
         for name in given.keys() & _REFUSED.keys():
             raise ValueError(f"trt_sampler does not support {name} in generate(): {_REFUSED[name]}")
+        self.num_rows = num_rows
         self._num_prompts = num_rows // max(config.num_beams, config.num_return_sequences)
         self._seeds = self._checked_seeds(given.pop("seed", getattr(config, "seed", None)))
         if "max_kept_ids" in given:

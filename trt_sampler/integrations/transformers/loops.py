@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common.transfer import upload
-from trt_sampler.integrations.transformers.decoder import Decoder
 from trt_sampler.integrations.transformers.drafting import Drafter
-from trt_sampler.integrations.transformers.settings import Settings
-from trt_sampler.integrations.transformers.steps import Steps
+from trt_sampler.integrations.transformers.plan import GeneratePlan
+from trt_sampler.integrations.transformers.runner import ModelRunner
+from trt_sampler.integrations.transformers.steps import SamplerSteps
 from trt_sampler.layout import RowError, StatusRow
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 
 
 def sample(
-    decoder: Decoder,
+    runner: ModelRunner,
     sampler: TorchSampler,
     requests: list[Request],
-    settings: Settings,
+    plan: GeneratePlan,
     streamer: Any,
     drafter: Drafter | None,
 ) -> Any:
@@ -29,63 +29,63 @@ def sample(
 
     With a drafter there is one row, and a pass can give it several tokens. Criteria and the streamer see each in turn.
     """
-    steps, size = Steps(sampler, requests, settings), len(decoder.ids)
+    steps, size = SamplerSteps(sampler, requests, plan), len(runner.ids)
     draft = drafter.start(sampler, steps.slots) if drafter else None
     running, lengths = np.ones(size, bool), np.zeros(size, np.int64)
     drafts: list[int] = []
     while True:
-        out, logits = steps.run(decoder, drafts)
+        out, logits = steps.run(runner, drafts)
         assert out.status is not None
         status = out.status.cpu().numpy()
-        for row in np.flatnonzero(status[StatusRow.ERROR] * running)[:1]:
+        for row in np.flatnonzero(status[StatusRow.ERROR] * (running | (not plan.pads)))[:1]:
             raise RuntimeError(f"row {row} of the batch failed: {RowError(status[StatusRow.ERROR, row]).message}")
 
         for node in range(status[StatusRow.COUNT].max()):
             if node:
-                decoder.accept_draft()
-            tokens = (out.new_tokens if out.accepted_tokens is None else out.accepted_tokens[:, node]).to(decoder.ids)
+                runner.accept_draft()
+            tokens = (out.new_tokens if out.accepted_tokens is None else out.accepted_tokens[:, node]).to(runner.ids)
             steps.keep_scores(out, node)
-            if settings.wants_scores:
-                decoder.record("scores", _warped(decoder, logits[node :: 1 + len(drafts)], tokens, settings))
-            if settings.pad_id is not None and not running.all():
-                tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), settings.pad_id)
-            decoder.append(tokens)
+            if plan.wants_scores:
+                runner.record("scores", _warped(runner, logits[node :: 1 + len(drafts)], tokens, plan))
+            if plan.pads and not running.all():
+                tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), plan.pad_id)
+            runner.append(tokens)
             lengths += running
-            if settings.criteria:
-                running &= ~settings.criteria(decoder.ids, decoder.recorded.get("scores")).cpu().numpy()
+            if plan.criteria:
+                running &= ~plan.criteria(runner.ids, runner.recorded.get("scores")).cpu().numpy()
             if streamer is not None:
                 streamer.put(tokens.cpu())
             if not running.any():
                 break
-        decoder.drop_drafts()
+        runner.drop_drafts()
         running &= status[StatusRow.FINISH] == 0
         if not running.any():
             break
         if drafter and draft:
-            budget = min(drafter.max_drafts, (settings.params.max_tokens or 0) - int(lengths[0]) - 1)
-            drafts = draft(requests[0].prompt_ids + decoder.ids[0, -lengths[0] :].tolist(), budget)
-        decoder.advance(drafts)
+            budget = min(drafter.max_drafts, (plan.params.max_tokens or 0) - int(lengths[0]) - 1)
+            drafts = draft(requests[0].prompt_ids + runner.ids[0, -lengths[0] :].tolist(), budget)
+        runner.advance(drafts)
     if streamer is not None:
         streamer.end()
-    return decoder.result(decoder.ids, rollout=steps.rollout(decoder, upload(lengths, decoder.ids.device)))
+    return runner.result(runner.ids, rollout=steps.rollout(runner, upload(lengths, runner.ids.device)))
 
 
-def search_beams(decoder: Decoder, sampler: TorchSampler, requests: list[Request], settings: Settings) -> Any:
-    width, prompts = settings.params.num_slots, decoder.ids
+def search_beams(runner: ModelRunner, sampler: TorchSampler, requests: list[Request], plan: GeneratePlan) -> Any:
+    width, prompts = plan.params.num_slots, runner.ids
     groups = np.arange(len(prompts)).reshape(-1, width)  # each request's rows
-    fill = settings.pad_id or 0
+    fill = plan.pad_id or 0
     steps: list[tuple[np.ndarray, np.ndarray]] = []
     while True:
         live = [at for at, request in enumerate(requests) if not request.finished]
         own = groups[live]
         rows = own.ravel() if steps else own[:, 0]
-        if settings.processors or settings.wants_scores:
-            scores = settings.processors(decoder.ids, decoder.float_logits().log_softmax(-1))
-            if settings.wants_scores:
-                decoder.record("scores", scores)
-            if settings.processors:
-                settings.processed_rows.extend(scores[row] for row in rows.tolist())
-        logits = decoder.logits
+        if plan.processors or plan.wants_scores:
+            scores = plan.processors(runner.ids, runner.float_logits().log_softmax(-1))
+            if plan.wants_scores:
+                runner.record("scores", scores)
+            if plan.processors:
+                plan.processed_rows.extend(scores[row] for row in rows.tolist())
+        logits = runner.logits
         if len(rows) < len(logits):
             logits = logits.index_select(0, upload(rows, sampler.device))
         state = sampler.sample_async([requests[at] for at in live], logits)
@@ -100,37 +100,39 @@ def search_beams(decoder: Decoder, sampler: TorchSampler, requests: list[Request
         parents, tokens = groups.flatten(), np.full(groups.size, fill)
         parents[own], tokens[own] = own[:, :1] + own_parents.clip(min=0), own_tokens
         steps.append((parents, tokens))
-        decoder.reorder(upload(parents, prompts.device, torch.int64))
-        decoder.append(upload(tokens, prompts.device))
-        timed_out = settings.criteria and settings.criteria(decoder.ids, None).all()
+        runner.reorder(upload(parents, prompts.device, torch.int64))
+        runner.append(upload(tokens, prompts.device))
+        timed_out = plan.criteria and plan.criteria(runner.ids, None).all()
         if timed_out or all(request.finished for request in requests):
-            return _beam_result(decoder, prompts, requests, steps, settings)
-        decoder.advance()
+            return _beam_result(runner, prompts, requests, steps, plan)
+        runner.advance()
 
 
-def _warped(decoder: Decoder, logits: Tensor, tokens: Tensor, settings: Settings) -> Tensor:
+def _warped(runner: ModelRunner, logits: Tensor, tokens: Tensor, plan: GeneratePlan) -> Tensor:
     """transformers' `scores`. Its top-p breaks ties in another order, so it is kept from removing the drawn token."""
-    scores, drawn = logits if settings.processors else decoder.float_logits(), tokens[:, None]
-    for warper in settings.warpers:
-        before, scores = scores.gather(1, drawn), warper(decoder.ids, scores)
+    scores, drawn = logits if plan.processors else runner.float_logits(), tokens[:, None]
+    for warper in plan.warpers:
+        before, scores = scores.gather(1, drawn), warper(runner.ids, scores)
         after = scores.gather(1, drawn)
         scores = scores.scatter(1, drawn, after.where(after > -math.inf, before))
     return scores
 
 
 def _beam_result(
-    decoder: Decoder,
+    runner: ModelRunner,
     prompts: Tensor,
     requests: list[Request],
     steps: list[tuple[np.ndarray, np.ndarray]],
-    settings: Settings,
+    plan: GeneratePlan,
 ) -> Any:
     """A prompt with too few hypotheses gets rows of padding for the rest, with a score of -inf."""
-    width, count = settings.params.num_slots, settings.params.n
+    width, count = plan.params.num_slots, plan.params.n
     shape = (len(requests) * count, len(steps))
-    tokens, indices = np.full(shape, settings.pad_id or 0), np.full(shape, -1, np.int32)
+    tokens, indices = np.full(shape, plan.pad_id or 0), np.full(shape, -1, np.int32)
     scores = np.full(shape[0], -math.inf, np.float32)
     for at, request in enumerate(requests):
+        if len(request.outputs) < count and plan.pad_id is None:
+            raise RuntimeError(f"prompt {at} has too few hypotheses, and there is no pad_token_id to fill the rest")
         for place, output in enumerate(request.outputs, at * count):
             path = output.token_ids
             tokens[place, : len(path)], scores[place] = path, output.score
@@ -140,8 +142,8 @@ def _beam_result(
                 row = int(((parents == row) & (chosen == token)).argmax())
     length = int((indices >= 0).sum(1).max())
     generated = torch.from_numpy(tokens[:, :length]).to(prompts)
-    return decoder.result(
+    return runner.result(
         torch.cat([prompts[::width].repeat_interleave(count, 0), generated], 1),
-        sequences_scores=torch.from_numpy(scores).to(prompts.device) if settings.wants_scores else None,
+        sequences_scores=torch.from_numpy(scores).to(prompts.device) if plan.wants_scores else None,
         beam_indices=torch.from_numpy(indices[:, :length]).to(prompts.device),
     )

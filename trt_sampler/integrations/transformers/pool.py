@@ -9,7 +9,7 @@ import torch
 
 from trt_sampler.args import Args, largest
 from trt_sampler.request import Request
-from trt_sampler.sampler import TorchSampler
+from trt_sampler.sampler import SamplerWithoutWarmUp, TorchSampler
 from trt_sampler.step.sizing import list_needs
 
 _idle: defaultdict[tuple[torch.device, int], list[TorchSampler]] = defaultdict(list)
@@ -25,12 +25,13 @@ def admitted(
         sampler = idle.pop()
     except IndexError:
         sampler = None
-    args = sampler.args if sampler else Args(vocab_size=vocab_size, max_num_sequences=8, device=device)
+    smallest = Args(vocab_size=vocab_size, max_num_sequences=8, acceptance="strict", device=device)
+    args = sampler.args if sampler else smallest
     needs = {**_needs(requests), "max_draft_len": max_drafts}
     short = {name: need for name, need in needs.items() if min(need, largest(name)) > getattr(args, name)}
     if short or sampler is None:
         rounded = {name: min(1 << (need - 1).bit_length(), largest(name)) for name, need in short.items()}
-        sampler = TorchSampler(replace(args, **rounded))  # type: ignore[arg-type]
+        sampler = SamplerWithoutWarmUp(replace(args, **rounded))  # type: ignore[arg-type]
     try:
         for request in requests:
             sampler.add_request(request)

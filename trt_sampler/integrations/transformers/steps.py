@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common.transfer import upload
-from trt_sampler.integrations.transformers.decoder import Decoder
-from trt_sampler.integrations.transformers.settings import Settings
+from trt_sampler.integrations.transformers.plan import GeneratePlan
+from trt_sampler.integrations.transformers.runner import ModelRunner
 from trt_sampler.request import Request
 from trt_sampler.rl.rollout import Rollout, with_scores
 from trt_sampler.sampler import TorchSampler
@@ -13,21 +13,22 @@ from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.output_buffer import output_buffer
 
 
-class Steps:
+class SamplerSteps:
     """Holds the requests' slots, in the order of the model's rows."""
 
-    def __init__(self, sampler: TorchSampler, requests: list[Request], settings: Settings) -> None:
+    def __init__(self, sampler: TorchSampler, requests: list[Request], plan: GeneratePlan) -> None:
         self.slots = upload([slot for request in requests for slot in request.slots], sampler.device)
-        self._sampler, self._processors, self._params = sampler, settings.processors, requests[0].params
-        self._num_kept = settings.max_kept_ids if self._params.return_kept_ids else 0
+        self._sampler, self._processors, self._params = sampler, plan.processors, requests[0].params
+        self._policy = plan.policy(self._params)
+        self._num_kept = plan.max_kept_ids if self._params.return_kept_ids else 0
         self._kept: list[tuple[StepOutputs, int]] = []
 
-    def run(self, decoder: Decoder, drafts: list[int]) -> tuple[StepOutputs, Tensor]:
+    def run(self, runner: ModelRunner, drafts: list[int]) -> tuple[StepOutputs, Tensor]:
         """One launch. Returns its outputs, and each node's logits as transformers' processors left them."""
         device, params = self._sampler.device, self._params
-        raw = logits = decoder.logits_by_node()
+        raw = logits = runner.logits_by_node()
         if self._processors:
-            logits = decoder.processed(self._processors, drafts)
+            logits = runner.processed(self._processors, drafts)
         inputs = StepInputs(logits=logits.to(device), slots=self.slots)
         if drafts:
             inputs.draft_ids = upload(drafts, device)[None]
@@ -44,11 +45,11 @@ class Steps:
         if out.scores is not None:
             self._kept.append((out, node))
 
-    def rollout(self, decoder: Decoder, lengths: Tensor) -> Rollout | None:
+    def rollout(self, runner: ModelRunner, lengths: Tensor) -> Rollout | None:
         """None unless scores were asked for. `lengths` counts each row's generated tokens."""
         if not self._kept:
             return None
-        size, device, steps = len(self.slots), decoder.ids.device, len(self._kept)
+        size, device, steps = len(self.slots), runner.ids.device, len(self._kept)
 
         def by_position(name: str) -> Tensor:
             columns = [getattr(out, name).unflatten(0, (size, -1))[:, node] for out, node in self._kept]
@@ -59,9 +60,11 @@ class Steps:
         if self._num_kept:
             kept_ids = by_position("kept_ids")
         rollout = Rollout(
-            prompt_ids=decoder.ids[:, :-steps].long(),
-            prompt_mask=decoder.prompt_mask.long(),
-            completion_ids=decoder.ids[:, -steps:].long(),
+            prompt_ids=runner.ids[:, :-steps].long(),
+            prompt_mask=runner.prompt_mask.long(),
+            completion_ids=runner.ids[:, -steps:].long(),
             completion_mask=(torch.arange(steps, device=device) < lengths[:, None]).long(),
+            failed=torch.zeros(size, dtype=torch.bool, device=device),  # a bad row has raised
+            policies=(self._policy,) * size,
         )
-        return with_scores(rollout, self._params, scores, kept_ids)
+        return with_scores(rollout, scores, kept_ids)

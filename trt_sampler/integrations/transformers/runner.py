@@ -31,7 +31,7 @@ class EncoderDecoderOutputWithRollout(utils.GenerateEncoderDecoderOutput):
     rollout: Rollout | None = None
 
 
-class Decoder:
+class ModelRunner:
     """Entering it runs the prompt. `logits` are then always those of the token after `ids`.
 
     drafted_by: the argument that asks for drafts, if any does. Raises ValueError if the cache cannot take them back.
@@ -56,7 +56,7 @@ class Decoder:
         self._exit_stack = ExitStack()
         self.recorded: dict[str, tuple[Any, ...]] = {}
 
-    def __enter__(self) -> "Decoder":
+    def __enter__(self) -> "ModelRunner":
         self._take(self._model._prefill(self.ids, self._config, self._kwargs))
         if self._drafted_cache is not None:
             self._drafted_cache.activate_past_recording()  # a sliding window then keeps what a crop brings back

@@ -12,9 +12,10 @@ from trt_sampler.common import checks
 from trt_sampler.features import Stage
 from trt_sampler.integrations.params import from_generation_config
 from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES, PROCESSORS
-from trt_sampler.integrations.transformers.keywords import Keywords
+from trt_sampler.integrations.transformers.keywords import SamplerKeywords
 from trt_sampler.integrations.transformers.penalties import OutputPenalties
 from trt_sampler.params import SamplingParams, as_ids
+from trt_sampler.rl.policy import Policy
 from trt_sampler.step.sizing import list_needs
 
 _HISTORY_PROCESSORS = (hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGramLogitsProcessor)
@@ -25,6 +26,15 @@ _KERNEL_PROCESSORS = (
     hf.SuppressTokensLogitsProcessor,
     hf.MinLengthLogitsProcessor,
     hf.MinNewTokensLengthLogitsProcessor,
+)
+_MASKING_PROCESSORS = (  # they leave the logits of the tokens that remain as they are
+    *(kind for kind in _KERNEL_PROCESSORS if kind is not hf.RepetitionPenaltyLogitsProcessor),
+    hf.SuppressTokensAtBeginLogitsProcessor,
+    hf.EncoderNoRepeatNGramLogitsProcessor,
+    hf.PrefixConstrainedLogitsProcessor,
+    hf.ForcedBOSTokenLogitsProcessor,
+    hf.ForcedEOSTokenLogitsProcessor,
+    hf.InfNanRemoveLogitsProcessor,
 )
 _WARPERS = {  # each holds its value under the config's name for it
     hf.TemperatureLogitsWarper: "temperature",
@@ -39,7 +49,7 @@ _KERNEL_CRITERIA = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 _DONE_BY_GENERATE = ("stop_strings", "max_time", "token_healing", "prompt_lookup_num_tokens")
 
 
-class Settings:
+class GeneratePlan:
     """Raises ValueError for what neither can do.
 
     params:     the kernel's part.
@@ -49,10 +59,11 @@ class Settings:
                 kernel, since such a setting may come before them or qualify them.
     warpers:    transformers' temperature and filters, which serve only to report `scores`.
     criteria:   those beyond the length and the end token.
+    pads:       whether a row that has ended is padded. Without an end token, transformers lets it go on.
     """
 
     def __init__(
-        self, config: Any, processors: Any, users: Any, criteria: Any, prompt_length: int, keywords: Keywords
+        self, config: Any, processors: Any, users: Any, criteria: Any, prompt_length: int, keywords: SamplerKeywords
     ) -> None:
         built = [not any(processor is own for own in users) for processor in processors]
         split = next(
@@ -64,8 +75,11 @@ class Settings:
         self.warpers = hf.LogitsProcessorList(processors[split:])
         self.criteria = hf.StoppingCriteriaList(c for c in criteria if type(c) not in _KERNEL_CRITERIA)
         self.processed_rows: deque[Tensor] = deque()
-        ends_early = any(hasattr(c, "eos_token_id") for c in criteria) or keywords.acting(Stage.STOP, Stage.STOP)
-        self.pad_id = int(config._pad_token_tensor) if ends_early and config._pad_token_tensor is not None else None
+        self.pad_id = None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        stops = [name for name in keywords.acting(Stage.STOP, Stage.STOP) if name != "ignore_eos"]
+        if stops and self.pad_id is None and keywords.num_rows > 1:
+            raise ValueError(f"{' and '.join(stops)} can end a row before the others, which needs pad_token_id")
+        self.pads = self.pad_id is not None and bool(stops or any(hasattr(c, "eos_token_id") for c in criteria))
 
         fields = _as_built(config, self.warpers, criteria, prompt_length) | keywords.in_config
         # The config's bans leave out, or hold back, its own end tokens, whichever ones the criteria stop at.
@@ -109,6 +123,14 @@ class Settings:
         ends = [end for end in params.end_ids if end < vocab_size]
         bans = [word for word in params.bad_token_ids or () if max(as_ids(word)) < vocab_size]
         return self._keywords.added_to(replace(params, end_id=ends, bad_token_ids=bans))
+
+    def policy(self, params: SamplingParams) -> Policy:
+        """For a rollout, which must know what ran outside the kernel."""
+        edits, masks = (
+            tuple(type(each).__name__ for each in self.processors if (type(each) in _MASKING_PROCESSORS) == masking)
+            for masking in (False, True)
+        )
+        return Policy(params, edits, masks)
 
     def next_processed_row(self, token_ids: list[int], logprobs: Tensor) -> Tensor:
         """A request's logits processor. transformers' work on whole batches, so their rows are queued for it."""
