@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -36,6 +37,14 @@ def find_nvcc() -> Path:
         if nvcc.is_file() and major_version(nvcc) >= 12:
             return nvcc
     sys.exit("trt-sampler needs nvcc 12 or later: set CUDA_HOME, or build with pip's default build isolation.")
+
+
+def ffi_headers() -> Path:
+    """The binding includes one header of apache-tvm-ffi, and links to nothing of it."""
+    spec = find_spec("tvm_ffi")
+    if spec is None or spec.origin is None:
+        sys.exit("trt-sampler needs apache-tvm-ffi to build: install it, or build with pip's default build isolation.")
+    return Path(spec.origin).with_name("include")
 
 
 def ask(program: Path | str, *question: str) -> str:
@@ -114,7 +123,7 @@ class BuildLibrary(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         nvcc = find_nvcc()
-        flags = [*FLAGS, *arch_flags(nvcc)]
+        flags = [*FLAGS, f"-I{ffi_headers()}", *arch_flags(nvcc)]
         with ThreadPoolExecutor(len(ext.sources)) as pool:
             objects = list(pool.map(lambda source: compile_source(nvcc, flags, Path(source), self.force), ext.sources))
         target = Path(self.get_ext_fullpath(ext.name))

@@ -125,6 +125,7 @@ class ColumnKind(IntEnum):
     LOADS = 1
     WIDE = 2
     BY_ENTRY = 4
+    NARROWS = 16  # an int64 goes into 4 bytes, and one too large for them becomes the nearest that fits
 
 
 class StatusRow(IntEnum):

@@ -4,8 +4,6 @@
 Importing this module imports no FlashInfer and touches no GPU.
 """
 
-from trt_sampler.backends import load_extension as load_extension
-from trt_sampler.backends import resolve_device as resolve_device
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.ops.arguments import checked_rows as checked_rows
 from trt_sampler.ops.arguments import sanitize_top_k
@@ -21,7 +19,6 @@ from trt_sampler.ops.stages import (
     top_k_mask_logits_op,
     top_p_renorm_probs_op,
 )
-from trt_sampler.ops.stages import compute_probs_in_torch as compute_probs_in_torch
 from trt_sampler.ops.torch_only import (
     greedy_search_sampling_batch,
     safely_apply_temperature_inplace,

@@ -194,7 +194,9 @@ def _sample(
             settings += columns.constant(name, WARPERS[name].rounded(number) if name in WARPERS else number)
     settings += columns.constant("flags", flags)
     settings += (
-        columns.values("seed", seed) + columns.values("length", offset) + columns.values("epoch", offset, skip=4)
+        columns.values("seed", seed)
+        + columns.values("length", offset, skip=0)
+        + columns.values("epoch", offset, skip=4)
     )
     if seed.shape[0] == 1:  # the row's number joins the noise
         settings += columns.slot_number("sample")
@@ -225,8 +227,7 @@ def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:
         return None
     if FIELD_TYPES[name] is FLOAT:
         return checks.floats_per_row(name, value, logits)
-    checks.per_row(name, value, logits, checks.TOP_K_DTYPES)
-    return value if value.dtype == torch.int32 else value.clamp(0, logits.shape[1]).int()
+    return checks.per_row(name, value, logits, checks.TOP_K_DTYPES)
 
 
 def _number(name: str, value: Any) -> float:

@@ -28,7 +28,7 @@ using i64 = long long;
   ENUM(Mode, X(SAMPLE, 0) X(PROPOSE_SHARED, 1) X(PROPOSE_TEMPERED, 2) X(PROPOSE_FILTERED, 3) X(NOMINATE, 4)            \
              X(ELECT, 5) X(STATELESS, 6) X(ENGINE, 7) X(FILTER, 8))                                                    \
   ENUM(Ties, X(SPLIT, 0) X(KEPT, 1) X(ALL_KEPT, 2))                                                                    \
-  ENUM(ColumnKind, X(LOADS, 1) X(WIDE, 2) X(BY_ENTRY, 4))                                                              \
+  ENUM(ColumnKind, X(LOADS, 1) X(WIDE, 2) X(BY_ENTRY, 4) X(NARROWS, 16))                                               \
   ENUM(StatusRow, X(COUNT, 0) X(FINISH, 1) X(ERROR, 2) X(PARENT, 3))                                                   \
   ENUM(ScoreColumn, X(LOGPROB, 0) X(RANK, 1) X(RAW_LOGPROB, 2) X(ENTROPY, 3) X(KEPT_COUNT, 4) X(NAMED_AT, 5)           \
                     X(TOP, 6))                                                                                         \
@@ -42,7 +42,7 @@ using i64 = long long;
   X(float, kColdest, 1e-4)    /* a temperature below this is greedy */                                                 \
   X(float, kHottest, 1e30)    /* a temperature whose reciprocal is still a normal number */                            \
   X(int, kMaxNodes, 128) X(int, kMaxBeams, 1024) X(int, kMaxColumns, 48) X(int, kStopsInHeader, 4)                     \
-  X(int, kWatermarkMemory, 8192)
+  X(int, kNumbersPerDraw, 256) X(int, kWatermarkMemory, 8192)
 // clang-format on
 
 #define TRT_SAMPLER_DECLARE_VALUE(name, value) name = value,

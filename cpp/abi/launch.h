@@ -78,8 +78,9 @@ struct Narrow {
 };
 
 // Where Mode::FILTER and Mode::PROPOSE_FILTERED write their rows, which are as wide as the logits and contiguous.
+// The last three are for a draw by FlashInfer: see ForDraw in trt_sampler/backends/protocol.py.
 struct Filtered {
-  TRT_SAMPLER_FIELDS((char*, rows) (int, as_probs) (int, ties));
+  TRT_SAMPLER_FIELDS((char*, rows) (int, as_probs) (int, ties) (int*, is_bad) (u64*, first_numbers) (int, num_offsets));
 };
 
 // The slots' tables of counts. Python gives the first two, and configure() works out the rest: see row/counts.cuh.

@@ -112,7 +112,8 @@ DEVICE void write_share_as(Cut cut, char* rows, u32 width) {
              : write_share<In, Out, 1, kAsProbs>(cut, out, width);
 }
 
-// By every block of the cluster, after the first has done filter_row(). A row that has no cut is a bad one.
+// By every block of the cluster, after the first has done filter_row(). A row that has no cut is a bad one. It
+// keeps nothing, or token 0 if something is drawn from it.
 DEVICE_CALL void write_filtered_row(const Launch& launch) {
   const Cluster cluster;
   __syncthreads();
@@ -123,7 +124,13 @@ DEVICE_CALL void write_filtered_row(const Launch& launch) {
     if (threadIdx.x == 0) reinterpret_cast<uint4&>(row().cut) = regs;
     __syncthreads();
   }
-  const Cut cut = row().cut.scale ? row().cut : Cut{INFINITY, 0, 0, launch.filtered.as_probs ? 0 : -1};
+  const Filtered& out = launch.filtered;
+  const bool is_bad = !row().cut.scale, is_drawn_from = out.is_bad || proposes(launch);
+  const Cut cut = is_bad ? Cut{INFINITY, 0, 0, is_drawn_from ? 0 : -1} : row().cut;
+  if (out.is_bad && cluster.rank == 0 && threadIdx.x == 0) {
+    out.is_bad[row().place] = is_bad;
+    if (row().place < out.num_offsets) out.first_numbers[row().place] = row().header.seed * kNumbersPerDraw;
+  }
   const u32 width = is_narrow() ? launch.narrow.width : row().span.end;
   with_dtype(row().dtype, [&](auto zero) {
     using In = decltype(zero);

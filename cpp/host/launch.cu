@@ -97,6 +97,7 @@ cudaError_t launch_rows(Call call) {
   Logits& logits = launch.logits;
   const int rows = launch.batch.size * launch.batch.nodes, vocab_size = launch.table.vocab_size;
   if (!rows) return cudaSuccess;
+  if (call.columns.count > kMaxColumns) return cudaErrorInvalidValue;
 
   const int bytes = logits.dtype == kFloat32 ? 4 : 2;
   logits.first_id = std::min(call.host.vocab_offset, vocab_size);
@@ -119,7 +120,7 @@ cudaError_t launch_rows(Call call) {
   const cudaLaunchConfig_t config{
       dim3(rows, size), dim3(kThreads), static_cast<size_t>(shared_bytes_for(call, rows, size)),
       call.host.stream, attributes,     num_attributes};
-  return cudaLaunchKernelEx(&config, fused_kernel, launch, call.columns ? *call.columns : FieldSources{});
+  return cudaLaunchKernelEx(&config, fused_kernel, launch, call.columns);
 }
 
 cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count,

@@ -16,7 +16,7 @@ struct Host {
 };
 
 struct Call {
-  TRT_SAMPLER_FIELDS((Launch, launch) (Host, host) (const FieldSources*, columns));
+  TRT_SAMPLER_FIELDS((Launch, launch) (Host, host) (FieldSources, columns));
 };
 
 // These expect `call.host.device` to be current.

@@ -9,48 +9,19 @@
 #include <atomic>
 
 #include "common/cluster.cuh"
-#include "common/export.h"
+#include "kernels/guard.h"
 
 namespace trt_sampler {
-
-// A tensor with a value for each row, or else one number. `bytes` is the size of the tensor's elements.
-struct PerRow {
-  const char* values;
-  i64 stride, bytes;
-  double number;
-};
-
-// trt_sampler/ops/guard.py packs this, and says what each job does. Every field has 8 bytes.
-struct Guard {
-  enum Job : i64 { kLimit, kNormalize, kScale, kMend };
-
-  Job job;
-  i64 device;
-  cudaStream_t stream;
-  i64 num_rows, width;
-  const void* rows;   // if the width is a multiple of 4, each row is aligned to 4 elements
-  i64 stride, dtype;  // the stride counts elements
-  void* masked;       // dense, in the rows' dtype; may be null for kScale
-  float* out;         // dense
-  i64 filters_make_greedy;
-  PerRow temperature, top_k, top_p;
-  i64 top_k_if_off;
-  double top_p_if_zero;
-  const i64* offsets;
-  i64 offset_stride, num_offsets;
-  int* safe_top_k;  // these three may be null
-  float* safe_top_p;
-  u64* first_numbers;
-};
-
 namespace {
 
 constexpr int kHeld = 32;  // tokens in a thread's registers
 constexpr u32 kTile = kThreads * kHeld;
 constexpr int kMaxCluster = 8;
-// trt_sampler/ops/twins.py gives the reasons for these two.
-constexpr float kMinTopP = 1e-20f, kTopPOff = 16.f;
-constexpr u64 kNumbersPerDraw = 256;  // more than a rejection loop consumes, so that consecutive offsets share none
+// FlashInfer's rejection loop never ends at p = 0, and its kernels flush denormals to 0.
+constexpr float kMinTopP = 1e-20f;
+// At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes spends at most
+// twice the row's mass, so this p is never reached.
+constexpr float kTopPOff = 16.f;
 
 struct Bfloat16 {
   static constexpr u16 kMinusInfinity = 0xff80;
@@ -74,26 +45,22 @@ struct Float32 {
   static DEVICE float widen(Bits bits) { return __uint_as_float(bits); }
 };
 
-DEVICE float float_of(const PerRow& setting, i64 row) {
-  return setting.values ? *reinterpret_cast<const float*>(setting.values + row * setting.stride)
-                        : static_cast<float>(setting.number);
+// The row's k, or 0 where it cuts nothing.
+DEVICE i64 top_k_of(const Guard& guard, i64 row) {
+  const i64 at = row * guard.top_k_stride;
+  const i64 top_k = !guard.top_ks           ? guard.top_k
+                    : guard.top_ks_are_wide ? reinterpret_cast<const i64*>(guard.top_ks)[at]
+                                            : guard.top_ks[at];
+  return top_k > 0 && top_k < guard.width ? top_k : 0;
 }
-
-DEVICE i64 integer_of(const PerRow& setting, i64 row) {
-  if (!setting.values) return static_cast<i64>(setting.number);
-  const char* value = setting.values + row * setting.stride;
-  return setting.bytes == 8 ? *reinterpret_cast<const i64*>(value) : *reinterpret_cast<const int*>(value);
-}
-
-DEVICE bool cuts(i64 top_k, i64 width) { return top_k > 0 && top_k < width; }
 
 DEVICE void write_limits(const Guard& guard, i64 row) {
-  const i64 top_k = integer_of(guard.top_k, row);
-  const float top_p = float_of(guard.top_p, row);
-  if (row < guard.num_offsets) guard.first_numbers[row] = guard.offsets[row * guard.offset_stride] * kNumbersPerDraw;
-  if (guard.safe_top_k) guard.safe_top_k[row] = cuts(top_k, guard.width) ? top_k : guard.top_k_if_off;
-  if (guard.safe_top_p)
-    guard.safe_top_p[row] = top_p <= kMinTopP ? static_cast<float>(guard.top_p_if_zero) : top_p < 1 ? top_p : kTopPOff;
+  const i64 top_k = top_k_of(guard, row);
+  const float top_p = guard.top_ps ? guard.top_ps[row * guard.top_p_stride] : guard.top_p;
+  if (row < guard.num_offsets)
+    guard.first_numbers[row] = guard.offsets[row * guard.offset_stride] * u64{kNumbersPerDraw};
+  if (guard.safe_top_k) guard.safe_top_k[row] = top_k ? top_k : guard.top_k_if_off ? guard.top_k_if_off : guard.width;
+  if (guard.safe_top_p) guard.safe_top_p[row] = top_p >= 1 ? kTopPOff : fmaxf(top_p, kMinTopP);  // a NaN counts as 0
 }
 
 // A thread's part of the kTile tokens from `start` on, in pieces of kWidth adjacent ones.
@@ -162,11 +129,11 @@ struct Share {
     }
   }
 
-  // Follows `read`, and goes back from the tile that it left, which `is_held` if it was read from this `row`.
+  // Follows `read` of the same row, and goes back from the tile that it left.
   template <class Element, class Convert>
-  DEVICE void write(const Bits* row, bool is_held, Element* out, Convert convert) {
+  DEVICE void write(const Bits* row, Element* out, Convert convert) {
 #pragma unroll 1
-    for (;; tile.start -= cluster.size * kTile, is_held = false) {
+    for (bool is_held = true;; tile.start -= cluster.size * kTile, is_held = false) {
       if (!is_held) tile.load(row);
       tile.store(out, convert);
       if (tile.start == cluster.rank * kTile) return;
@@ -218,11 +185,21 @@ DEVICE const Bits* row_of(const Guard& guard) {
   return static_cast<const Bits*>(guard.rows) + blockIdx.x * guard.stride;
 }
 
-__global__ void limit_kernel(const __grid_constant__ Guard guard) {
+template <class Element>
+DEVICE Element* out_of(const Guard& guard) {
+  return static_cast<Element*>(guard.out) + blockIdx.x * guard.width;
+}
+
+// kLimit and kMarkBadRows, which take a thread for each row. A stand-in has all of its mass at token 0.
+__global__ void per_row_kernel(const __grid_constant__ Guard guard) {
   admit_next_kernel();
   await_previous_kernel();
   const i64 row = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (row < guard.num_rows) write_limits(guard, row);
+  if (row >= guard.num_rows) return;
+  if (guard.job == Guard::kLimit) return write_limits(guard, row);
+  if (!guard.is_bad[row]) return;
+  if (guard.tokens) guard.tokens[row] = -1;
+  if (guard.out) static_cast<float*>(guard.out)[row * guard.width] = 0;
 }
 
 template <class Type, int kWidth>
@@ -240,11 +217,11 @@ __global__ void __launch_bounds__(kThreads, 2) normalize_kernel(const __grid_con
   const bool is_good = total > 0 && total < INFINITY;
   // An exact power of two first brings the total to where its reciprocal is a normal number.
   const float lift = total < 0x1p-60f ? 0x1p64f : total > 0x1p60f ? 0x1p-64f : 1.f, inverse = 1 / (total * lift);
-  share.write(row, true, guard.out + blockIdx.x * guard.width, [&](Bits bits, u32 id) {
+  share.write(row, out_of<float>(guard), [&](Bits bits, u32 id) {
     return is_good ? fmaf(Type::widen(bits) * lift, inverse, 0.f) : id ? 0.f : 1.f;  // adding 0 turns -0 into 0
   });
   share.leave();
-  if (!threadIdx.x && !share.cluster.rank) write_limits(guard, blockIdx.x);
+  if (!threadIdx.x && !share.cluster.rank) guard.is_bad[blockIdx.x] = !is_good, write_limits(guard, blockIdx.x);
 }
 
 template <class Type, int kWidth>
@@ -253,48 +230,44 @@ __global__ void __launch_bounds__(kThreads, 2) scale_kernel(const __grid_constan
   await_previous_kernel();
   Share<Type, kWidth> share(guard);
   const Bits* row = row_of<Bits>(guard);
-  const float temperature = float_of(guard.temperature, blockIdx.x), top_p = float_of(guard.top_p, blockIdx.x);
-  const i64 top_k = integer_of(guard.top_k, blockIdx.x);
+  const float temperature =
+      guard.temperatures ? guard.temperatures[blockIdx.x * guard.temperature_stride] : guard.temperature;
   const float peak = share.peak_of(row);
-  const bool is_greedy = !(temperature >= kColdest) || (guard.filters_make_greedy && (top_k == 1 || top_p <= kMinTopP));
-  const bool is_bad = !isfinite(peak);
-  float* out = guard.out + blockIdx.x * guard.width;
+  const bool is_greedy = !(temperature >= kColdest), is_bad = !isfinite(peak);
+  float* out = out_of<float>(guard);
   // All of the cluster takes the same branch, so the barrier inside is safe.
   if (is_bad || is_greedy) {
     u32 best = ~0u;
     share.read(row,
                [&](float logit, u32 id, bool is_in_row) { best = is_in_row && logit == peak ? min(best, id) : best; });
     best = is_bad ? 0 : ~share.template greatest<1>(~best);
-    share.write(row, true, out, [&](Bits, u32 id) { return id == best ? 0.f : -INFINITY; });
+    share.write(row, out, [&](Bits, u32 id) { return id == best ? 0.f : -INFINITY; });
   } else {
-    const bool is_masked = guard.masked && cuts(top_k, guard.width);
     const float inverse = 1 / fminf(temperature, kHottest);
-    share.write(is_masked ? static_cast<const Bits*>(guard.masked) + blockIdx.x * guard.width : row, !is_masked, out,
-                [&](Bits bits, u32) { return (Type::widen(bits) - peak) * inverse; });
+    share.write(row, out, [&](Bits bits, u32) { return (Type::widen(bits) - peak) * inverse; });
   }
   share.leave();
+  if (!threadIdx.x && !share.cluster.rank) guard.is_bad[blockIdx.x] = is_bad;
 }
 
 template <class Type, int kWidth>
-__global__ void __launch_bounds__(kThreads, 2) mend_kernel(const __grid_constant__ Guard guard) {
+__global__ void __launch_bounds__(kThreads, 2) mask_bad_rows_kernel(const __grid_constant__ Guard guard) {
   using Bits = typename Type::Bits;
   await_previous_kernel();
   Share<Type, kWidth> share(guard);
   const Bits* row = row_of<Bits>(guard);
-  const i64 top_k = integer_of(guard.top_k, blockIdx.x);
   const bool is_bad = !isfinite(share.peak_of(row));
-  if (is_bad || !cuts(top_k, guard.width))
-    share.write(row, true, static_cast<Bits*>(guard.masked) + blockIdx.x * guard.width,
-                [&](Bits bits, u32) { return is_bad ? Bits{Type::kMinusInfinity} : bits; });
+  if (is_bad || !top_k_of(guard, blockIdx.x))
+    share.write(row, out_of<Bits>(guard), [&](Bits bits, u32) { return is_bad ? Bits{Type::kMinusInfinity} : bits; });
   share.leave();
 }
 
 using Kernel = void (*)(Guard);
 
 template <class Type, int kWidth>
-Kernel kernel_for(Guard::Job job) {
+Kernel kernel_for(int job) {
   if (job == Guard::kNormalize) return normalize_kernel<Type, kWidth>;
-  return job == Guard::kScale ? scale_kernel<Type, kWidth> : mend_kernel<Type, kWidth>;
+  return job == Guard::kScale ? scale_kernel<Type, kWidth> : mask_bad_rows_kernel<Type, kWidth>;
 }
 
 template <int kWidth>
@@ -312,7 +285,7 @@ cudaError_t find_hopper(int device, bool& is_hopper_or_later) {
     int has_clusters;
     cudaFuncAttributes attributes;
     if (const cudaError_t error = cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device)) return error;
-    if (const cudaError_t error = cudaFuncGetAttributes(&attributes, limit_kernel)) return error;
+    if (const cudaError_t error = cudaFuncGetAttributes(&attributes, per_row_kernel)) return error;
     answer = 1 + (has_clusters && attributes.ptxVersion >= 90);
     if (device < kRemembered) known[device].store(answer, std::memory_order_relaxed);
   }
@@ -320,13 +293,16 @@ cudaError_t find_hopper(int device, bool& is_hopper_or_later) {
   return cudaSuccess;
 }
 
-cudaError_t launch_guard(const Guard& guard) {
+}  // namespace
+
+cudaError_t launch_guard(const Guard& guard, int device, cudaStream_t stream) {
+  if (guard.num_rows < 1 || std::max(guard.num_rows, guard.width) > INT_MAX) return cudaErrorInvalidValue;
   bool is_hopper_or_later;
-  if (const cudaError_t error = find_hopper(guard.device, is_hopper_or_later)) return error;
+  if (const cudaError_t error = find_hopper(device, is_hopper_or_later)) return error;
   const auto divided = [](i64 count, i64 by) { return static_cast<u32>((count + by - 1) / by); };
-  Kernel kernel = limit_kernel;
+  Kernel kernel = per_row_kernel;
   dim3 grid(divided(guard.num_rows, 128)), block(128);
-  if (guard.job != Guard::kLimit) {
+  if (guard.job != Guard::kLimit && guard.job != Guard::kMarkBadRows) {
     // The fewest blocks that leave each as few tiles as a full cluster would.
     const u32 tiles = divided(guard.width, kTile), tiles_each = divided(tiles, is_hopper_or_later ? kMaxCluster : 1);
     kernel = guard.width % 4 ? kernel_for<1>(guard) : kernel_for<4>(guard);
@@ -336,19 +312,8 @@ cudaError_t launch_guard(const Guard& guard) {
                                       {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;  // see await_previous_kernel()
   attributes[1].val.clusterDim = {1, grid.y, 1};
-  const cudaLaunchConfig_t config{grid, block, 0, guard.stream, attributes, is_hopper_or_later ? 1u + (grid.y > 1) : 0};
+  const cudaLaunchConfig_t config{grid, block, 0, stream, attributes, is_hopper_or_later ? 1u + (grid.y > 1) : 0};
   return cudaLaunchKernelEx(&config, kernel, guard);
-}
-
-}  // namespace
-
-// The loader compares this with the size of what it packs.
-TRT_SAMPLER_EXPORT int trt_sampler_guard_bytes() { return sizeof(Guard); }
-
-TRT_SAMPLER_EXPORT int trt_sampler_guard(const Guard* guard) {
-  if (std::min(guard->num_rows, guard->width) < 1 || std::max(guard->num_rows, guard->width) > INT_MAX)
-    return cudaErrorInvalidValue;
-  return on_device(guard->device, [&] { return launch_guard(*guard); });
 }
 
 }  // namespace trt_sampler

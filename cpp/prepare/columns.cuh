@@ -15,10 +15,11 @@ DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags
     const u64 place =
         column.source + static_cast<i64>(column.kind & ColumnKind::BY_ENTRY ? entry : slot) * column.stride;
     const bool loads = column.kind & ColumnKind::LOADS, is_wide = column.kind & ColumnKind::WIDE;
+    const bool narrows = column.kind & ColumnKind::NARROWS;
     const u32* from = reinterpret_cast<const u32*>(place);
-    const u32 low = loads ? __ldcg(from) : place, high = loads & is_wide ? __ldcg(from + 1) : place >> 32;
+    const u32 low = loads ? __ldcg(from) : place, high = loads & is_wide | narrows ? __ldcg(from + 1) : place >> 32;
     u32* to = reinterpret_cast<u32*>(reinterpret_cast<char*>(&row()) + column.to);
-    to[0] = low;
+    to[0] = narrows & (high != int(low) >> 31) ? INT_MAX + (high >> 31) : low;
     if (is_wide) to[1] = high;
   }
 }

@@ -7,8 +7,8 @@ import torch
 
 from tests.backends.twins import ALL_SHAPES, SPLIT_VOCAB, build_sampler, slots_of
 from tests.cases import DTYPES, PATTERNS, make_logits
+from tests.ops.helpers import probs_in_torch
 from tests.support import add
-from trt_sampler import sampling_utils
 from trt_sampler.backends.slotless import backend_for
 from trt_sampler.features import NAMED
 from trt_sampler.layout import Ties
@@ -88,11 +88,11 @@ def test_each_rule_for_ties(device, settings, kept, all_kept):
         torch.testing.assert_close(filter_rows(logits, [settings], ties, True), expected.softmax(1))
 
 
-def test_a_bad_row_is_empty_or_certain_of_token_0(device):
+def test_a_bad_row_is_empty(device):
     logits = torch.tensor([[1, math.nan, 2], [1, INF, 2], [-INF] * 3, [0, -INF, 1]], device=device)
     settings = [(1.0, 2, 0.5)] * 4
     assert filter_rows(logits, settings, Ties.KEPT, False).tolist() == [[-INF] * 3] * 3 + [[-INF, -INF, 1]]
-    assert filter_rows(logits, settings, Ties.KEPT, True).round(decimals=5).tolist() == [[1, 0, 0]] * 3 + [[0, 0, 1]]
+    assert filter_rows(logits, settings, Ties.KEPT, True).round(decimals=5).tolist() == [[0, 0, 0]] * 3 + [[0, 0, 1]]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -144,7 +144,8 @@ def test_a_drafters_probabilities_are_those_of_the_ops(device):
     logits = make_logits("tied", len(SETTINGS), 300)
     logits[3, 9] = math.nan
     tokens, probs = drafts_with_probs(device, logits, len(SETTINGS))
-    expected = sampling_utils.compute_probs_in_torch(logits, *map(torch.tensor, zip(*SETTINGS, strict=True)))
+    expected = probs_in_torch(logits, *map(torch.tensor, zip(*SETTINGS, strict=True)))
+    expected[3, 0] = 1  # a drafter proposes token 0 for a bad row
     torch.testing.assert_close(probs, torch.cat([expected, torch.eye(1, 300)]), rtol=1e-4, atol=0)
     assert probs.gather(1, tokens.long()[:, None]).min() > 0
 

@@ -73,4 +73,4 @@ def test_an_error_names_its_own_fix(error, fix, not_the_fix):
 def test_calls_release_the_gil():
     """A call can wait behind a callback in the stream, which needs the GIL if it is written in Python."""
     extension = backends.load_extension()
-    assert not any(call._flags_ & ctypes._FUNCFLAG_PYTHONAPI for call in (extension.launch, extension.post))
+    assert all(call.release_gil for call in (extension.launch, extension.guard, extension.post))

@@ -16,12 +16,11 @@ from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
 from tests.backends.test_shards import check_shards
 from tests.backends.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
 from tests.cases import make_bitmask, make_logits
-from tests.ops.test_guard import hostile_logits, hostile_settings
+from tests.ops.test_guard import check_normalize, check_scale_and_mask, hostile_logits
 from tests.support import make_sampler
 from tests.toy_engine import random_entry
 from trt_sampler import Request, SamplingParams
 from trt_sampler.layout import Ties
-from trt_sampler.ops import distribution
 
 VOCAB = 4099
 DRAWS = [
@@ -131,13 +130,11 @@ def test_rows_that_are_written_out(kernel_device):
 
 @pytest.mark.parametrize("width", [1001, 50_257], ids=["one_block", "cluster"])
 def test_guards(kernel_device, width):
-    logits, settings = hostile_logits(width, kernel_device, torch.bfloat16), hostile_settings(kernel_device)
-    results = []
-    for guard in (distribution.bodies_for(logits).guard, distribution.TWINS.guard):
-        probs, limits = guard.normalize(logits.abs(), settings)
-        assert torch.equal(limits.top_k, guard.limit(logits, settings).top_k)
-        results.append([probs, guard.scale(logits, logits, settings), guard.mend(logits, logits.clone(), settings)])
-    torch.testing.assert_close(*results, rtol=2e-5, atol=1e-37)
+    if kernel_device == "cpu":
+        pytest.skip("the guards have no reference")
+    logits = hostile_logits(width, kernel_device, torch.bfloat16)
+    check_normalize(logits.abs())
+    check_scale_and_mask(logits)
 
 
 @pytest.mark.parametrize("rule", ["strict", "rejection", "block", "relaxed"])

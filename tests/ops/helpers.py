@@ -2,12 +2,21 @@ import numpy as np
 import torch
 from scipy import stats
 
+from trt_sampler.layout import Ties
+from trt_sampler.ops import torch_impl
+from trt_sampler.ops.arguments import FilterArgs
+
 INF = float("inf")
 NAN = float("nan")
 
 
 def randomness(device, seed=1, offset=0):
     return {"seed": torch.tensor([seed], device=device), "offset": torch.tensor([offset], device=device)}
+
+
+def probs_in_torch(logits, *filters):
+    """`compute_probs_from_logits` without a kernel of ours or FlashInfer's, on any device."""
+    return torch_impl.compute_probs(logits, FilterArgs(*filters), Ties.KEPT)
 
 
 def assert_rows(actual, expected):

@@ -3,7 +3,7 @@ import torch
 
 from trt_sampler import Request, SamplingParams, TorchSampler, backends
 from trt_sampler import sampling_utils as ops
-from trt_sampler.ops import distribution, flashinfer, twins
+from trt_sampler.ops import backend, cuda_impl, guard
 from trt_sampler.speculative import SpecWorkerBase
 
 NINJA = """Ninja build failed. Ninja output:
@@ -73,7 +73,8 @@ def test_running_out_of_memory_is_no_build_failure(build):
 
 
 def test_an_op_called_directly_raises_the_same_error(build, mocker):
-    mocker.patch.object(distribution, "TWINS", distribution.Bodies(twins, flashinfer))
+    mocker.patch.object(backend, "torch_impl", cuda_impl)
+    mocker.patch.object(guard, "_launch")
     with pytest.raises(RuntimeError, match="libcurand-dev"):
         ops.sampling_from_probs_op(torch.ones(1, 4))
 

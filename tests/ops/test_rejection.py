@@ -33,12 +33,23 @@ def test_indices_ascend_and_padding_and_the_bonus_row_are_ignored(device):
     assert get_rejected_indices(draft[:0], target, None, []).shape == (0, 1)
 
 
+def test_a_draft_fails_if_either_row_is_bad_or_it_is_no_token(device):
+    draft = torch.tensor([[1.0, 0], [1, NAN], [0, 0], [1, 0], [1, 0]], device=device)
+    target = torch.tensor([[1.0, NAN], [1, 0], [1, 0], [1, 0], [1, 0]], device=device)
+    assert get_rejected_indices(draft, target, None, [0, 0, 0, -1, 0]).tolist() == [[0], [1], [2], [3]]
+
+
 @pytest.mark.parametrize(
     ("draft", "target", "token"),
-    [([0, 1, 0], [0, 1, 0], 1), ([NAN, -1, NAN], [0, 0, 1], 2), ([0, 0, 1], [0, 1, NAN], 0), ([0, 0, 1], [0, 0, 0], 0)],
+    [
+        ([0, 1, 0], [0, 1, 0], 1),
+        ([NAN, -1, NAN], [0, 0, 1], 2),
+        ([0, 0, 1], [0, 1, NAN], -1),
+        ([0, 0, 1], [0, 0, 0], -1),
+    ],
     ids=["no residual", "a bad draft", "a bad target", "an empty target"],
 )
-def test_a_replacement_is_always_a_token(device, draft, target, token):
+def test_a_replacement_is_a_token_unless_the_target_is_bad(device, draft, target, token):
     draft, target = (torch.tensor([row], dtype=torch.float32, device=device) for row in (draft, target))
     assert sample_rejected(draft, target, None, 0) == token
 
@@ -47,7 +58,7 @@ def test_a_replacement_is_always_a_token(device, draft, target, token):
     ("op", "target", "last", "message"),
     [
         (get_rejected_indices, (2, 3), [0], "an id for each of draft_probs' 2 rows"),
-        (get_rejected_indices, (2, 3), [0, 3], r"draft_tokens\[1\] must be in \[0, 2\]"),
+        (get_rejected_indices, (2, 3), [0, 3], r"draft_tokens\[1\] must be in \[-1, 2\]"),
         (get_rejected_indices, (1, 3), [0, 0], r"target_probs must have shape \[>= 2, 3\]"),
         (sample_rejected, (2, 4), 0, r"target_probs must have shape \[>= 2, 3\]"),
         (sample_rejected, (3, 3), 2, r"num_accepted must be in \[0, 1\]"),

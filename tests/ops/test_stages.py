@@ -1,18 +1,19 @@
 import pytest
 import torch
 
-from tests.ops.helpers import INF, NAN, assert_rows, captured, seeded_logits
+from tests.ops.helpers import INF, NAN, assert_rows, captured, probs_in_torch, randomness, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
-from trt_sampler.ops import distribution, flashinfer
-from trt_sampler.ops import twins as reference
+from trt_sampler.layout import Ties
+from trt_sampler.ops import cuda_impl, flashinfer, guard
+from trt_sampler.ops.arguments import FilterArgs
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
-@pytest.fixture(params=["compute_probs_from_logits", "compute_probs_in_torch"])
+@pytest.fixture(params=[ops.compute_probs_from_logits, probs_in_torch])
 def compute_probs(request):
-    return getattr(ops, request.param)
+    return request.param
 
 
 @pytest.mark.parametrize("as_tensors", [False, True], ids=["numbers", "tensors"])
@@ -64,12 +65,12 @@ def test_probs_match_transformers(temperature, top_k, top_p):
 @pytest.mark.gpu
 @pytest.mark.parametrize("vocab", [7, 50_257, 128_256, 1 << 20])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_kernels_match_the_torch_twin(dtype, vocab):
+def test_the_kernel_matches_torch(dtype, vocab):
     logits = seeded_logits(4, vocab, "cuda", dtype)
     parameters = [[0.7, 1.0, 0.0, 1.5], [50, 0, 0, 1000], [0.9, 1.0, 0.5, 0.8]]
     parameters = [torch.tensor(values, device="cuda") for values in parameters]
     probs = ops.compute_probs_from_logits(logits, *parameters)
-    torch.testing.assert_close(probs, ops.compute_probs_in_torch(logits, *parameters), rtol=1e-3, atol=1e-9)
+    torch.testing.assert_close(probs, probs_in_torch(logits, *parameters), rtol=1e-3, atol=1e-9)
     assert torch.equal(probs, ops.compute_probs_from_logits(logits, *parameters))
 
 
@@ -88,10 +89,33 @@ def test_a_bad_row_harms_no_other(compute_probs, device, vocab, poison):
     logits = seeded_logits(3, vocab, device)
     expected = compute_probs(logits, 0.8, 3, 0.9), ops.filter_logits(logits, 3, 0.9)
     logits[1, slice(None) if poison == -INF else 2] = poison
-    expected[0][1] = torch.arange(vocab, device=device) == 0
+    expected[0][1] = 0
     expected[1][1] = -INF
     torch.testing.assert_close(compute_probs(logits, 0.8, 3, 0.9), expected[0])
     assert torch.equal(ops.filter_logits(logits, 3, 0.9), expected[1])
+
+
+@pytest.mark.parametrize("poison", [NAN, INF, -INF])
+@pytest.mark.parametrize(
+    "to_probs",
+    [
+        pytest.param(lambda x: ops.softmax_op(ops.top_k_mask_logits_op(x, 3)), id="mask, softmax"),
+        pytest.param(lambda x: ops.top_p_renorm_probs_op(ops.softmax_op(x, 0.0), 0.9), id="softmax, top-p"),
+        pytest.param(lambda x: ops.softmax_op(ops.filter_logits(x, 3, 0.9, top_k_max=3)), id="filter, softmax"),
+        pytest.param(lambda x: ops.softmax_op(ops.safely_apply_temperature_inplace(x, 0.5)), id="divide, softmax"),
+        pytest.param(lambda x: ops.compute_probs_from_logits(x, 0.8, 3, 0.9), id="compute_probs"),
+        pytest.param(lambda x: ops.sampling_batch_spec_dec_one_model_for_rejection(x, 0.8, 3, 0.9)[1], id="rejection"),
+        pytest.param(lambda x: ops.greedy_search_sampling_batch(x)[1], id="greedy"),
+        pytest.param(lambda x: ops.top_k_top_p_sampling_batch(x, top_k=3)[1], id="torch"),
+    ],
+)
+def test_a_bad_row_stays_bad_from_op_to_op(device, to_probs, poison):
+    logits = seeded_logits(3, 8, device)
+    logits[:, 0] = 50  # good rows that are certain of token 0 must not pass for bad ones
+    logits[1, slice(None) if poison == -INF else 2] = poison
+    probs = to_probs(logits)
+    assert probs[1].tolist() == [0] * 8
+    assert ops.sampling_from_probs_op(probs, **randomness(device)).tolist() == [0, -1, 0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -102,12 +126,12 @@ def test_the_largest_logits_do_not_overflow(device, dtype):
 
 
 def test_any_value_in_a_parameter_tensor_has_a_meaning(device):
-    logits = torch.tensor([[0.0, 1.0]], device=device).expand(4, 2)
-    temperature = torch.tensor([NAN, -1, 1, 1], device=device)
-    top_k = torch.tensor([0, 0, (1 << 32) + 1, -7], device=device)
-    top_p = torch.tensor([1, 1, NAN, -1], device=device)
+    logits = torch.tensor([[0.0, 1.0]], device=device).expand(5, 2)
+    temperature = torch.tensor([NAN, -1, 1, 1, 1], device=device)
+    top_k = torch.tensor([0, 0, (1 << 32) + 1, -7, 0], device=device)
+    top_p = torch.tensor([1, 1, 2, -1, NAN], device=device)
     probs = ops.compute_probs_from_logits(logits, temperature, top_k, top_p)
-    assert_rows(probs, [[0, 1], [0, 1], [0.2689, 0.7311], [0, 1]])
+    assert_rows(probs, [[0, 1], [0, 1], [0.2689, 0.7311], [0, 1], [0, 1]])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +151,7 @@ def test_views_are_read_by_their_strides_and_never_written(device, view):
     top_p = torch.linspace(0.6, 0.95, 8, device=device)[::2][: len(logits)]
     plain = [tensor.cpu().contiguous() for tensor in (logits, top_k, top_p)]
     probs = ops.compute_probs_from_logits(logits, 0.8, top_k, top_p)
-    torch.testing.assert_close(probs.cpu(), ops.compute_probs_in_torch(plain[0], 0.8, *plain[1:]))
+    torch.testing.assert_close(probs.cpu(), probs_in_torch(plain[0], 0.8, *plain[1:]))
     assert torch.equal(ops.filter_logits(logits, top_k, top_p).cpu(), ops.filter_logits(*plain))
     assert torch.equal(storage, seeded_logits(80, 80, device))
 
@@ -150,18 +174,19 @@ def test_top_k_mask_blanks_bad_rows_whether_or_not_it_is_on(device, vocab, top_k
     assert torch.equal(ops.top_k_mask_logits_op(logits, top_k), expected)
 
 
-def test_a_row_too_wide_for_the_fused_kernel_is_filtered_by_the_stages(device):
+def test_a_row_too_wide_for_the_fused_kernel_is_filtered_in_torch(device):
     logits = torch.full((1, (1 << 20) + 4), -9.0, device=device)
     logits[0, [5, 1 << 20, -1]] = torch.tensor([3.0, 3, 1], device=device)
     assert ops.filter_logits(logits, 3, 0.5).isfinite().nonzero()[:, 1].tolist() == [5, 1 << 20]
-    assert ops.sampling_batch_spec_dec_one_model(logits, 1.0, 1, None).tolist() == [5]
+    logits = torch.cat([logits, logits * NAN])
+    assert ops.sampling_batch_spec_dec_one_model(logits, 1.0, 1, None).tolist() == [5, -1]
 
 
 def test_top_p_renorm(device):
     rows = [[0.1, 0.5, 0.3, 0.1], [1, 5, 3, 1], [1, 5, 3, 1], [0, 0, 0, 0], [1, NAN, 1, 1], [2, -1, 3, 1]]
     top_p = torch.tensor([0.7, 0.7, 0, 0.7, 0.7, 0.7], device=device)
     probs = ops.top_p_renorm_probs_op(torch.tensor(rows, device=device), top_p)
-    assert_rows(probs, [[0, 0.625, 0.375, 0]] * 2 + [[0, 1, 0, 0]] + [[1, 0, 0, 0]] * 3)
+    assert_rows(probs, [[0, 0.625, 0.375, 0]] * 2 + [[0, 1, 0, 0]] + [[0, 0, 0, 0]] * 3)
 
 
 def test_filter_keeps_underflowed_tokens_where_top_p_is_off(device):
@@ -216,7 +241,7 @@ stages = pytest.mark.parametrize(
         pytest.param(lambda x, k, p: ops.softmax_op(x, p), id="softmax"),
         pytest.param(lambda x, k, p: ops.top_k_mask_logits_op(x, k), id="mask"),
         pytest.param(lambda x, k, p: ops.compute_probs_from_logits(x, 0.8, k, p), id="probs"),
-        pytest.param(lambda x, k, p: ops.compute_probs_in_torch(x, 0.8, k, p), id="torch"),
+        pytest.param(lambda x, k, p: probs_in_torch(x, 0.8, k, p), id="torch"),
         pytest.param(lambda x, k, p: ops.filter_logits(x, k, p), id="filter"),
         pytest.param(lambda x, k, p: ops.filter_logits(x, k, p, top_k_max=50), id="filter with top_k_max"),
         pytest.param(lambda x, k, p: ops.top_p_renorm_probs_op(x.exp(), p), id="renorm"),
@@ -250,14 +275,14 @@ def test_stages_never_sync_and_a_graph_follows_its_inputs(stage):
 @pytest.mark.gpu
 def test_two_streams_share_no_scratch():
     inputs = seeded_logits(8, 128_256, "cuda").split(4)
-    expected = [ops.compute_probs_from_logits(logits, 0.8, 50, 0.9) for logits in inputs]
+    expected = [ops.softmax_op(ops.top_k_mask_logits_op(logits, 50)) for logits in inputs]
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()
     results = []
     for turn in range(20):
         with torch.cuda.stream(streams[turn % 2]):
             torch.cuda._sleep(20_000_000 if turn < 2 else 0)  # lets work queue up on both
-            results.append(ops.compute_probs_from_logits(inputs[turn % 2], 0.8, 50, 0.9))
+            results.append(ops.softmax_op(ops.top_k_mask_logits_op(inputs[turn % 2], 50)))
     torch.cuda.synchronize()
     assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
 
@@ -269,14 +294,23 @@ def gpu(mocker):
     return properties
 
 
-def test_an_old_flashinfer_never_meets_a_row_without_top_k(mocker, gpu):
-    mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=False)
-    kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().top_k_mask_logits
-    kernel.side_effect = lambda logits, top_k, *_: reference.mask_top_k(logits, top_k)
-    mocker.patch.object(distribution, "TWINS", distribution.Bodies(reference, flashinfer))
-    masked = ops.top_k_mask_logits_op(torch.tensor([[1.0, 3, 2]] * 2), torch.tensor([2, 3]))
-    assert masked.tolist() == [[-INF, 3, 2], [1, 3, 2]]
-    assert kernel.call_args.args[1].tolist() == [2, 1]
+@pytest.mark.parametrize(("version", "num_sms"), [("0.6.4", 132), ("0.6.13", 132), ("0.7.8", 16)])
+def test_a_top_k_mask_that_can_hang_is_never_launched(mocker, gpu, version, num_sms):
+    mocker.patch.object(ops.require_flashinfer(), "__version__", version)
+    sampling, gpu.multi_processor_count = mocker.patch.object(flashinfer, "_sampling"), num_sms
+    logits, filters = torch.tensor([[1.0, 3, 2]]), FilterArgs(top_k=2)
+    assert cuda_impl.mask_top_k(logits, filters).tolist() == [[-INF, 3, 2]]
+    assert_rows(cuda_impl.compute_probs(logits, filters, Ties.KEPT), [[0, 0.7311, 0.2689]])
+    sampling.assert_not_called()
+
+
+@pytest.mark.parametrize(("version", "top_k_if_off"), [("0.6.14", 1), ("0.7.8", 0)])
+def test_a_later_flashinfer_masks_and_only_the_latest_meets_a_row_without_top_k(mocker, gpu, version, top_k_if_off):
+    mocker.patch.object(ops.require_flashinfer(), "__version__", version)
+    kernel, limit = mocker.patch.object(flashinfer, "_mask_top_k"), mocker.patch.object(guard, "limit")
+    mocker.patch.object(guard, "mask_bad_rows")
+    assert cuda_impl.mask_top_k(torch.ones(1, 4), FilterArgs(top_k=2)) is kernel.return_value
+    assert limit.call_args.args[-1] == top_k_if_off
 
 
 def test_softmax_brings_its_own_scratch_in_every_version(mocker, gpu):
@@ -288,10 +322,9 @@ def test_softmax_brings_its_own_scratch_in_every_version(mocker, gpu):
     assert first.data_ptr() != second.data_ptr()
 
 
-def test_a_gpu_of_few_sms_never_meets_flashinfers_top_k_mask_or_its_clusters(mocker, gpu):
+def test_a_gpu_of_few_sms_never_meets_flashinfers_clusters(mocker, gpu):
     gpu.multi_processor_count = 16
     sampling, zero = mocker.patch.object(flashinfer, "_sampling").return_value, torch.tensor([0])
-    assert flashinfer.mask_top_k(torch.tensor([[1.0, 3, 2]]), torch.tensor([2])).tolist() == [[-INF, 3, 2]]
     flashinfer.draw_soonest(torch.ones(1, 128_256), zero, zero)
     assert [name for name, *_ in sampling.method_calls] == ["sampling_from_probs"]
 

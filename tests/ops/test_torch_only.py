@@ -15,8 +15,8 @@ def without_flashinfer(monkeypatch):
 def test_greedy_takes_the_lowest_best_id(device):
     logits = torch.tensor([[1, 3, 3], [-INF, -INF, 0], [0, 1, NAN], [0, INF, 1]], device=device)
     tokens, probs = ops.greedy_search_sampling_batch(logits)
-    assert tokens.tolist() == [1, 2, 0, 0]
-    assert probs.tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0], [1, 0, 0]]
+    assert tokens.tolist() == [1, 2, -1, -1]
+    assert probs.tolist() == [[0, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]
     assert ops.greedy_search_sampling_batch(logits, return_probs=False)[1] is None
 
 
@@ -34,6 +34,11 @@ def test_tokens_come_from_the_returned_probs(device, settings, expected):
     tokens, probs = ops.top_k_top_p_sampling_batch(logits, generator=generator, **settings)
     assert_rows(probs[:1], [expected])
     assert_drawn_from(tokens, expected)
+
+
+def test_a_bad_row_draws_minus_one(device):
+    logits = torch.tensor([[0, NAN], [0, INF], [-INF, -INF], [-INF, 0]], device=device)
+    assert ops.top_k_top_p_sampling_batch(logits, top_k=2, top_p=0.9)[0].tolist() == [-1, -1, -1, 1]
 
 
 def test_sanitize_top_k(device):

@@ -2,10 +2,10 @@ import pytest
 import torch
 from packaging.version import Version
 
-from tests.ops.helpers import INF, NAN, assert_drawn_from, captured, randomness, seeded_logits
+from tests.ops.helpers import INF, NAN, assert_drawn_from, captured, probs_in_torch, randomness, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
-from trt_sampler.ops import distribution
+from trt_sampler.ops import guard
 
 DRAWS = 8000
 PROBS = [0.05, 0.4, 0.0, 0.25, 0.2, 0.1]
@@ -92,7 +92,7 @@ def test_valid_rows_give_the_same_tokens_without_the_guard(case):
 
 def test_without_the_guard_no_pass_is_made_but_parameters_keep_their_meaning(device, mocker):
     probs, zeros = torch.tensor(PROBS, device=device).repeat(DRAWS, 1), torch.zeros(DRAWS, device=device)
-    mocker.patch.object(distribution.bodies_for(probs).guard, "normalize", side_effect=AssertionError)
+    mocker.patch.object(guard, "normalize", side_effect=AssertionError)
     source = randomness(device) | {"check_nan": False}
     assert_drawn_from(ops.top_k_sampling_from_probs_op(probs, zeros.int(), **source), PROBS)
     assert ops.top_p_sampling_from_probs_op(probs, zeros, **source).unique().tolist() == [1]
@@ -128,9 +128,10 @@ def test_the_op_for_rejection_returns_the_rows_that_it_drew_from(device):
     parameters = [[0.7, 1.0, 0.0, 1.5], [50, 0, 0, 1], [0.9, 1.0, 0.5, 0.8]]
     parameters = [torch.tensor(values, device=device).repeat(16) for values in parameters]
     tokens, probs = ops.sampling_batch_spec_dec_one_model_for_rejection(logits, *parameters, **randomness(device))
-    torch.testing.assert_close(probs, ops.compute_probs_in_torch(logits, *parameters), rtol=1e-3, atol=1e-9)
+    torch.testing.assert_close(probs, probs_in_torch(logits, *parameters), rtol=1e-3, atol=1e-9)
     assert torch.equal(tokens, ops.sampling_batch_spec_dec_one_model(logits, *parameters, **randomness(device)))
-    assert probs.gather(1, tokens.long()[:, None]).min() > 0
+    assert (tokens < 0).nonzero().tolist() == [[1]]
+    assert probs.gather(1, tokens.long().clamp(min=0)[:, None]).count_nonzero() == 63
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(1, None), (None, 0.0)])
@@ -166,12 +167,16 @@ def test_a_bad_seed_or_offset_is_named(name, source, message):
         case(case.rows(2), **randomness("cpu") | source)
 
 
-def test_bad_rows_give_token_zero_and_harm_no_other(case):
+def test_bad_rows_give_minus_one_and_harm_no_other(case):
     rows = case.rows(64)
     expected = case(rows, **randomness(case.device))
     rows[1], rows[2, 4], rows[3, 4], rows[4] = NAN, NAN, INF, -INF if case.takes_logits else 0
-    expected[1:5] = 0
+    expected[1:5] = -1
     assert torch.equal(case(rows, **randomness(case.device)), expected)
+
+
+def test_the_least_negative_probability_makes_a_row_bad(device):
+    assert ops.sampling_from_probs_op(torch.tensor([[-1e-9, 0.5, 0.5]], device=device)).tolist() == [-1]
 
 
 def test_strides_and_empty_batches(case):

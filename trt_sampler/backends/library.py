@@ -1,7 +1,7 @@
 """Loading the extension.
 
-It is a plain C library, so one build serves every Python and torch. It describes its own structs, enums and features,
-and one that disagrees with Python is refused here, before it can misread a record or overrun a list.
+Its functions have the C ABI of TVM's FFI, so one build serves every Python and torch. It describes its own structs,
+enums and features, and one that disagrees with Python is refused here, before it can misread a record.
 """
 
 import ctypes
@@ -34,6 +34,7 @@ CONSTANTS = {
     "kMaxBeams": largest("max_beam_width"),
     "kMaxColumns": MAX_COLUMNS,
     "kStopsInHeader": STOPS_IN_HEADER,
+    "kNumbersPerDraw": constants.NUMBERS_PER_DRAW,
     "kWatermarkMemory": constants.WATERMARK_MEMORY,
 }
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps .` in the source tree."
@@ -45,49 +46,39 @@ Description = dict[str, list[tuple[str, ...]]]
 
 
 class Extension:
-    """The loaded library. Loading needs no GPU. Its calls return a cudaError_t, which `explain` puts into words.
+    """The loaded library, whose functions cpp/host/binding.cu describes. Loading needs no GPU.
 
-    Call: the struct that a launch takes. A field of a nested struct is named as in `logits_data`.
+    Call, Guard: the structs that `launch` and `guard` take. A field of a nested struct is named as in `logits_data`.
     """
 
     def __init__(self, path: Path) -> None:
+        import tvm_ffi
+
         try:
             # Calls release the GIL: one can block behind a callback in the stream that is written in Python.
-            self._library = library = ctypes.CDLL(str(path))
-        except OSError as error:
+            self._library = library = tvm_ffi.load_module(path)
+            text = ctypes.string_at(library.describe()).decode()
+        except (RuntimeError, AttributeError) as error:
             raise RuntimeError(f"the CUDA extension did not load: {error}. {_REBUILD}") from error
         self.path = path
-        library.trt_sampler_describe.restype = ctypes.c_char_p
         described: Description = {}
-        for line in library.trt_sampler_describe().decode().splitlines():
+        for line in text.splitlines():
             group, *fields = line.split()
             described.setdefault(group, []).append(tuple(fields))
         _check_agreement(described)
         self.architectures = ", ".join(f"sm_{arch}" for arch in described["Architectures"][0])
-        self.Call = _call_struct(described["Call"])
+        self._runtime_version = int(described["Runtime"][0][0])
+        self.Call, self.Guard = _struct("Call", described), _struct("Guard", described)
 
-        address, number = ctypes.c_void_p, ctypes.c_int
-        self.configure, self.launch = library.trt_sampler_configure, library.trt_sampler_launch
-        self.configure.argtypes = self.launch.argtypes = [address]
-        self.trace_beams, self.post = library.trt_sampler_trace_beams, library.trt_sampler_post
-        self.trace_beams.argtypes = [address, address, number, number]
-        self.count_tokens = self.function("trt_sampler_count_tokens", address, address, number, number)
-        self.post.argtypes = [number, address, address, address, address, ctypes.c_size_t]
-        library.trt_sampler_error_text.restype = ctypes.c_char_p
-
-    def function(self, name: str, *argtypes: Any) -> Any:
-        """One of the library's other calls."""
-        function = getattr(self._library, name)
-        function.argtypes = argtypes
-        return function
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
 
     def explain(self, error: int) -> str:
         """CUDA's words for an error, and the fix where there is one."""
-        text = f"{self._library.trt_sampler_error_text(error).decode()}."
+        text = f"{ctypes.string_at(self.error_text(error)).decode()}."
         if error in _OLD_DRIVER:
-            driver, runtime = ctypes.c_int(), ctypes.c_int()
-            self._library.trt_sampler_versions(ctypes.byref(driver), ctypes.byref(runtime))
-            has, needs = (f"{version.value // 1000}.{version.value % 1000 // 10}" for version in (driver, runtime))
+            versions = self.driver_version(), self._runtime_version
+            has, needs = (f"{version // 1000}.{version % 1000 // 10}" for version in versions)
             return (
                 f"{text} It was built with CUDA {needs}, and the driver supports CUDA {has}. "
                 f"Update the driver, or point CUDA_HOME at a toolkit that it supports. {_REBUILD}"
@@ -103,16 +94,16 @@ def load_extension() -> Extension:
     return Extension(LIBRARY)
 
 
-def _call_struct(described: list[tuple[str, ...]]) -> Any:
+def _struct(group: str, described: Description) -> Any:
     fields: list[tuple[str, Any]] = []
     end = 0
-    for name, offset, size, is_float in described:
+    for name, offset, size, is_float in described[group]:
         if int(offset) > end:
             fields.append((f"before_{name}", ctypes.c_char * (int(offset) - end)))
-        number = ctypes.c_float if int(is_float) else ctypes.c_int64 if int(size) == 8 else ctypes.c_int32
-        fields.append((name, ctypes.c_char_p if name == "columns" else number))
+        integer = {"4": ctypes.c_int32, "8": ctypes.c_int64}.get(size, ctypes.c_uint8 * int(size))
+        fields.append((name, ctypes.c_float if int(is_float) else integer))
         end = int(offset) + int(size)
-    return type("Call", (ctypes.Structure,), {"_fields_": fields})
+    return type(group, (ctypes.Structure,), {"_fields_": fields})
 
 
 def _check_agreement(described: Description) -> None:
@@ -136,7 +127,7 @@ def _check_agreement(described: Description) -> None:
         **CONSTANTS,
     }
     found: dict[str, object] = {**described, **{name: float(value) for name, value in described.get("Constant", ())}}
-    for enum in described.keys() - {"Architectures", "Call", "Constant", *expected}:
+    for enum in described.keys() - {"Architectures", "Runtime", "Call", "Guard", "Constant", *expected}:
         expected[enum] = [texts(member.name, member.value) for member in getattr(layout, enum, ())]
     for group, value in expected.items():
         if found.get(group) != value:

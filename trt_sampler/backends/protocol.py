@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -34,6 +34,17 @@ class BackendConfig:
     relaxed_margin: float = 0.0
 
 
+class ForDraw(NamedTuple):
+    """What `filter_rows` also writes where FlashInfer draws from its rows. A bad row is then certain of token 0.
+
+    is_bad:        int32 [rows], 1 for a bad row and else 0.
+    first_numbers: int64 [1] or [rows], the row's `seed` column times `NUMBERS_PER_DRAW`.
+    """
+
+    is_bad: Tensor
+    first_numbers: Tensor
+
+
 class Mailbox(Protocol):
     """Brings one step's results to the host. `post` never waits; `collect` waits for that step alone."""
 
@@ -63,10 +74,12 @@ class Backend(Protocol):
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
         """Draws from rows that have no slot and no history."""
 
-    def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
+    def filter_rows(
+        self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, as_probs: bool, for_draw: ForDraw | None = None
+    ) -> None:
         """Writes what the temperature, top-k and top-p keep of such rows. `ties` is KEPT or ALL_KEPT.
 
-        `out` is contiguous: fp32 probabilities, where a bad row is certain of token 0, or else the logits with -inf
+        `out` is contiguous: fp32 probabilities, where a bad row is all 0, or else the logits with -inf
         outside the set, in their own dtype.
         """
 

@@ -1,1 +1,1 @@
-"""The bodies behind `trt_sampler.sampling_utils`, which alone imports them."""
+"""The ops behind `trt_sampler.sampling_utils`, which alone imports them."""

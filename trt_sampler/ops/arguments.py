@@ -21,7 +21,7 @@ Temperature = float | Tensor | None
 _REAL_DTYPES = (*checks.FLOAT_DTYPES, torch.float64)
 
 
-class Settings(NamedTuple):
+class FilterArgs(NamedTuple):
     """Each is a checked number, or a tensor [rows] with any stride and any values. None is off.
 
     A tensor is fp32, or for `top_k` int32 or int64. Numbers stay numbers, since making a tensor takes a launch.
@@ -42,22 +42,6 @@ class Settings(NamedTuple):
         )
 
 
-class Limits(NamedTuple):
-    """What a guard makes of the filters and the offset: dense tensors whose values FlashInfer's kernels survive.
-
-    top_k:  int32 [rows], in [1, vocab].
-    top_p:  fp32 [rows], between 0 and 1, or far above 1 where it is off.
-    offset: int64 [1] or [rows], as the draw of the same bodies takes it.
-    """
-
-    top_k: Tensor | None = None
-    top_p: Tensor | None = None
-    offset: Tensor | None = None
-
-
-NO_LIMITS = Limits()
-
-
 def checked_rows(name: str, rows: Tensor) -> Tensor:
     """`rows` without its autograd history, or ValueError if no op can take it."""
     if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.shape[1] == 0:
@@ -67,11 +51,13 @@ def checked_rows(name: str, rows: Tensor) -> Tensor:
     return rows.detach() if rows.requires_grad else rows
 
 
-def checked_settings(rows: Tensor, temperature: Temperature = None, top_k: TopK = None, top_p: TopP = None) -> Settings:
+def checked_filters(
+    rows: Tensor, temperature: Temperature = None, top_k: TopK = None, top_p: TopP = None
+) -> FilterArgs:
     t = 1.0 if temperature is None else _checked_real("temperature", temperature, rows, math.inf)
     k = None if top_k is None else _checked_top_k(top_k, rows)
     p = None if top_p is None else _checked_real("top_p", top_p, rows, 1.0)
-    return Settings(t, k, None if isinstance(p, float) and p == 1 else p)
+    return FilterArgs(t, k, None if isinstance(p, float) and p == 1 else p)
 
 
 def sanitize_top_k(top_k: Tensor, vocab_size: int) -> Tensor:
@@ -116,7 +102,7 @@ def _checked_top_k(top_k: int | Tensor, rows: Tensor) -> TopK:
     if isinstance(top_k, Tensor):
         return checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES)
     if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
-        raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {top_k!r}")
+        raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {checks.shown(top_k)}")
     return top_k_or_off(int(top_k), rows.shape[1]) or None
 
 
@@ -125,11 +111,11 @@ def _checked_real(name: str, value: float | Tensor, rows: Tensor, most: float) -
         checks.per_row(name, value, rows, _REAL_DTYPES)
         return value if value.dtype is torch.float32 and not value.requires_grad else value.detach().float()
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
-        raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {value!r}")
+        raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {checks.shown(value)}")
     return float(min(value, MAX_TEMPERATURE))
 
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)} on {value.device}"
-    return repr(value)
+    return checks.shown(value)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trt_sampler.ops.flashinfer import MAX_ELEMENTS
+from trt_sampler.ops import flashinfer, guard
+from trt_sampler.ops.arguments import FilterArgs
 from trt_sampler.ops.gate import diagnose_build_failure, flashinfer_is_at_least
 
 MAX_TOP_K = 1024
@@ -33,7 +34,8 @@ class Workspace(NamedTuple):
 
 def serves(logits: Tensor, top_k_max: int) -> bool:
     """Whether Cake itself would take these rows. Where it would not, it falls back without a word."""
-    if not (logits.is_cuda and 0 < logits.numel() <= MAX_ELEMENTS and flashinfer_is_at_least(_FIRST_VERSION)):
+    is_addressable = logits.is_cuda and 0 < logits.numel() <= flashinfer.MAX_ELEMENTS
+    if not (is_addressable and flashinfer_is_at_least(_FIRST_VERSION)):
         return False
     probs = logits.new_empty(logits.shape, dtype=torch.float32)
     with diagnose_build_failure():
@@ -41,42 +43,45 @@ def serves(logits: Tensor, top_k_max: int) -> bool:
 
 
 def draw(
-    probs: Tensor,
-    top_k: Tensor,
-    top_p: Tensor | None,
-    *,
+    logits: Tensor,
+    filters: FilterArgs,
     top_k_max: int,
     workspace: Workspace,
     seed: int,
     offset: int,
     kept_probs: Tensor | None = None,
 ) -> Tensor:
-    """int32 [rows]. `seed` and `offset` are host values, which a captured graph would freeze.
+    """int32 [rows], with -1 for a bad row. `seed` and `offset` are host values, which a captured graph would freeze.
 
-    No k may be above `top_k_max`. `kept_probs`, fp32 [rows, MAX_TOP_K], receives the probabilities that go with
-    `workspace.ids`.
+    `kept_probs`, fp32 [rows, MAX_TOP_K], receives the probabilities that go with `workspace.ids`.
     """
-    rows = probs.shape[0]
+    # Cake sizes its buffers by `top_k_max`, and the guard caps k at the width of the rows that it sees.
+    _, top_k, top_p = guard.limit(logits[:, :top_k_max], filters)
+    scaled, is_bad = guard.scale(logits, filters.temperature)
     with diagnose_build_failure():
-        return _cake().top_k_top_p_sampling_from_probs(
-            probs,
+        tokens = _cake().top_k_top_p_sampling_from_probs(
+            flashinfer.softmax(scaled),
             top_k,
             1.0 if top_p is None else top_p,
             top_k_max=top_k_max,
             philox_seed=seed,
             philox_offset=offset,
             renorm_out=kept_probs,
-            workspace=tuple(buffer[:rows] for buffer in workspace),
+            workspace=tuple(buffer[: len(logits)] for buffer in workspace),
         )
+    guard.mark_bad_rows(is_bad, tokens, None)
+    return tokens
 
 
-def kept_ids(probs: Tensor, top_k: Tensor, top_p: Tensor | None, *, top_k_max: int) -> Tensor:
-    """int64 [rows, top_k_max]: the ids that both filters keep, padded with the row's best. Graph-safe."""
-    workspace = Workspace.for_rows(len(probs), probs.device)
-    kept = probs.new_zeros(len(probs), MAX_TOP_K)
-    draw(probs, top_k, top_p, top_k_max=top_k_max, workspace=workspace, seed=0, offset=0, kept_probs=kept)
-    ids = workspace.ids[: len(probs), :top_k_max]
-    return torch.where(kept[:, :top_k_max] > 0, ids, ids[:, :1]).long()
+def filter_logits(logits: Tensor, filters: FilterArgs, top_k_max: int) -> Tensor:
+    """The logits that both filters keep, and -inf elsewhere. Graph-safe."""
+    workspace = Workspace.for_rows(len(logits), logits.device)
+    kept = logits.new_zeros(len(logits), MAX_TOP_K, dtype=torch.float32)
+    is_bad = draw(logits, filters, top_k_max, workspace, 0, 0, kept)[:, None] < 0
+    ids = workspace.ids[: len(logits), :top_k_max]
+    ids = torch.where(kept[:, :top_k_max] > 0, ids, ids[:, :1]).long()  # the row's best stands in for the dropped
+    values = logits.gather(1, ids).masked_fill_(is_bad, -torch.inf)
+    return logits.new_full(logits.shape, -torch.inf).scatter_(1, ids, values)
 
 
 def _cake() -> ModuleType:

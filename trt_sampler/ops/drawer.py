@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
+from trt_sampler.common.constants import NUMBERS_PER_DRAW
 from trt_sampler.layout import Ties
-from trt_sampler.ops import cake, distribution
-from trt_sampler.ops.arguments import checked_rows, checked_settings
+from trt_sampler.ops import cake
+from trt_sampler.ops.arguments import checked_filters, checked_rows
+from trt_sampler.ops.backend import ops_backend
 from trt_sampler.ops.warm_up import launch_and_wait, warm_up_flashinfer
 
 _SETTING = 'backend="flashinfer"'
 _FIRST_CAKE_OFFSET = 1 << 62  # Cake counts on the host, far from where the device's count will ever be
-_NUMBERS_PER_CAKE_DRAW = 256  # more than it consumes
 
 
 class FlashInferDrawer:
@@ -38,9 +39,7 @@ class FlashInferDrawer:
     def draw(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, *, top_k_max: int | None
     ) -> Tensor:
-        """One token a row, as int32 [rows], or -1 where the step's own kernel is to look at the row.
-
-        That is a row certain of token 0, which is also what the guards make of a bad one (NaN, +inf or all -inf).
+        """One token a row, as int32 [rows], or -1 for a bad row, whose error the step's own kernel then finds.
 
         logits:      [rows <= max_rows, vocab_size] in bf16, fp16 or fp32, any strides, read only.
         temperature: fp32 [rows]. No row may be greedy.
@@ -54,28 +53,19 @@ class FlashInferDrawer:
             raise ValueError(
                 f"logits must have shape [<= {self._max_rows}, {self._vocab_size}], got {list(logits.shape)}"
             )
-        bodies, settings = distribution.bodies_for(logits), checked_settings(logits, temperature, top_k, top_p)
+        filters = checked_filters(logits, temperature, top_k, top_p)
         if (
             top_k_max is not None
             and self._workspace is not None
             and not torch.cuda.is_current_stream_capturing()
             and cake.serves(logits, top_k_max)
         ):
-            probs, limited_k, limited_p = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
-            tokens = cake.draw(
-                probs,
-                limited_k,
-                limited_p,
-                top_k_max=top_k_max,
-                workspace=self._workspace,
-                seed=self._cake_seed,
-                offset=self._cake_offset,
-            )
-            self._cake_offset += _NUMBERS_PER_CAKE_DRAW
+            tokens = cake.draw(logits, filters, top_k_max, self._workspace, self._cake_seed, self._cake_offset)
+            self._cake_offset += NUMBERS_PER_DRAW
         else:
-            tokens, probs = distribution.draw_from_logits(bodies, logits, settings, Ties.KEPT, self._seed, self._offset)
+            tokens, _ = ops_backend(logits).draw_from_logits(logits, filters, Ties.KEPT, self._seed, self._offset)
             self._offset += 1
-        return tokens.masked_fill_(probs[:, 0] == 1, -1)
+        return tokens
 
     def _warm_up(self) -> None:
         logits = self._seed.new_zeros(1, self._vocab_size, dtype=torch.float32)

@@ -18,17 +18,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_sampler.ops import twins
 from trt_sampler.ops.gate import diagnose_build_failure, flashinfer_is_at_least
 
 MAX_ELEMENTS = (1 << 31) - 1  # row offsets are 32-bit
 _MAX_ROWS = (1 << 16) - 1  # the radix top-p has its rows on the grid's y axis
 
+# Before this version a block of the top-k mask can reset a barrier that another still waits at, which hangs the stream.
+_SAFE_MASK_VERSION = "0.6.14"
+_FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
+
 # Before this version all streams of a device share the top-k mask's scratch buffer, so each call brings its own.
 _SCRATCH_PER_STREAM_VERSION = "0.7.8"
 _SCRATCH_BYTES = 1 << 20
 _SCRATCH_LOCK = threading.Lock()  # from that version on, two threads that allocate a stream's scratch at once fail
-_FEW_SMS = 16  # with no more, a top-k mask whose row needs several blocks is refused, or can hang
 
 _EARLY_LAUNCH_VERSION = "0.7.8"  # its softmax may start before the kernel in front has ended, and waits before it reads
 
@@ -38,6 +40,7 @@ _CLUSTER_DRAW_VERSION = "0.7.4"
 _CLUSTER_DRAW_WIDTHS = range(1 << 16, 400_000)  # one block is soon through fewer, and a cluster cannot hold many more
 _PROBS_PER_SM = 48 << 10  # what shared memory holds. The rows of a larger batch would take turns.
 
+_TOP_P_OFF = 16.0  # no mass reaches it
 _NUMBERS_PER_CHUNK = 1 << 48
 
 
@@ -45,6 +48,11 @@ def build() -> None:
     """Load the module, compiling it if need be. It allocates nothing on the device."""
     with diagnose_build_failure():
         _sampling().get_sampling_module()
+
+
+def can_mask_top_k(logits: Tensor) -> bool:
+    """Whether `mask_top_k` may be launched with this version of FlashInfer, on this GPU."""
+    return flashinfer_is_at_least(_SAFE_MASK_VERSION) and _gpu(logits.get_device()).multi_processor_count > _FEW_SMS
 
 
 def top_k_if_off() -> int:
@@ -56,7 +64,7 @@ def top_k_if_off() -> int:
     return 0 if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION) else 1
 
 
-def mask_top_k(logits: Tensor, top_k: Tensor) -> Tensor:
+def mask_top_k(logits: Tensor, top_k: Tensor | None) -> Tensor:
     """Dense logits in their own dtype, with -inf below each row's k-th largest."""
     return _in_chunks(_mask_top_k, logits, top_k)
 
@@ -71,7 +79,9 @@ def renorm_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
     return _in_chunks(_renorm_top_p, probs, top_p)
 
 
-def draw(probs: Tensor, top_k: Tensor | None, top_p: Tensor | float | None, seed: Tensor, offset: Tensor) -> Tensor:
+def draw(
+    probs: Tensor, seed: Tensor, offset: Tensor | None, top_k: Tensor | None = None, top_p: Tensor | float | None = None
+) -> Tensor:
     """int32 [rows], drawn from rows that sum to 1, under at most one of the two filters.
 
     `offset` counts random numbers. It and `seed` each have one value, or one for each row.
@@ -92,12 +102,10 @@ def draw_soonest(probs: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
         and count * width <= gpu.multi_processor_count * _PROBS_PER_SM
         and flashinfer_is_at_least(_CLUSTER_DRAW_VERSION)
     )
-    return draw(probs, None, twins.TOP_P_OFF if by_cluster else None, seed, offset)
+    return draw(probs, seed, offset, None, _TOP_P_OFF if by_cluster else None)
 
 
 def _mask_top_k(_: int, logits: Tensor, top_k: Tensor) -> Tensor:
-    if _gpu(logits.get_device()).multi_processor_count <= _FEW_SMS:
-        return twins.mask_top_k(logits, top_k)
     if flashinfer_is_at_least(_SCRATCH_PER_STREAM_VERSION):
         with _SCRATCH_LOCK:
             return _sampling().top_k_mask_logits(logits, top_k)

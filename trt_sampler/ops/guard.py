@@ -1,109 +1,89 @@
-"""The guards on CUDA, each one launch of cpp/kernels/guard.cu. They make any rows and settings safe for FlashInfer.
+"""The guards, each one launch of cpp/kernels/guard.cu. They make any rows and filters safe for FlashInfer.
 
-Rows are not empty, and are only read. A bad row comes out certain of token 0, so no kernel meets a NaN, and a token
-drawn from the result is always one to which the result gives mass.
+Rows are on CUDA, are not empty, and are only read. `is_bad` is int32 [rows], with 1 for a row that was replaced by one
+that is certain of token 0.
 """
 
-import ctypes
-import struct
-from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.library import DTYPES, load_extension
-from trt_sampler.ops.arguments import NO_LIMITS, Limits, Settings
-from trt_sampler.ops.twins import MIN_TOP_P
+from trt_sampler.backends.launcher import Fields, Launcher, PreparedLaunch
+from trt_sampler.ops.arguments import FilterArgs
 
-_LIMIT, _NORMALIZE, _SCALE, _MEND = range(4)
-_GUARD = struct.Struct(f"=qqQ qqQqq QQq {3 * 'Qqqd '} qd Qqq QQQ")  # the kernel's `Guard`
+_LIMIT, _NORMALIZE, _SCALE, _MASK_BAD_ROWS, _MARK_BAD_ROWS = range(5)
+# The arguments of a launch, in order, and the fields of the kernel's `Guard` that each fills.
+_ARGUMENTS = (
+    Fields("job"),
+    Fields("rows", dtype="dtype", shape=("num_rows", "width"), strides=("stride",)),
+    Fields("out"),
+    Fields("is_bad", shape=("num_rows",)),
+    Fields("tokens"),
+    Fields("temperatures", number="temperature", strides=("temperature_stride",)),
+    Fields("top_ks", number="top_k", strides=("top_k_stride",), is_wide="top_ks_are_wide"),
+    Fields("top_ps", number="top_p", strides=("top_p_stride",)),
+    Fields("offsets", shape=("num_offsets",), strides=("offset_stride",)),
+    Fields("first_numbers"),
+    Fields("safe_top_k"),
+    Fields("safe_top_p"),
+    Fields("top_k_if_off"),
+)
 
 
-def limit(
-    rows: Tensor,
-    settings: Settings,
-    offset: Tensor | None = None,
-    *,
-    top_k_if_off: int = 0,
-    top_p_if_zero: float = MIN_TOP_P,
-) -> Limits:
+class Limits(NamedTuple):
+    """What a guard makes of the offset and the filters: dense tensors whose values FlashInfer's kernels survive.
+
+    first_numbers: int64, like the offset: how many random numbers come before the draw's own.
+    top_k:         int32 [rows], in [1, vocab].
+    top_p:         fp32 [rows], between 0 and 1, or far above 1 where it is off.
+    """
+
+    first_numbers: Tensor | None
+    top_k: Tensor | None
+    top_p: Tensor | None
+
+
+def limit(rows: Tensor, filters: FilterArgs, offset: Tensor | None = None, top_k_if_off: int = 0) -> Limits:
     """Guards the filters and the offset alone, and reads no row. A k that is off becomes `top_k_if_off`, or vocab."""
-    limits = _empty_limits(rows, settings, offset)
-    if limits.top_k is not None or limits.top_p is not None or offset is not None:
-        _launch(_LIMIT, rows, settings, None, None, False, offset, limits, top_k_if_off, top_p_if_zero)
+    limits = _empty_limits(rows, filters, offset)
+    _launch(rows.get_device())(_LIMIT, rows, None, None, None, *filters, offset, *limits, top_k_if_off)
     return limits
 
 
-def normalize(weights: Tensor, settings: Settings, offset: Tensor | None = None) -> tuple[Tensor, Limits]:
-    """Each row over its sum, in fp32, and what `limit` gives. Bad here is a NaN, an infinity, a negative or all 0."""
-    probs, limits = _empty_floats(weights), _empty_limits(weights, settings, offset)
-    _launch(_NORMALIZE, _readable(weights), settings, None, probs, False, offset, limits)
-    return probs, limits
+def normalize(weights: Tensor, filters: FilterArgs, offset: Tensor | None = None) -> tuple[Tensor, Tensor, Limits]:
+    """Each row over its sum in fp32, `is_bad`, and what `limit` gives."""
+    probs, is_bad, limits = _empty_floats(weights), empty_flags(weights), _empty_limits(weights, filters, offset)
+    _launch(weights.get_device())(_NORMALIZE, _readable(weights), probs, is_bad, None, *filters, offset, *limits)
+    return probs, is_bad, limits
 
 
-def scale(logits: Tensor, masked: Tensor | None, settings: Settings, filters_make_greedy: bool = False) -> Tensor:
-    """fp32 (logits - maximum) / temperature, which cannot overflow. A greedy row is -inf but for its lowest best id.
-
-    masked:              the dense result of a top-k mask, which takes the place of the rows whose k is on.
-    filters_make_greedy: whether k = 1 and p = 0 make a row greedy, as a cold temperature does.
-    """
-    scaled = _empty_floats(logits)
-    _launch(_SCALE, _readable(logits), settings, masked, scaled, filters_make_greedy)
-    return scaled
+def scale(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
+    """fp32 (logits - maximum) / temperature, and `is_bad`. A greedy row is -inf but for its lowest best id."""
+    scaled, is_bad = _empty_floats(logits), empty_flags(logits)
+    _launch(logits.get_device())(_SCALE, _readable(logits), scaled, is_bad, None, temperature)
+    return scaled, is_bad
 
 
-def mend(logits: Tensor, masked: Tensor, settings: Settings) -> Tensor:
+def mask_bad_rows(logits: Tensor, masked: Tensor, top_k: int | Tensor) -> None:
     """Overwrites rows of `masked`, which is dense: with -inf where the logits are bad, and with them where k is off."""
-    _launch(_MEND, _readable(logits), settings, masked, None)
-    return masked
+    _launch(logits.get_device())(_MASK_BAD_ROWS, _readable(logits), masked, None, None, None, top_k)
 
 
-def _launch(
-    job: int,
-    rows: Tensor,
-    settings: Settings,
-    masked: Tensor | None,
-    out: Tensor | None,
-    filters_make_greedy: bool = False,
-    offset: Tensor | None = None,
-    limits: Limits = NO_LIMITS,
-    top_k_if_off: int = 0,
-    top_p_if_zero: float = MIN_TOP_P,
-) -> None:
-    device, (count, width), (temperature, top_k, top_p) = rows.get_device(), rows.shape, settings
-    offsets = (0, 0, 0) if offset is None else (offset.data_ptr(), offset.stride()[0], offset.numel())
-    guard = _GUARD.pack(
-        job, device, torch._C._cuda_getCurrentRawStream(device),
-        count, width, rows.data_ptr(), rows.stride()[0], DTYPES[rows.dtype],
-        _address(masked), _address(out), filters_make_greedy,
-        *_per_row(temperature), *_per_row(0 if top_k is None else top_k), *_per_row(1 if top_p is None else top_p),
-        top_k_if_off or width, top_p_if_zero,
-        *offsets,
-        _address(limits.top_k), _address(limits.top_p), _address(limits.offset),
-    )  # fmt: skip
-    if error := _function()(guard):
-        name = torch.cuda.get_device_name(device)
-        raise RuntimeError(f"the CUDA extension failed on {name}: {load_extension().explain(error)}")
+def mark_bad_rows(is_bad: Tensor, tokens: Tensor | None, probs: Tensor | None) -> None:
+    """Turns what FlashInfer made of the stand-ins into token -1, and into zeros in dense fp32 probabilities."""
+    _launch(is_bad.get_device())(_MARK_BAD_ROWS, probs, probs, is_bad, tokens)
+
+
+def empty_flags(rows: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], dtype=torch.int32)
 
 
 @cache
-def _function() -> Callable[[bytes], int]:
-    extension = load_extension()
-    if extension.function("trt_sampler_guard_bytes")() != _GUARD.size:
-        raise RuntimeError(f"the CUDA extension is from another version: its Guard differs. Rebuild {extension.path}.")
-    return extension.function("trt_sampler_guard", ctypes.c_char_p)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _per_row(value: float | Tensor) -> tuple[int, int, int, float]:
-    if isinstance(value, (int, float)):  # a union would be built at every call
-        return 0, 0, 0, value
-    size = value.element_size()
-    return value.data_ptr(), value.stride()[0] * size, size, 0
+def _launch(device: int) -> PreparedLaunch:
+    launcher = Launcher(device)
+    return launcher.prepare(launcher.extension.guard, launcher.extension.Guard(), _ARGUMENTS)
 
 
 def _empty_floats(rows: Tensor) -> Tensor:
@@ -112,11 +92,11 @@ def _empty_floats(rows: Tensor) -> Tensor:
     return torch.empty_like(rows, dtype=torch.float32, memory_format=torch.contiguous_format)
 
 
-def _empty_limits(rows: Tensor, settings: Settings, offset: Tensor | None) -> Limits:
+def _empty_limits(rows: Tensor, filters: FilterArgs, offset: Tensor | None) -> Limits:
     return Limits(
-        _empty_per_row(settings.top_k, rows, torch.int32),
-        _empty_per_row(settings.top_p, rows, torch.float32),
         None if offset is None else torch.empty_like(offset),
+        _empty_per_row(filters.top_k, rows, torch.int32),
+        _empty_per_row(filters.top_p, rows, torch.float32),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from trt_sampler.ops.arguments import Settings
+from trt_sampler.ops.arguments import FilterArgs
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
@@ -14,7 +14,7 @@ Body = TypeVar("Body", bound=Callable[..., Any])
 def operator(
     name: str, fake: Callable[[Tensor], Any], rest: str = "", returns: str = "Tensor"
 ) -> Callable[[Body], Body]:
-    """Registers `body(rows, settings, *rest)` as `trt_sampler::name`, through which only a compiled call goes.
+    """Registers `body(rows, filters, *rest)` as `trt_sampler::name`, through which only a compiled call goes.
 
     fake:          makes empty results from the rows.
     rest, returns: the schema of the further arguments, each after a comma, and of the results.
@@ -22,16 +22,16 @@ def operator(
 
     def register(body: Body) -> Body:
         def from_tensors(rows: Tensor, temperature: Tensor, top_k: Any, top_p: Any, *others: Any) -> Any:
-            return body(rows, Settings(temperature, top_k, top_p), *others)
+            return body(rows, FilterArgs(temperature, top_k, top_p), *others)
 
         schema = f"(Tensor rows, Tensor temperature, Tensor? top_k, Tensor? top_p{rest}) -> {returns}"
         registered = torch.library.custom_op(f"trt_sampler::{name}", from_tensors, mutates_args=(), schema=schema)
         registered.register_fake(lambda rows, *_: fake(rows))
 
-        def call(rows: Tensor, settings: Settings, *others: Any) -> Any:
+        def call(rows: Tensor, filters: FilterArgs, *others: Any) -> Any:
             if torch.compiler.is_compiling():
-                return registered(rows, *settings.as_tensors(rows), *others)
-            return body(rows, settings, *others)
+                return registered(rows, *filters.as_tensors(rows), *others)
+            return body(rows, filters, *others)
 
         return cast(Body, call)
 

@@ -10,8 +10,8 @@ from torch import Generator, Tensor
 
 from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
-from trt_sampler.ops import twins
-from trt_sampler.ops.arguments import Settings, checked_generator, checked_rows
+from trt_sampler.ops import torch_impl
+from trt_sampler.ops.arguments import checked_generator, checked_rows
 
 
 def get_rejected_indices(
@@ -25,31 +25,33 @@ def get_rejected_indices(
     draft_tokens: at least one id for each row of `draft_probs`; further ones are padding.
 
     The indices ascend, so the first is the number of drafts accepted. A draft fails if the target gives it no mass,
-    or if either probability is a NaN. Raises ValueError on a wrong shape, dtype, device or id.
+    if either row is bad, or if it is the -1 that an op gives for a bad row.
+    Raises ValueError on a wrong shape, dtype, device or id.
     """
     draft_probs, target_probs = _checked_pair(draft_probs, target_probs)
     (count, vocab_size), device = draft_probs.shape, draft_probs.device
-    ids = checks.integers("draft_tokens", checks.items("draft_tokens", draft_tokens)[:count], 0, vocab_size - 1)
+    ids = checks.integers("draft_tokens", checks.items("draft_tokens", draft_tokens)[:count], -1, vocab_size - 1)
     if len(ids) < count:
         raise ValueError(f"draft_tokens must have an id for each of draft_probs' {count} rows, got {len(ids)}")
-    generator, columns = checked_generator(generator, device), upload(ids, device, torch.int64)[:, None]
-    drafted, wanted = (probs[:count].gather(1, columns)[:, 0].float() for probs in (draft_probs, target_probs))
+    generator, tokens = checked_generator(generator, device), upload(ids, device, torch.int64)
+    pair = draft_probs, target_probs[:count]
+    drafted, wanted = (probs.gather(1, tokens.clamp(min=0)[:, None])[:, 0].float() for probs in pair)
     passes = torch.rand(count, generator=generator, dtype=torch.float32, device=device) * drafted < wanted
-    return (~passes).nonzero()
+    return (~passes | (tokens < 0) | torch_impl.are_bad(pair[0]) | torch_impl.are_bad(pair[1])).nonzero()
 
 
 def sample_rejected(draft_probs: Tensor, target_probs: Tensor, generator: Generator | None, num_accepted: int) -> int:
     """The token that replaces draft number `num_accepted`: a draw from max(target - draft, 0) in that row.
 
-    The other arguments are those of `get_rejected_indices`. Where nothing is left of the target, the draw is from the
-    target itself, and a bad row of the target gives token 0. A draft's probability that is NaN or negative counts as 0.
+    The other arguments are those of `get_rejected_indices`. Where nothing is left of the target, or the draft's row
+    is bad, the draw is from the target itself. A bad row of the target gives -1.
     """
     draft_probs, target_probs = _checked_pair(draft_probs, target_probs)
     row = checks.integer("num_accepted", num_accepted, 0, len(draft_probs) - 1)
-    generator, target = checked_generator(generator, draft_probs.device), target_probs[row].float()
-    residual = (target - draft_probs[row].float().nan_to_num(0.0).clamp(min=0)).clamp(min=0)
-    weights = residual.where((residual > 0).any() & (target >= 0).all(), target)
-    return int(torch.multinomial(twins.normalize(weights[None], Settings())[0], 1, generator=generator))
+    draft, target = draft_probs[row : row + 1].float(), target_probs[row : row + 1].float()
+    residual = (target - draft).clamp(min=0)
+    has_residual = ~torch_impl.are_bad(torch.cat([draft, target, residual])).any()
+    return int(torch_impl.multinomial(residual.where(has_residual, target), checked_generator(generator, draft.device)))
 
 
 def _checked_pair(draft_probs: Tensor, target_probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,13 @@ They raise ValueError on a wrong shape, dtype, device or number, ImportError wit
 RuntimeError if its kernels do not build.
 """
 
-import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.ops import cake, distribution
-from trt_sampler.ops.arguments import Settings, Temperature, TopK, TopP, checked_rows, checked_settings
+from trt_sampler.layout import Ties
+from trt_sampler.ops import cake
+from trt_sampler.ops.arguments import FilterArgs, Temperature, TopK, TopP, checked_filters, checked_rows
+from trt_sampler.ops.backend import ops_backend
 from trt_sampler.ops.operators import fake_logits, fake_probs, operator
 
 
@@ -22,26 +23,27 @@ def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:
     A bad row (NaN, +inf or all -inf) comes out all -inf. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _mask_top_k(logits, checked_settings(logits, top_k=top_k))
+    return _mask_top_k(logits, checked_filters(logits, top_k=top_k))
 
 
 def softmax_op(logits: Tensor, temperature: Temperature = None) -> Tensor:
     """fp32 softmax(logits / temperature) of `logits` [rows, vocab].
 
     temperature: a number or a float tensor [rows]; None is 1. Below GREEDY_TEMPERATURE_THRESHOLD the row
-    is one-hot at its lowest best id. A bad row (NaN, +inf or all -inf) is one-hot at 0. No sync; graph-safe.
+    is one-hot at its lowest best id. A bad row (NaN, +inf or all -inf) is all 0. No sync; graph-safe.
     """
-    return compute_probs_from_logits(logits, temperature, None, None)
+    logits = checked_rows("logits", logits)
+    return _softmax(logits, checked_filters(logits, temperature))
 
 
 def top_p_renorm_probs_op(probs: Tensor, top_p: TopP) -> Tensor:
     """The most likely tokens of `probs` [rows, vocab] whose mass reaches p, renormalised, in fp32.
 
     top_p: a number or a float tensor [rows]. None and 1 switch it off. Ties of the last kept token stay.
-    A bad row (NaN, infinite, negative or all 0) is one-hot at 0. No sync; graph-safe.
+    A bad row (NaN, infinite, negative or all 0) is all 0. No sync; graph-safe.
     """
     probs = checked_rows("probs", probs)
-    return _renorm_top_p(probs, checked_settings(probs, top_p=top_p))
+    return _renorm_top_p(probs, checked_filters(probs, top_p=top_p))
 
 
 def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
@@ -49,16 +51,10 @@ def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: 
 
     Each parameter is None (off), a number or a tensor [rows]. Both filters keep ties. A greedy row
     (temperature below GREEDY_TEMPERATURE_THRESHOLD, top_k 1 or top_p 0) is one-hot at its lowest best id,
-    and a bad row (NaN, +inf or all -inf) at 0. No sync; graph-safe.
+    and a bad row (NaN, +inf or all -inf) is all 0. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _compute_probs(logits, checked_settings(logits, temperatures, top_k, top_p))
-
-
-def compute_probs_in_torch(logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
-    """`compute_probs_from_logits` without FlashInfer, on any device. Each filter sorts the rows."""
-    logits = checked_rows("logits", logits)
-    return distribution.staged_probs(distribution.TWINS, logits, checked_settings(logits, temperatures, top_k, top_p))
+    return _compute_probs(logits, checked_filters(logits, temperatures, top_k, top_p))
 
 
 def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | None = None) -> Tensor:
@@ -72,32 +68,31 @@ def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | 
     """
     logits = checked_rows("logits", logits)
     top_k_max = None if top_k_max is None else checks.integer("top_k_max", top_k_max, low=1)
-    return _filter_logits(logits, checked_settings(logits, None, top_k, top_p), top_k_max)
+    return _filter_logits(logits, checked_filters(logits, None, top_k, top_p), top_k_max)
 
 
 @operator("mask_top_k", fake_logits)
-def _mask_top_k(logits: Tensor, settings: Settings) -> Tensor:
-    return distribution.masked_logits(distribution.bodies_for(logits), logits, settings)[0]
+def _mask_top_k(logits: Tensor, filters: FilterArgs) -> Tensor:
+    return ops_backend(logits).mask_top_k(logits, filters)
+
+
+@operator("softmax", fake_probs)
+def _softmax(logits: Tensor, filters: FilterArgs) -> Tensor:
+    return ops_backend(logits).softmax(logits, filters)
 
 
 @operator("renorm_top_p", fake_probs)
-def _renorm_top_p(weights: Tensor, settings: Settings) -> Tensor:
-    bodies = distribution.bodies_for(weights)
-    probs, limits = bodies.guard.normalize(weights, settings)
-    return probs if limits.top_p is None else bodies.flashinfer.renorm_top_p(probs, limits.top_p)
+def _renorm_top_p(weights: Tensor, filters: FilterArgs) -> Tensor:
+    return ops_backend(weights).renorm_top_p(weights, filters)
 
 
 @operator("compute_probs", fake_probs)
-def _compute_probs(logits: Tensor, settings: Settings) -> Tensor:
-    return distribution.staged_probs(distribution.bodies_for(logits), logits, settings)
+def _compute_probs(logits: Tensor, filters: FilterArgs) -> Tensor:
+    return ops_backend(logits).compute_probs(logits, filters, Ties.KEPT)
 
 
 @operator("filter_logits", fake_logits, ", int? top_k_max")
-def _filter_logits(logits: Tensor, settings: Settings, top_k_max: int | None) -> Tensor:
-    bodies = distribution.bodies_for(logits)
-    if settings.top_k is None or top_k_max is None or not cake.serves(logits, top_k_max):
-        return distribution.filtered_logits(bodies, logits, settings)
-    probs, top_k, top_p = distribution.inputs_of_cake(bodies, logits, settings, top_k_max)
-    ids = cake.kept_ids(probs, top_k, top_p, top_k_max=top_k_max)
-    kept = logits.new_full(logits.shape, -torch.inf).scatter_(1, ids, logits.gather(1, ids))
-    return bodies.guard.mend(logits, kept, Settings(top_k=top_k_max))
+def _filter_logits(logits: Tensor, filters: FilterArgs, top_k_max: int | None) -> Tensor:
+    if filters.top_k is not None and top_k_max is not None and cake.serves(logits, top_k_max):
+        return cake.filter_logits(logits, filters, top_k_max)
+    return ops_backend(logits).filter_logits(logits, filters)

@@ -3,23 +3,24 @@
 import torch
 from torch import Tensor
 
-from trt_sampler.ops import twins
-from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_generator, checked_rows, checked_settings
-from trt_sampler.ops.stages import compute_probs_in_torch
+from trt_sampler.layout import Ties
+from trt_sampler.ops import torch_impl
+from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_filters, checked_generator, checked_rows
 
 
 def greedy_search_sampling_batch(logits: Tensor, *, return_probs: bool = True) -> tuple[Tensor, Tensor | None]:
     """Each row's lowest best id, as int64 [rows], and the one-hot fp32 [rows, vocab] that says so.
 
-    logits: [rows, vocab] in bf16, fp16 or fp32, read only. A bad row (NaN, +inf or all -inf) gives token 0.
+    logits: [rows, vocab] in bf16, fp16 or fp32, read only. A bad row (NaN, +inf or all -inf) gives -1 and zeros.
     With `return_probs=False` the second result is None.
     """
     logits = checked_rows("logits", logits)
     peak, tokens = logits.max(1)
-    tokens.masked_fill_(twins.is_bad(peak), 0)
-    if not return_probs:
-        return tokens, None
-    return tokens, logits.new_zeros(logits.shape, dtype=torch.float32).scatter_(1, tokens[:, None], 1.0)
+    is_good, probs = peak.isfinite(), None
+    if return_probs:
+        probs = logits.new_zeros(logits.shape, dtype=torch.float32)
+        probs.scatter_(1, tokens[:, None], is_good[:, None].float())
+    return tokens.where(is_good, -1), probs
 
 
 def top_k_top_p_sampling_batch(
@@ -33,9 +34,11 @@ def top_k_top_p_sampling_batch(
     """One token a row, as int64 [rows], and the fp32 distribution [rows, vocab] that it was drawn from.
 
     The distribution is that of `compute_probs_from_logits`; `top_k=None` and `top_p=1` switch off.
+    A bad row (NaN, +inf or all -inf) gives -1 and zeros.
     """
-    probs = compute_probs_in_torch(logits, temperature, top_k, top_p)
-    return torch.multinomial(probs, 1, generator=checked_generator(generator, probs.device))[:, 0], probs
+    logits = checked_rows("logits", logits)
+    probs = torch_impl.compute_probs(logits, checked_filters(logits, temperature, top_k, top_p), Ties.KEPT)
+    return torch_impl.multinomial(probs, checked_generator(generator, probs.device)), probs
 
 
 def safely_apply_temperature_inplace(logits: Tensor, temperature: Temperature) -> Tensor:
@@ -45,7 +48,7 @@ def safely_apply_temperature_inplace(logits: Tensor, temperature: Temperature) -
     logit would overflow the dtype is first shifted to peak at 0, which leaves its softmax the same.
     """
     rows = checked_rows("logits", logits)
-    divisor = twins.divisor(checked_settings(rows, temperature).as_tensors(rows)[0])[0][:, None]
+    divisor = torch_impl.divisor(checked_filters(rows, temperature).as_tensors(rows)[0])[0][:, None]
     peak = rows.amax(1, keepdim=True)
     overflows = (peak / divisor).to(rows.dtype).isinf() & peak.isfinite()
     rows.sub_(peak.masked_fill(~overflows, 0.0)).div_(divisor)

@@ -4,8 +4,16 @@ from torch import Generator, Tensor
 
 from trt_sampler.common import checks
 from trt_sampler.layout import Ties
-from trt_sampler.ops import distribution
-from trt_sampler.ops.arguments import Settings, Temperature, TopK, TopP, checked_rows, checked_settings, seed_and_offset
+from trt_sampler.ops.arguments import (
+    FilterArgs,
+    Temperature,
+    TopK,
+    TopP,
+    checked_filters,
+    checked_rows,
+    seed_and_offset,
+)
+from trt_sampler.ops.backend import OpsBackend, ops_backend
 from trt_sampler.ops.gate import flashinfer_is_at_least, flashinfer_version
 from trt_sampler.ops.operators import fake_probs, fake_tokens, operator
 
@@ -23,11 +31,11 @@ def sampling_from_probs_op(
     """Draw one token from each row of `probs`. Returns int32 [rows].
 
     probs:        [rows, vocab] in bf16, fp16 or fp32, any strides, read only. A row need not sum to 1.
-                  A bad row (NaN, infinite, negative or all 0) gives token 0.
+                  A bad row (NaN, infinite, negative or all 0) gives -1.
     seed, offset: int64 [1] or [rows] on the device of `probs`, both or neither, read only. The same pair gives
                   the same tokens; add 1 to `offset` for new ones. They win over `generator`.
     generator:    used without them; None is the device's default generator.
-    check_nan:    False promises that every row is valid and sums to 1, and skips the guard's pass over the rows.
+    check_nan:    False promises that no row is bad and each sums to 1, and skips the guard's pass over the rows.
                   FlashInfer may hang or read out of bounds on a row that breaks the promise.
     Never syncs. With `seed` and `offset` it can be captured in a CUDA graph and compiled.
     Raises ValueError on a wrong shape, dtype, device or number, in a capture without `seed` and `offset`, and on
@@ -82,7 +90,7 @@ def top_k_top_p_sampling_from_logits_op(
     """Top-k, an fp32 softmax, top-p, then a draw as in `sampling_from_probs_op`. Both filters keep ties.
 
     logits:       [rows, vocab] in bf16, fp16 or fp32, any strides, read only. -inf bans a token.
-                  A bad row (NaN, +inf or all -inf) gives token 0.
+                  A bad row (NaN, +inf or all -inf) gives -1.
     top_k, top_p: None (off), a number or a tensor [rows].
     check_nan:    changes nothing here, since the pass that filters the rows also finds the bad ones.
     """
@@ -133,9 +141,9 @@ def _from_probs(
     check_nan: bool,
 ) -> Tensor:
     probs = checked_rows("probs", probs)
-    settings, check_nan = checked_settings(probs, None, top_k, top_p), checks.boolean("check_nan", check_nan)
+    filters, check_nan = checked_filters(probs, None, top_k, top_p), checks.boolean("check_nan", check_nan)
     seed, offset = seed_and_offset(probs.device, generator, seed, offset, probs.shape[0])
-    return _draw_from_probs(probs, settings, seed, offset, check_nan)
+    return _draw_from_probs(probs, filters, seed, offset, check_nan)
 
 
 def _from_logits(
@@ -150,20 +158,15 @@ def _from_logits(
     check_nan: bool,
 ) -> tuple[Tensor, Tensor]:
     logits = checked_rows("logits", logits)
-    settings = checked_settings(logits, temperature, top_k, top_p)
+    filters = checked_filters(logits, temperature, top_k, top_p)
     checks.boolean("check_nan", check_nan)
     seed, offset = seed_and_offset(logits.device, generator, seed, offset, logits.shape[0])
-    return _draw_from_logits(logits, settings, seed, offset, filters_make_greedy)
+    return _draw_from_logits(logits, filters, seed, offset, filters_make_greedy)
 
 
 @operator("draw_from_probs", fake_tokens, ", Tensor seed, Tensor offset, bool check_nan")
-def _draw_from_probs(probs: Tensor, settings: Settings, seed: Tensor, offset: Tensor, check_nan: bool) -> Tensor:
-    bodies = _bodies_for(probs, seed, offset)
-    if check_nan:
-        probs, limits = bodies.guard.normalize(probs, settings, offset)
-    else:
-        limits = bodies.guard.limit(probs, settings, offset)
-    return bodies.flashinfer.draw(probs, limits.top_k, limits.top_p, seed, limits.offset)
+def _draw_from_probs(probs: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, check_nan: bool) -> Tensor:
+    return _backend_for(probs, seed, offset).draw_from_probs(probs, filters, seed, offset, check_nan)
 
 
 @operator(
@@ -173,17 +176,17 @@ def _draw_from_probs(probs: Tensor, settings: Settings, seed: Tensor, offset: Te
     "(Tensor, Tensor)",
 )
 def _draw_from_logits(
-    logits: Tensor, settings: Settings, seed: Tensor, offset: Tensor, filters_make_greedy: bool
+    logits: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, filters_make_greedy: bool
 ) -> tuple[Tensor, Tensor]:
     ties = Ties.KEPT if filters_make_greedy else Ties.ALL_KEPT
-    return distribution.draw_from_logits(_bodies_for(logits, seed, offset), logits, settings, ties, seed, offset)
+    return _backend_for(logits, seed, offset).draw_from_logits(logits, filters, ties, seed, offset)
 
 
-def _bodies_for(rows: Tensor, seed: Tensor, offset: Tensor) -> distribution.Bodies:
+def _backend_for(rows: Tensor, seed: Tensor, offset: Tensor) -> OpsBackend:
     if (seed.numel() > 1 or offset.numel() > 1) and not flashinfer_is_at_least(_SEED_PER_ROW_VERSION):
         raise ValueError(
             f"a seed or an offset for each row needs FlashInfer {_SEED_PER_ROW_VERSION} or later, since "
             f"{flashinfer_version()} reads only the first. Upgrade it, give tensors of shape [1], or call "
             "sample_logits, which takes a seed for each row with every version."
         )
-    return distribution.bodies_for(rows)
+    return ops_backend(rows)

@@ -49,4 +49,4 @@ def _launch_sampling_module(device: torch.device, vocab_size: int) -> None:
     flashinfer.build()
     zero = torch.zeros(1, dtype=torch.int64, device=device)
     probs = torch.full((1, vocab_size), 1 / vocab_size, dtype=torch.float32, device=device)
-    flashinfer.draw(probs, None, None, zero, zero)
+    flashinfer.draw(probs, zero, zero)

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from trt_sampler.features import FIELD_TYPES, Header
@@ -45,10 +46,17 @@ def constant(field: str, value: float) -> Columns:
     return _COLUMN.pack(int(value) % 2**64, 0, *_PLACES[field])
 
 
-def values(field: str, tensor: Tensor, *, skip: int = 0) -> Columns:
-    """`tensor[slot]`, or the only value of a tensor that has one. `skip` bytes of each value are passed over."""
+def of(**fields: float | Tensor) -> Columns:
+    """Each field from a number, or from a tensor's value for the slot."""
+    return b"".join([(values if isinstance(each, Tensor) else constant)(name, each) for name, each in fields.items()])  # type: ignore[arg-type]
+
+
+def values(field: str, tensor: Tensor, *, skip: int | None = None) -> Columns:
+    """`tensor[slot]`, or the only value of a tensor that has one. With `skip`, the bytes of it from there on."""
     to, kind = _PLACES[field]
-    return _COLUMN.pack(tensor.data_ptr() + skip, _stride_of(tensor), to, kind | _LOADS)
+    if skip is None and not kind and tensor.dtype is torch.int64:
+        kind = ColumnKind.NARROWS
+    return _COLUMN.pack(tensor.data_ptr() + (skip or 0), _stride_of(tensor), to, kind | _LOADS)
 
 
 def values_by_entry(field: str, like: Tensor) -> Callable[[int], Columns]:
@@ -69,11 +77,6 @@ def slot_number(field: str) -> Columns:
 
 def unpack(columns: Columns) -> Iterator[FieldSource]:
     return (FieldSource(*fields) for fields in _COLUMN.iter_unpack(columns))
-
-
-def with_count(columns: Columns) -> bytes:
-    """The whole argument of the kernel."""
-    return (len(columns) // _COLUMN.size).to_bytes(8, "little") + columns.ljust(MAX_COLUMNS * _COLUMN.size, b"\0")
 
 
 def _stride_of(tensor: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from ctypes import c_int64
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.protocol import BackendConfig, Serve
+from trt_sampler.backends.protocol import BackendConfig, ForDraw, Serve
 from trt_sampler.backends.reference import beams, engine, filtered, shards, verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
@@ -17,7 +18,7 @@ from trt_sampler.backends.reference.draw import keep, race
 from trt_sampler.backends.reference.node import Node, Rows
 from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
+from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, NUMBERS_PER_DRAW
 from trt_sampler.features import HEADER_INTS, Flag
 from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
@@ -120,9 +121,16 @@ class ReferenceBackend:
                 out.status[StatusRow.FINISH, row], out.status[StatusRow.ERROR, row] = FinishReason.ERROR, bad.error
 
     @torch.inference_mode()
-    def filter_rows(self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, *, as_probs: bool) -> None:
+    def filter_rows(
+        self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, as_probs: bool, for_draw: ForDraw | None = None
+    ) -> None:
         for row in range(len(logits)):
-            filtered.write_row(self._node_without_slot(logits, columns, row), ties, out[row], as_probs=as_probs)
+            node = self._node_without_slot(logits, columns, row)
+            is_good = filtered.write_row(node, ties, out[row], as_probs=as_probs)
+            if for_draw is not None:
+                out[row, 0] += not is_good
+                for_draw.is_bad[row] = not is_good
+                for_draw.first_numbers[row : row + 1] = c_int64(node.slot.header.seed * NUMBERS_PER_DRAW).value
 
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None

@@ -29,15 +29,15 @@ def keep_with_ties(row: Tensor, context: Context, ties: Ties) -> Kept:
     return kept
 
 
-def write_row(node: Node, ties: Ties, out: Tensor, *, as_probs: bool) -> None:
+def write_row(node: Node, ties: Ties, out: Tensor, *, as_probs: bool) -> bool:
+    """Returns whether the row is good."""
     out.fill_(0 if as_probs else -math.inf)
     try:
         kept = keep_with_ties(node.raw, node.context, ties)
     except BadRow:
-        if as_probs:
-            out[0] = 1
-        return
+        return False
     out[kept.ids] = (kept.logprobs.exp() if as_probs else node.raw[kept.ids]).to(out.dtype)
+    return True
 
 
 def _down_to_last_of(kept: Kept, row: Tensor) -> Tensor:

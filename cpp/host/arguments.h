@@ -1,0 +1,83 @@
+// The arguments of a call from Python, as TVM's FFI passes them, and the rules by which they fill in a struct.
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <cstring>
+
+#include "abi/launch.h"
+
+namespace trt_sampler {
+
+// None, a number, bytes, or any framework's tensor.
+struct Argument : TVMFFIAny {
+  bool is_tensor() const { return type_index == kTVMFFITensor; }
+  bool is_number() const { return type_index >= kTVMFFIInt && type_index <= kTVMFFIFloat; }
+  const DLTensor& tensor() const { return *TVMFFITensorGetDLTensorPtr(v_obj); }
+  TVMFFIByteArray bytes() const {
+    return type_index == kTVMFFIBytes ? *TVMFFIBytesGetByteArrayPtr(v_obj) : TVMFFIByteArray{};
+  }
+
+  // A tensor's data, or a number that is an address.
+  template <class Pointer>
+  Pointer as() const {
+    return reinterpret_cast<Pointer>(is_tensor() ? i64(tensor().data) + tensor().byte_offset : v_int64);
+  }
+};
+
+// Those that do not fit are only counted, and launch_rows() then refuses the call.
+inline void append(FieldSources& columns, TVMFFIByteArray more) {
+  const i64 before = columns.count;
+  columns.count += more.size / sizeof(FieldSource);
+  if (more.size && columns.count <= kMaxColumns) std::memcpy(columns.list + before, more.data, more.size);
+}
+
+// Writes one property of one argument into one field. An argument that is absent or lacks it leaves the field alone.
+struct Rule {
+  enum Property : u8 { kInteger, kReal, kAddress, kDtype, kIsWide, kSize, kStride, kColumns };
+  u8 argument, property;
+  u16 axis, size, to;  // `to` counts bytes into the struct
+
+  void apply(const Argument& from, char* target) const {
+    const auto write = [&](auto value) { std::memcpy(target + to, &value, size); };
+    const bool is_float = from.type_index == kTVMFFIFloat;
+    if (from.is_number() && property == kInteger && !is_float) write(from.v_int64);
+    if (from.is_number() && property == kReal) write(float(is_float ? from.v_float64 : from.v_int64));
+    if (property == kColumns) append(*reinterpret_cast<FieldSources*>(target + to), from.bytes());
+    if (!from.is_tensor()) return;
+    const DLTensor& tensor = from.tensor();
+    const int dtype = tensor.dtype.code == kDLBfloat ? kBfloat16 : tensor.dtype.bits == 16 ? kFloat16 : kFloat32;
+    if (property == kAddress) write(from.as<char*>());
+    if (property == kDtype) write(i64(dtype));
+    if (property == kIsWide) write(i64(tensor.dtype.bits == 64));
+    if (property == kSize && axis < tensor.ndim) write(tensor.shape[axis]);
+    if (property == kStride && axis < tensor.ndim) write(tensor.strides[axis]);
+  }
+};
+
+// `in[0]` is a prepared launch: a struct of `size` bytes, and then its rules for the arguments that follow.
+inline void fill(void* target, size_t size, const Argument* in, int count) {
+  const auto [data, end] = in[0].bytes();
+  std::memcpy(target, data, size);
+  for (size_t at = size; at < end; at += sizeof(Rule)) {
+    const Rule& rule = *reinterpret_cast<const Rule*>(data + at);
+    if (1 + rule.argument < count) rule.apply(in[1 + rule.argument], static_cast<char*>(target));
+  }
+}
+
+// A hash of all that Python's checks look at: each argument's kind, and a tensor's dtype, device, shape and strides.
+inline i64 form_of(const Argument* in, int count) {
+  u64 hash = 0;
+  const auto add = [&](u64 value) { hash = (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9 + value + 1; };
+  for (const Argument* each = in; each < in + count; ++each) {
+    add(each->type_index);
+    if (!each->is_tensor()) continue;
+    const DLTensor& tensor = each->tensor();
+    add(tensor.dtype.code), add(tensor.dtype.bits), add(tensor.device.device_type), add(tensor.device.device_id);
+    add(tensor.ndim);
+    for (int axis = 0; axis < tensor.ndim; ++axis) add(tensor.shape[axis]), add(tensor.strides[axis]);
+  }
+  return hash;
+}
+
+}  // namespace trt_sampler

@@ -1,0 +1,75 @@
+"""Which fields of the extension's `Call` each of a step's tensors fills. cpp/abi/launch.h has the fields."""
+
+from trt_sampler.backends.launcher import Fields
+from trt_sampler.step import StepInputs, StepOutputs
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
+
+BY_KEYWORD = {
+    "logits": Fields(
+        "logits_data", dtype="logits_dtype", shape=("logits_num_rows", "host_logits_width"), strides=("logits_stride",)
+    ),
+    "draft_rows": Fields(
+        "drafts_rows",
+        dtype="drafts_dtype",
+        shape=("", "", "drafts_width"),
+        strides=("drafts_entry_stride", "drafts_stride"),
+    ),
+    "columns": Fields(columns="columns"),
+    "first_numbers": Fields("filtered_first_numbers", shape=("filtered_num_offsets",)),
+}
+"""Any other keyword is the name of the only field that it fills."""
+
+_ROWS = {
+    "logits": BY_KEYWORD["logits"],
+    "bitmask": Fields("overrides_bitmask", shape=("", "overrides_bitmask_stride")),
+    "processed_logits": Fields("overrides_processed", shape=("overrides_num_processed",)),
+    "processed_rows": Fields("overrides_processed_rows"),
+}
+BY_ATTRIBUTE: dict[type, dict[str, Fields]] = {
+    StepInputs: {
+        **_ROWS,
+        "slots": Fields("batch_slots", shape=("batch_size",)),
+        "logits_rows": Fields("logits_first_rows"),
+        "vocab_offset": Fields("host_vocab_offset"),
+        "num_nodes": Fields("batch_nodes"),
+        "draft_ids": Fields("drafts_ids", shape=("", "drafts_count")),
+        "draft_parents": Fields("drafts_parents"),
+        "draft_columns": Fields("drafts_columns"),
+    },
+    StepOutputs: {
+        "new_tokens": Fields("out_new_tokens"),
+        "status": Fields("out_status", strides=("out_status_stride",)),
+        "accepted_tokens": Fields("out_accepted_tokens"),
+        "accepted_nodes": Fields("out_accepted_nodes"),
+        "scores": Fields("out_scores", shape=("", "out_scores_width")),
+        "num_top": Fields("out_num_top"),
+        "kept_ids": Fields("out_kept_ids", shape=("", "out_kept_width")),
+        "beams": Fields("out_beams"),
+    },
+    EngineInputs: {
+        **_ROWS,
+        "columns": BY_KEYWORD["columns"],
+        "slots": Fields("batch_slots", is_wide="engine_slots_are_wide"),
+        "num_slots": Fields("table_num_slots"),
+        "length_bias": Fields("engine_length_bias"),
+        "failures": Fields("engine_failures"),
+        "records": Fields("table_records", shape=("", "table_record_ints")),
+    },
+    EngineOutputs: {
+        "tokens": Fields("engine_tokens", shape=("batch_size", "batch_nodes")),
+        "counts": Fields("engine_counts"),
+        "rejected": Fields("engine_rejected"),
+        "logprob_ids": Fields("engine_logprob_ids"),
+        "logprobs": Fields("engine_logprobs", shape=("", "engine_logprobs_width")),
+        "ranks": Fields("engine_ranks"),
+        "kept_counts": Fields("engine_kept_counts"),
+        "kept_ids": Fields("engine_kept_ids", shape=("", "engine_kept_width")),
+        "kept_masks": Fields("engine_kept_masks"),
+    },
+    ChainDrafts: {
+        "first_rows": Fields("logits_first_rows"),
+        "input_ids": Fields("drafts_ids", shape=("engine_num_inputs",)),
+        "input_indices": Fields("engine_input_indices"),
+        "logits": BY_KEYWORD["draft_rows"],
+    },
+}

@@ -1,0 +1,81 @@
+"""Launches that are prepared once, so that a step is one call into the extension, which takes the tensors themselves.
+
+Reading a tensor's address, shape and strides there costs a fraction of what it does in Python.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from trt_sampler.backends.library import load_extension
+
+PreparedLaunch = Callable[..., None]
+
+# torch's public call builds an object, which takes 20 times as long. A build for the CPU lacks this one.
+_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+_RULE = struct.Struct("=BBHHH")  # the `Rule` of cpp/host/arguments.h, and its properties
+_INTEGER, _REAL, _ADDRESS, _DTYPE, _IS_WIDE, _SIZE, _STRIDE, _COLUMNS = range(8)
+
+
+class Fields(NamedTuple):
+    """The fields of a launch's struct that one argument fills. One that is None, or left off the end, fills none.
+
+    value:          takes a tensor's address, or a number.
+    number:         takes a number instead, where the argument may be either.
+    is_wide:        takes whether a tensor's elements have 64 bits.
+    shape, strides: a field, or "", for each of a tensor's first dimensions. Strides count elements.
+    columns:        takes bytes of `step.columns`, behind those that it has.
+    """
+
+    value: str = ""
+    number: str = ""
+    dtype: str = ""
+    is_wide: str = ""
+    shape: tuple[str, ...] = ()
+    strides: tuple[str, ...] = ()
+    columns: str = ""
+
+
+class Launcher:
+    """Calls the extension's functions on a device's current stream.
+
+    used_other_streams: whether a call was on another stream than the one that was current at construction.
+    """
+
+    def __init__(self, device: int) -> None:
+        self.extension, self._device = load_extension(), device
+        self._own_stream, self.used_other_streams = _raw_stream(device), False
+
+    def prepare(self, function: Any, base: ctypes.Structure, arguments: Sequence[Fields] = ()) -> PreparedLaunch:
+        """Each call of the result fills in a copy of `base`, as it is now, from its arguments, and launches."""
+        rules = [rule for index, fields in enumerate(arguments) for rule in _rules(base, index, fields)]
+        return partial(self.call, function, b"".join([bytes(base), *rules]))
+
+    def call(self, function: Any, *arguments: object) -> None:
+        stream = _raw_stream(self._device)
+        if stream != self._own_stream:
+            self.used_other_streams = True
+        if error := function(self._device, stream, *arguments):
+            name = torch.cuda.get_device_name(self._device)
+            raise RuntimeError(f"the CUDA extension failed on {name}: {self.extension.explain(error)}")
+
+
+def _rules(base: ctypes.Structure, argument: int, fields: Fields) -> Iterator[bytes]:
+    number = fields.number or fields.value
+    for name, kind, axis in (
+        (number, _REAL if isinstance(getattr(base, number, 0), float) else _INTEGER, 0),
+        (fields.value, _ADDRESS, 0),
+        (fields.dtype, _DTYPE, 0),
+        (fields.is_wide, _IS_WIDE, 0),
+        (fields.columns, _COLUMNS, 0),
+        *((name, _SIZE, axis) for axis, name in enumerate(fields.shape)),
+        *((name, _STRIDE, axis) for axis, name in enumerate(fields.strides)),
+    ):
+        if name:
+            field = getattr(type(base), name)
+            yield _RULE.pack(argument, kind, axis, field.size, field.offset)
