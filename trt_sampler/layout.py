@@ -29,6 +29,7 @@ class RowError(IntEnum):
     MISPLACED = 4
     NEEDS_GATHER = 5
     UNPROCESSED = 6
+    OUT_OF_RANGE = 7
 
     @property
     def message(self) -> str:
@@ -39,6 +40,7 @@ class RowError(IntEnum):
             RowError.MISPLACED: "the step lacks this sequence's logits row, or some of its request's beams",
             RowError.NEEDS_GATHER: "these settings need the whole row, not a vocabulary shard",
             RowError.UNPROCESSED: "the request has logits processors, and the step lacks their result for this row",
+            RowError.OUT_OF_RANGE: "a length, a count or a token id lies outside the tensor that it indexes",
         }[self]
 
 
@@ -52,6 +54,7 @@ class Score(IntEnum):
     ENTROPY = 16
     KEPT_IDS = 32
     LOGITS = 64  # for an engine: logits in place of logprobs
+    ADJUSTED = 128  # for an engine: after the bias, penalties, bans and temperature, and before the filters
 
 
 class MassBase(IntEnum):
@@ -100,15 +103,22 @@ class Mode(IntEnum):
     """What a launch does with each row."""
 
     SAMPLE = 0  # choose tokens and commit them
-    PROPOSE_SHARED = 1  # draft with all of the request's settings and the target's noise
-    PROPOSE_TEMPERED = 2  # draft from softmax(logits / T) with the drafter's noise
-    PROPOSE_FILTERED = 3  # draft under the temperature, top-k and top-p with the drafter's noise, and write that row
-    PROPOSE_UNTEMPERED = 3  # its name in the first release
-    NOMINATE = 4  # list a vocabulary shard's candidates
-    ELECT = 5  # choose among all shards' candidates and commit
-    STATELESS = 6  # settings come with the call, and nothing is committed
-    ENGINE = 7  # the same with an engine's state, drafts and layout
-    FILTER = 8  # settings come with the call, and the kept set is written as a row, with no draw
+    PROPOSE = 1  # draw a draft
+    NOMINATE = 2  # list a vocabulary shard's candidates
+    ELECT = 3  # choose among all shards' candidates and commit
+    STATELESS = 4  # settings come with the call, and nothing is committed
+    ENGINE = 5  # the same with an engine's state, drafts and layout
+    ENGINE_PROPOSE = 6  # draw a draft from an engine's state
+    FILTER = 7  # settings come with the call, and the kept set is written as a row, with no draw
+
+
+class DraftKind(IntEnum):
+    """How a draft is drawn, which decides how it can be verified."""
+
+    SHARED = 1  # on the target's noise, under all of the request's settings
+    FITTED = 2  # on the drafter's noise, under those settings, from the best few of its scaled logits
+    TEMPERED = 3  # on the drafter's noise, from softmax(logits / T)
+    FILTERED = 4  # the same under top-k and top-p, and that distribution is written as a row
 
 
 class Ties(IntEnum):
@@ -125,6 +135,7 @@ class ColumnKind(IntEnum):
     LOADS = 1
     WIDE = 2
     BY_ENTRY = 4
+    LIMIT = 8
     NARROWS = 16  # an int64 goes into 4 bytes, and one too large for them becomes the nearest that fits
 
 

@@ -12,14 +12,13 @@ struct Logits {
                      (int, dtype) (int, num_rows));
 };
 
-// `weighs` marks the first of block verification's two launches, which only finds p / q of each draft.
 struct Batch {
-  TRT_SAMPLER_FIELDS((const int*, slots) (int, size) (int, nodes) (int, mode) (int, weighs));
+  TRT_SAMPLER_FIELDS((const int*, slots) (int, size) (int, nodes) (int, mode));
 };
 
 // Which of the kernel's shortcuts the launch can take. host/launch.cu works it out.
 struct Route {
-  int is_plain_step;  // Mode::SAMPLE with no drafts, processed rows or given tokens
+  int is_plain_step;  // Mode::SAMPLE with no drafts, proposals, processed rows or given tokens
   int starts_early;   // the kernel's own body can stream the logits: bf16, at full width, into shared memory
 };
 
@@ -46,20 +45,24 @@ struct Outputs {
 };
 
 // The drafter's distributions are in `rows`, or else `addresses` has the address and the count of each entry's.
+// `kind` is the DraftKind that a launch which proposes is asked for.
 struct Drafts {
   TRT_SAMPLER_FIELDS((const int*, ids) (const int*, parents) (int, count) (int, acceptance) (int, relaxed_top_n)
                      (float, relaxed_margin) (const char*, rows) (const i64*, addresses) (const int*, columns)
-                     (i64, entry_stride) (i64, stride) (int, dtype) (int, width) (int, rows_are_logits));
+                     (i64, entry_stride) (i64, stride) (int, dtype) (int, width) (int, rows_are_logits)
+                     (int, kind) (int, keeps_proposals));
 };
 
 struct Shards {
   TRT_SAMPLER_FIELDS((int*, candidates) (int, count) (int, num_candidates));
 };
 
-// A step of Mode::ENGINE. `batch.slots` may be int64, and `drafts.ids` holds the input token of every row.
+// A step of Mode::ENGINE. `drafts.ids` holds the input token of every row. It and `batch.slots` may be int64.
 struct Engine {
-  TRT_SAMPLER_FIELDS((int, slots_are_wide) (int, length_bias) (int, num_inputs) (const i64*, input_indices)
-                     (i64*, tokens) (int*, counts) (int*, rejected) (int*, failures) (i64*, logprob_ids)
+  TRT_SAMPLER_FIELDS((int, slots_are_wide) (int, inputs_are_wide) (int, length_bias) (int, num_inputs)
+                     (const i64*, input_indices) (const i64*, first_children) (const i64*, next_siblings)
+                     (i64*, tokens) (int*, counts) (int*, rejected) (int*, errors) (int*, failures) (int*, row_tokens)
+                     (int*, emitted_rows) (int, emitted_width) (int, splits_logprobs) (i64*, logprob_ids)
                      (float*, logprobs) (i64*, ranks) (int, logprobs_width) (int, kept_width) (int*, kept_ids)
                      (int*, kept_counts) (u8*, kept_masks));
 };
@@ -69,7 +72,8 @@ struct Engine {
 struct Workspace {
   TRT_SAMPLER_FIELDS((char*, memory) (int, max_nodes) (int, max_edits) (int, max_beam_candidates) (int, shared_edits)
                      (int, tables_in_shared) (int, tables_in_lease) (int, num_resident) (i64, lease_bytes)
-                     (i64, arrivals_at) (i64, verdicts_at) (i64, ratios_at) (i64, beam_candidates_at) (i64, leases_at));
+                     (i64, arrivals_at) (i64, verdicts_at) (i64, ratios_at) (i64, proposals_at) (i64, lists_at)
+                     (i64, fits_at) (i64, beam_candidates_at) (i64, leases_at));
 };
 
 // The map of a drafter's own vocabulary, in which the logits then are. `order` is null where it is the identity.
@@ -77,7 +81,7 @@ struct Narrow {
   TRT_SAMPLER_FIELDS((const int*, columns) (const int*, order) (const int*, starts) (int, width));
 };
 
-// Where Mode::FILTER and Mode::PROPOSE_FILTERED write their rows, which are as wide as the logits and contiguous.
+// Where Mode::FILTER and DraftKind::FILTERED write their rows, which are as wide as the logits and contiguous.
 // The last three are for a draw by FlashInfer: see ForDraw in trt_sampler/backends/protocol.py.
 struct Filtered {
   TRT_SAMPLER_FIELDS((char*, rows) (int, as_probs) (int, ties) (int*, is_bad) (u64*, first_numbers) (int, num_offsets));

@@ -55,7 +55,7 @@ DEVICE void set_progress(int* record, int length, int finish) {
 // The commit of an entry with one node, by one warp.
 DEVICE void commit_alone(const Launch& launch, int token, int finish, int error) {
   if (is_mode<Mode::ENGINE>(launch)) {
-    if (lane() == 0) emit_to_engine(launch, 0, {token}, error), close_for_engine(launch, 1);
+    if (lane() == 0) emit_to_engine(launch, 0, 0, {token}, error, false), close_for_engine(launch, 1, error);
     return;
   }
   const EntryOutputs outputs = EntryOutputs::of_row(launch);
@@ -103,12 +103,11 @@ DEVICE void commit_path(const Launch& launch) {
   const Verdict mine = is_node ? read(node) : Verdict{}, before = is_node ? read(parent) : Verdict{};
 
   // Under block verification the last node that can stop does, and those before it pass their drafts.
-  const int stop =
-      row().rule == Acceptance::BLOCK ? static_cast<int>(block_reduce<Max>(mine.can_stop ? threadIdx.x : 0u)) : -1;
+  const int stop = block_reduce<Max>(mine.can_stop ? threadIdx.x : 0u);
+  if (is_node) ratios_of(launch, row().slot)[node] = 0;  // see block_weight()
   const Pick pick = node < stop ? mine.draft : mine.own, leading = parent < stop ? before.draft : before.own;
   bool* follows = scratch().follows;
-  if (is_node)
-    follows[node] = parent != stop && !before.error && !leading.finish && leading.token == row().drafts[node];
+  if (is_node) follows[node] = !before.error && !leading.finish && leading.token == row().drafts[node];
   __syncthreads();
   bool reached = is_node;
 #pragma unroll 1
@@ -123,8 +122,8 @@ DEVICE void commit_path(const Launch& launch) {
   if (ancestor != node) return;
 
   if (is_mode<Mode::ENGINE>(launch)) {
-    emit_to_engine(launch, depth, pick, mine.error);
-    if (node == last) close_for_engine(launch, depth + 1);
+    emit_to_engine(launch, node, depth, pick, mine.error, node < stop);
+    if (node == last) close_for_engine(launch, depth + 1, mine.error);
     return;
   }
   const int first_place = row().place - row().node;

@@ -6,9 +6,11 @@
 
 namespace trt_sampler {
 
+// Split logprobs have the first column of all rows ahead of the other columns.
 DEVICE void write_engine_score(const Engine& out, int logits_row, int column, int id, float score) {
-  const i64 at = static_cast<i64>(logits_row) * out.logprobs_width + column;
-  out.logprob_ids[at] = id, out.logprobs[at] = score;
+  i64 at = static_cast<i64>(logits_row) * out.logprobs_width + column;
+  if (out.splits_logprobs) at = column ? shared_launch().logits.num_rows + at - logits_row - 1 : logits_row;
+  out.logprob_ids[at] = id, out.logprobs[at] = out.splits_logprobs ? fmaxf(score, -FLT_MAX) : score;
 }
 
 // For a row that has no distribution to report. Its ids are distinct and valid all the same.
@@ -68,7 +70,8 @@ DEVICE_CALL void score_engine_pick(Pick& pick, int sorted) {
   const Scored scored = Scored::of_row();
   const Key key = scored.key_of(pick.token);
   const u32 rank = count_scored(scored.view, max(max(floor_at(key >> 32), scored.floor), kAnyFinite), sorted);
-  if (threadIdx.x == 0) pick.logprob = engine_score(scored, key), pick.rank = rank;
+  if (threadIdx.x == 0)
+    pick.logprob = engine_score(scored, key), pick.rank = row().span.holds(pick.token) ? rank : row().span.end + 1;
 }
 
 // The kept ids in ascending order, or a bit for each token where they are too many. It uses the list.
@@ -97,11 +100,19 @@ DEVICE_CALL void write_engine_kept_set(const Launch& launch) {
     out.kept_ids[place * out.kept_width + index] = id_of(scratch().list[index]);
 }
 
+// Brings back the best tokens that a late filter has dropped.
+DEVICE void lift_ceiling() {
+  __syncthreads();  // the ceiling has been read
+  if (threadIdx.x == 0) row().ceiling = row().kept.sorted = 0, row().tops[kAdjusted] = ordered(row().raw.top);
+  __syncthreads();
+}
+
 // Scores `row().verdict`, whose draft counts too if it `may_pass`.
 DEVICE_CALL void score_for_engine(const Launch& launch, bool may_pass) {
   if (keeps_whole_row(launch, row().score_flags)) set_kept(kAnyFinite, row().whole_mass);
   if (row().score_flags & Score::KEPT_IDS) write_engine_kept_set(launch);
   if (!(row().score_flags & Score::LOGPROBS)) return;
+  if (UNLIKELY(row().score_flags & Score::ADJUSTED && row().ceiling)) lift_ceiling();
   const int sorted = write_engine_columns(launch, row().score_flags & Score::KEPT_IDS ? 0 : row().kept.sorted);
   score_engine_pick(row().verdict.own, sorted);
   if (may_pass) score_engine_pick(row().verdict.draft, sorted);
@@ -110,29 +121,34 @@ DEVICE_CALL void score_for_engine(const Launch& launch, bool may_pass) {
   launch.engine.ranks[row().logits_row] = row().verdict.own.rank;
 }
 
-// By one thread: the entry's token at this depth. A row that failed emits token 0, since an engine cannot go without.
-DEVICE void emit_to_engine(const Launch& launch, int depth, const Pick& pick, int error) {
+// By one thread: the token that this node emits. A row that failed emits token 0, since an engine cannot go without.
+DEVICE void emit_to_engine(const Launch& launch, int node, int depth, const Pick& pick, int error, bool is_draft) {
   const Engine& out = launch.engine;
-  const int place = row().place - row().node + depth;
+  const int place = row().place - row().node + depth, logits_row = row().logits_row - row().node + node;
   out.tokens[place] = pick.token;
+  if (out.row_tokens) {
+    out.row_tokens[logits_row] = pick.token;
+    if (depth < out.emitted_width) out.emitted_rows[row().entry * out.emitted_width + depth] = logits_row;
+  }
   if (error) {
     atomicAdd(out.failures + error, 1);
     if (out.kept_counts) out.kept_counts[place] = 1, out.kept_ids[static_cast<i64>(place) * out.kept_width] = 0;
-  } else if (out.logprobs && row().rule == Acceptance::BLOCK) {  // only now is it known which pick the node emits
-    const int logits_row = row().logits_row - row().node + depth;
+  } else if (out.logprobs && is_draft) {  // only now is it known which pick the node emits
     write_engine_score(out, logits_row, 0, pick.token, pick.logprob), out.ranks[logits_row] = pick.rank;
   }
 }
 
 // By one thread, after the entry's `count` tokens.
-DEVICE void close_for_engine(const Launch& launch, int count) {
+DEVICE void close_for_engine(const Launch& launch, int count, int error) {
   const Engine& out = launch.engine;
+  out.errors[row().entry] = error;
   out.counts[row().entry] = count, out.rejected[row().entry] = count ? max(row().num_rows - count, 0) : 0;
 #pragma unroll 1
   for (int depth = count; depth < launch.batch.nodes; ++depth) {
     const int place = row().place - row().node + depth;
     out.tokens[place] = depth ? -1 : 0;
     if (out.kept_counts) out.kept_counts[place] = 0;
+    if (depth < out.emitted_width) out.emitted_rows[row().entry * out.emitted_width + depth] = -1;
   }
 }
 

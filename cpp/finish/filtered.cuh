@@ -5,6 +5,7 @@
 //       each block of the cluster then writes the chunks that it streamed, reading only the strips that reach it.
 #pragma once
 
+#include "finish/proposals.cuh"
 #include "select/race.cuh"
 
 namespace trt_sampler {
@@ -50,7 +51,7 @@ DEVICE_CALL void filter_row(const Launch& launch) {
       if (proposes(launch)) token = race_in_kept(row().purpose);
     }
   }
-  if (proposes(launch) && threadIdx.x == 0) launch.out.new_tokens[row().entry] = token;
+  if (proposes(launch) && threadIdx.x == 0) emit_draft(launch, token, !row().plan.streams || streamed_error());
 }
 
 // A lane writes kCount neighbours at once, which must divide the width and suit the alignment.

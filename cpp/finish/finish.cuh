@@ -45,6 +45,12 @@ DEVICE_CALL void finish_row() {
     if (threadIdx.x == 0) row().token = token, row().error = max(-token, 0);
     __syncthreads();
   }
+  if (proposes(launch)) {
+    if (row().proposal.listed && !row_error()) write_proposal_list(launch);
+    if (threadIdx.x == 0) emit_draft(launch, row().token, row_error() || row().token < 0);
+    return;
+  }
+  if (row().proposal.listed && !row_error()) read_proposal_and_learn(launch);
   const bool is_verified = row().rule != Acceptance::STRICT;
   set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
   if (row().score_flags) {
@@ -57,11 +63,7 @@ DEVICE_CALL void finish_row() {
       score_for_engine(launch, may_pass_draft());
     }
   }
-  if (proposes(launch)) {
-    if (threadIdx.x == 0) launch.out.new_tokens[row().entry] = row().verdict.own.token;
-  } else if (!weighs(launch)) {
-    commit(launch);
-  }
+  commit(launch);
 }
 
 DEVICE void conclude(int token) {

@@ -1,52 +1,84 @@
 // The acceptance rules other than the strict one. trt_sampler/backends/reference/verify.py is the specification.
 //
-// Each node decides alone, from the target's kept set and the draft's probability at those tokens: it takes the
-// draft, or draws from the residual. Commit then follows the tokens, as it does under the strict rule.
+// Each node decides from the target's kept set and the draft's probability at those tokens: it takes the draft, or
+// draws from the residual. Commit then follows the tokens, as it does under the strict rule.
 #pragma once
 
+#include "finish/proposals.cuh"
 #include "select/race.cuh"
 
 namespace trt_sampler {
 
-// The distribution that the next draft was drawn from.
+// The distribution that the next draft was drawn from: its proposal, or else a dense row of the caller's.
 struct DraftDistribution {
-  const int* columns;
-  int dtype, width;
-  bool from_logits;
-  Softmax softmax;
-
-  static DEVICE DraftDistribution of_row(const Launch& launch) {
-    DraftDistribution q{launch.drafts.columns, launch.drafts.dtype, launch.drafts.width,
-                        launch.drafts.rows_are_logits != 0};
-    if (q.from_logits)
-      q.softmax = softmax_by_pass(row().draft_row, q.dtype, {0, u32(q.width)}, row().inverse_temperature);
-    return q;
-  }
+  Softmax softmax;  // of a row of logits
+  float factor;     // NaN for a row that is no distribution
 
   DEVICE float operator()(int id) const {
-    const int column = columns && row().span.holds(id) ? __ldg(columns + id) : id;
-    if (column < 0 || column >= width) return 0;
-    const float value = load_float(row().draft_row, dtype, column);
-    return from_logits ? __expf(softmax.logprob(value)) : value;
-  }
-
-  // Starts the loads that a residual over a short kept set will wait for.
-  DEVICE void prefetch_kept() const {
-    if (columns || threadIdx.x >= row().kept.count) return;
-    const u32 id = id_of(scratch().list[threadIdx.x]);
-    if (id < width) prefetch(row().draft_row + id * bytes_of(dtype));
+    if (row().proposal.listed) {
+      float found = 0;
+#pragma unroll 8
+      for (int index = 0; index < kProposalSize; ++index)
+        if (row().proposed_ids[index] == id) found = row().proposed_probs[index];
+      return found;
+    }
+    const Launch& launch = shared_launch();
+    const Drafts& drafts = launch.drafts;
+    if (!row().span.holds(id)) return 0;
+    const u32 column = drafts.columns ? __ldg(drafts.columns + id) : id;
+    if (column >= drafts.width ||
+        (launch.overrides.bitmask && !(__ldg(grammar_bitmask(launch) + id / 32) >> id % 32 & 1)))
+      return 0;
+    const float value = load_float(row().draft_row, drafts.dtype, column);
+    return factor * (drafts.rows_are_logits ? __expf(softmax.logprob(value)) : value);
   }
 };
+
+DEVICE_CALL float draft_probability(DraftDistribution q, int id) { return q(id); }
+
+// Engines withdraw a draft that the grammar forbids, so those that arrive come from the part that it allows.
+DEVICE_CALL float allowed_mass(const Launch& launch, DraftDistribution q) {
+  const Drafts& drafts = launch.drafts;
+  const u8* allowed = reinterpret_cast<const u8*>(grammar_bitmask(launch));
+  float sum = 0;
+#pragma unroll 1
+  for (u32 first = threadIdx.x * kVector; first < row().span.end; first += kThreads * kVector) {
+    if (!__ldg(allowed + first / kVector)) continue;
+    if (!drafts.columns) prefetch(row().draft_row + (first + kThreads * kVector) * bytes_of(drafts.dtype));
+#pragma unroll 1
+    for (u32 id = first; id < first + kVector; ++id) sum += draft_probability(q, id);
+  }
+  return block_reduce<Sum>(sum);
+}
+
+DEVICE DraftDistribution draft_distribution(const Launch& launch) {
+  DraftDistribution q{{}, 1};
+  if (row().proposal.listed) return q;
+  const Drafts& drafts = launch.drafts;
+  if (drafts.rows_are_logits) {
+    const float temperature = row().header.draft_temperature;
+    const float scale = row().proposal.kind ? row().proposal.scale
+                        : temperature > 0   ? __fdividef(1, temperature)
+                                            : row().inverse_temperature;
+    q.softmax = softmax_by_pass(row().draft_row, drafts.dtype, {0, u32(drafts.width)}, scale);
+  } else {  // by its first columns alone, since reading all of them would double the time of a step
+    static_assert(kCheckedProbs == kThreads);
+    const float value = threadIdx.x < drafts.width ? load_float(row().draft_row, drafts.dtype, threadIdx.x) : 0;
+    const float excess = block_reduce<Sum>(value >= 0 ? value : NAN) - 1;
+    if (!((drafts.width > kCheckedProbs ? excess : fabsf(excess)) <= kProbsTolerance)) q.factor = NAN;
+  }
+  if (UNLIKELY(launch.overrides.bitmask)) q.factor /= allowed_mass(launch, q);
+  return q;
+}
 
 // max(weight * p - q, 0), as a fraction of p. A q that is not a probability counts as 0.
 struct Residual {
   DraftDistribution q;
-  Softmax softmax;
-  float total, weight;  // the kept tokens' weight; the block rule's chance of getting this far
+  float weight;  // the block rule's chance of getting this far
 
-  DEVICE float p(float value) const { return __fdividef(softmax.weight(value), total); }
+  static DEVICE float p(float value) { return __fdividef(row().softmax().weight(value), from_mass(row().kept.mass)); }
   DEVICE float fraction(float value, int id) const {
-    const float draft = q(id);
+    const float draft = draft_probability(q, id);
     return fmaxf(weight - (draft > 0 ? __fdividef(draft, p(value)) : 0), 0);
   }
   DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
@@ -54,64 +86,79 @@ struct Residual {
 
 DEVICE bool passes(float chance) { return row().noise(row().at_depth(Purpose::ACCEPTANCE)).passes(chance); }
 
-// p / q of the next draft. NaN without one, or with one that q could not have given.
-DEVICE float draft_ratio(const Residual& residual) {
-  const float q = residual.q(row().next_draft);
-  const float value = UNLIKELY(is_adjusted()) ? value_at(kAdjusted, row().next_draft) : Reader(kRaw)[row().next_draft];
+// p / q of the next draft. NaN for one that q could not have given.
+DEVICE float draft_ratio(const DraftDistribution& distribution) {
+  const float value = value_at(kAdjusted, row().next_draft), q = draft_probability(distribution, row().next_draft);
   if (!(q > 0 && q < INFINITY)) return NAN;
-  return row().kept.holds(make_key(value, row().next_draft)) ? residual.p(value) / q : 0;
+  return row().kept.holds(make_key(value, row().next_draft)) ? Residual::p(value) / q : 0;
 }
 
-// Block verification's chance that the drafts up to this node are kept; NaN if the draft ends before it.
-DEVICE float block_weight(const Launch& launch) {
+DEVICE float weight_after(float weight, float ratio) { return fminf(weight > 0 ? weight * ratio : 0, 1); }
+
+constexpr float kNeverCame = -1;
+
+// Publishes this node's ratio, and returns the block rule's chance that the drafts before the node stand: NaN if the
+// block ends before it. Blocks start in the order of their nodes, so those that it waits for are running. Only a slot
+// that is in the batch twice can leave it waiting, and after a few seconds it then returns kNeverCame.
+DEVICE_CALL float block_weight(const Launch& launch, float ratio) {
+  volatile u32* ratios = ratios_of(launch, row().slot);  // each is its bits plus 1, until the commit clears it
+  if (threadIdx.x == 0 && has_other_nodes()) ratios[row().node] = __float_as_uint(fabsf(ratio)) + 1;
+  u32 bits = threadIdx.x >= row().node;
+#pragma unroll 1
+  for (int tries = 0; !bits && tries < 1 << 22; ++tries) bits = ratios[threadIdx.x];
+  if (threadIdx.x < row().node) scratch().drafts.ratios[threadIdx.x] = __uint_as_float(bits - 1);
+  if (!__syncthreads_and(bits)) return kNeverCame;
   float weight = 1;
 #pragma unroll 1
   for (int node = 0; node < row().node; ++node) {
-    const float ratio = ratios_of(launch, row().slot)[node];
-    if (isnan(ratio)) return NAN;
-    weight = fminf(weight > 0 ? weight * ratio : 0, 1);
+    if (isnan(scratch().drafts.ratios[node])) return NAN;
+    weight = weight_after(weight, scratch().drafts.ratios[node]);
   }
   return weight;
 }
 
-// Whether block verification may end here, for a node that verifies no draft.
-DEVICE bool can_stop_without_draft(const Launch& launch) { return row().node == 0 || passes(block_weight(launch)); }
-
-DEVICE int draw_residual(const Residual& residual) {
-  const int token = race_in_kept(row().at_depth(Purpose::RESIDUAL), residual);
-  // Empty if p and q agree to within rounding, or if q is no distribution.
-  return token >= 0 ? token : race_in_kept(row().at_depth(Purpose::RESIDUAL));
-}
-
-// Whether block verification may end at this node, which has a draft.
-DEVICE_CALL bool can_stop_before_draft(Residual residual) {
+// The chance that block verification may end at this node, which has a draft.
+DEVICE float stop_chance(const Residual& residual) {
   if (row().node == 0 || !(residual.weight > 0)) return row().node == 0;
-  const Mass left = sum_kept(
-      [&](float value, int id) { return to_mass(residual.softmax.weight(value) * residual.fraction(value, id)); });
-  const float mass = from_mass(left) / residual.total;
-  return left && passes(mass / (mass + (1 - residual.weight)));
+  float mass;
+  if (row().proposal.listed) {
+    const float2 q = reinterpret_cast<const float2*>(row().proposed_probs)[lane()];
+    mass = residual.weight - overlap_with_target(q, residual.weight);
+  } else {
+    const auto term = [&](float value, int id) {
+      return to_mass(row().softmax().weight(value) * residual.fraction(value, id));
+    };
+    mass = from_mass(sum_kept(term)) / from_mass(row().kept.mass);
+  }
+  return mass > 0 ? mass / (mass + (1 - residual.weight)) : 0;
 }
 
 struct Verified {
   int token;
-  bool can_stop;
+  bool can_stop;  // under the block rule
   int error;
 };
 
-// Rejection sampling and block verification, for a node with a draft and its kept set. Weighing stops at the ratio.
-DEVICE Verified verify_by_probability(const Launch& launch) {
-  Residual residual{DraftDistribution::of_row(launch), row().softmax(), from_mass(row().kept.mass), 1};
-  const bool by_block = row().rule == Acceptance::BLOCK;
-  if (!by_block) residual.q.prefetch_kept();
-  const float ratio = draft_ratio(residual);
-  if (weighs(launch)) {
-    if (threadIdx.x == 0) ratios_of(launch, row().slot)[row().node] = ratio;
-    return {};
-  }
-  if (isnan(ratio)) return {race_in_kept(row().purpose), by_block && can_stop_without_draft(launch)};
-  if (by_block) residual.weight = block_weight(launch);
-  const bool rejects = by_block ? can_stop_before_draft(residual) : !passes(ratio);
-  return {rejects ? draw_residual(residual) : row().next_draft, rejects};
+// Rejection sampling and block verification, for any node of the chain.
+DEVICE Verified verify_by_probability(const Launch& launch, int error) {
+  const bool by_block = row().rule == Acceptance::BLOCK, has_distribution = row().has_distribution && !error;
+  if (has_distribution && row().draft_row && !launch.drafts.columns && threadIdx.x < row().kept.count)
+    prefetch(row().draft_row + id_of(scratch().list[threadIdx.x]) * bytes_of(launch.drafts.dtype));  // for a residual
+  Residual residual{has_distribution ? draft_distribution(launch) : DraftDistribution{}, 1};
+  const float ratio = has_distribution ? draft_ratio(residual.q) : NAN;
+  if (by_block) residual.weight = block_weight(launch, ratio);
+  if (UNLIKELY(residual.weight == kNeverCame)) return {0, true, RowError::MISPLACED};
+  if (isnan(ratio) || isnan(residual.weight))
+    return {has_distribution ? race_in_kept(row().purpose) : row().token, by_block && passes(residual.weight), error};
+
+  // The last node of a proposed block also tests whether all of it stands, so it needs no node after it.
+  const bool closes = !by_block || row().node + 1 == row().num_proposed;
+  const float stands = closes ? weight_after(residual.weight, ratio) : 0;
+  if (passes(stands)) return {row().next_draft, by_block};
+  if (by_block && !passes(stands + (1 - stands) * stop_chance(residual))) return {row().next_draft};
+  const int token = race_in_kept(row().at_depth(Purpose::RESIDUAL), residual);
+  // The residual is empty if p and q agree to within rounding.
+  return {token >= 0 ? token : race_in_kept(row().at_depth(Purpose::RESIDUAL)), by_block};
 }
 
 // The lossy rule: a draft stands if it is among the best few, and close to the best.

@@ -9,6 +9,8 @@ DEVICE int* scores_at(const Launch& launch, int place) {
   return launch.out.scores + static_cast<i64>(place) * launch.out.scores_width;
 }
 
+DEVICE View scored_view() { return row().score_flags & (Score::PROCESSED | Score::ADJUSTED) ? kAdjusted : kRaw; }
+
 // The distribution that the request's logprobs are about.
 struct Scored {
   View view;
@@ -16,7 +18,7 @@ struct Scored {
   Key floor;
 
   static DEVICE Scored of_row() {
-    if (!(row().score_flags & Score::PROCESSED)) return {kRaw, row().raw, 0};
+    if (!(row().score_flags & Score::PROCESSED)) return {scored_view(), row().raw, 0};
     return {kAdjusted,
             {row().softmax().top, row().inverse_temperature, logf(from_mass(row().kept.mass))},
             row().kept.floor};
@@ -52,7 +54,7 @@ DEVICE_CALL void write_entropy(const Launch& launch) {
 // Makes the list hold the best `count` tokens, or all that are finite, of the row that the logprobs are about. `sorted`
 // is how many of the adjusted row's best it holds now. Returns how many it then holds.
 DEVICE int sort_best_scored(int count, int sorted) {
-  const View view = row().score_flags & Score::PROCESSED ? kAdjusted : kRaw;
+  const View view = scored_view();
   if (view == kRaw && is_adjusted()) sorted = 0;
   // A few more cost next to nothing, and usually hold the drawn token's rank too.
   return sorted < count ? sort_best(Strips::of(view), max(count, 24), kAnyFinite) : sorted;

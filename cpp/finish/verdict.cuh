@@ -8,26 +8,22 @@
 namespace trt_sampler {
 
 DEVICE int row_error() { return row().plan.streams ? streamed_error() : row().error; }
-DEVICE bool may_pass_draft() { return row().draft_row && row().rule == Acceptance::BLOCK; }
+DEVICE bool may_pass_draft() {
+  return row().has_distribution && row().rule == Acceptance::BLOCK && row().node + 1 != row().num_proposed;
+}
 
-// What the entry's rule makes of the node's draw, if there was one.
+// What the node's rule makes of its draw, if there was one.
 DEVICE_CALL Verified verify(const Launch& launch) {
   const int error = row_error();
-  if (!error && row().draft_row) return verify_by_probability(launch);
-  if (weighs(launch)) {
-    if (threadIdx.x == 0) ratios_of(launch, row().slot)[row().node] = NAN;
-    return {row().token, false, error};
-  }
-  if (row().rule == Acceptance::BLOCK) return {row().token, can_stop_without_draft(launch), error};
-  if (error || !row().has_draft) return {row().token, false, error};
-  return {is_close_enough(launch) ? row().next_draft : row().token};
+  if (row().rule != Acceptance::RELAXED) return verify_by_probability(launch, error);
+  return {!error && row().has_draft && is_close_enough(launch) ? row().next_draft : row().token, false, error};
 }
 
 DEVICE void start_verdict(const Launch& launch, Verified verified) {
   auto [token, can_stop, error] = verified;
   if (!is_warp(0)) return;
   // Only a slot that is in the batch twice can leave a row without a token.
-  if (!error && (token < 0 || token >= launch.table.vocab_size)) error = RowError::NOTHING_LEFT;
+  if (!error && !row().is_given && (token < 0 || token >= launch.table.vocab_size)) error = RowError::NOTHING_LEFT;
   const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token);
   const int draft_finish = !error && may_pass_draft() ? finish_reason_by_warp(row().next_draft) : 0;
   if (lane() == 0) row().verdict = {{error ? 0 : token, finish}, {row().next_draft, draft_finish}, error, can_stop};
@@ -60,10 +56,13 @@ DEVICE_CALL void score_verdict(const Launch& launch) {
 DEVICE void clear_outputs(const Launch& launch) {
   if (is_mode<Mode::NOMINATE>(launch)) {
     if (threadIdx.x < 2 && !row().plan.active) nominations_of(launch, 0, row().place)[threadIdx.x] = 0;
+  } else if (proposes(launch)) {
+    if (threadIdx.x == 0 && !row().plan.active) emit_draft(launch, 0, true);
   } else if (is_mode<Mode::ENGINE>(launch)) {
+    if (launch.engine.row_tokens && threadIdx.x == 0) launch.engine.row_tokens[row().place] = 0;
     if (row().plan.active) return;
     blank_engine_scores(launch);
-    if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0);
+    if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0, 0);
   } else if (!is_mode<Mode::FILTER>(launch) && row().node == 0 && warp() == 1 &&
              (!row().plan.active || row().plan.is_beam || has_other_nodes())) {
     EntryOutputs::of_row(launch).write(0, 0, 0, 0);

@@ -10,7 +10,8 @@ namespace trt_sampler {
 namespace {
 
 Route route_of(const Launch& launch) {
-  const bool adds_nothing = !launch.drafts.count && !launch.overrides.tokens && !launch.overrides.processed_rows;
+  const bool adds_nothing = !launch.drafts.count && !launch.drafts.keeps_proposals && !launch.overrides.tokens &&
+                            !launch.overrides.processed_rows;
   return {launch.batch.mode == Mode::SAMPLE && adds_nothing,
           launch.batch.mode != Mode::ELECT && launch.logits.dtype == kBfloat16 && !launch.narrow.columns &&
               launch.workspace.tables_in_shared};
@@ -45,7 +46,10 @@ i64 lay_out(Workspace& space, i64 num_slots) {
   space.arrivals_at = round_up(space.num_resident * sizeof(int));
   space.verdicts_at = space.arrivals_at + round_up(num_slots * sizeof(int));
   space.ratios_at = space.verdicts_at + round_up(nodes * sizeof(Verdict));
-  space.beam_candidates_at = space.ratios_at + round_up(nodes * sizeof(float));
+  space.proposals_at = space.ratios_at + round_up(nodes * sizeof(float));
+  space.lists_at = space.proposals_at + round_up((nodes - num_slots) * sizeof(Proposal));
+  space.fits_at = space.lists_at + round_up((nodes - num_slots) * sizeof(ProposalList));
+  space.beam_candidates_at = space.fits_at + round_up(space.max_nodes * sizeof(ScaleFit));
   space.leases_at = space.beam_candidates_at + round_up(num_slots * space.max_beam_candidates * sizeof(BeamCandidate));
   return space.leases_at + space.num_resident * space.lease_bytes;
 }

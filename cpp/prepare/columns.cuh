@@ -8,10 +8,16 @@ namespace trt_sampler {
 // By a warp, a column a lane, so that all of the loads are in flight at once. Other fields stay as they are, and so
 // do the penalties of a record of extra settings, whose flags these are.
 DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags extras) {
+  u32 limited = 0;  // limits are adjacent, so a lane meets at most one
+  int limit = 0;
 #pragma unroll 1
   for (int index = lane(); index < static_cast<int>(columns.count); index += 32) {
     const FieldSource column = columns.list[index];
     if (extras & kFlag<Penalties> && u32(column.to - Place<Penalties>::kOffset) < sizeof(Penalties)) continue;
+    if (column.kind & ColumnKind::LIMIT) {
+      limited = column.to, limit = column.source;
+      continue;
+    }
     const u64 place =
         column.source + static_cast<i64>(column.kind & ColumnKind::BY_ENTRY ? entry : slot) * column.stride;
     const bool loads = column.kind & ColumnKind::LOADS, is_wide = column.kind & ColumnKind::WIDE;
@@ -22,6 +28,9 @@ DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags
     to[0] = narrows & (high != int(low) >> 31) ? INT_MAX + (high >> 31) : low;
     if (is_wide) to[1] = high;
   }
+  __syncwarp();
+  const bool exceeds = limited && reinterpret_cast<const int*>(&row())[limited / sizeof(int)] > limit;
+  if (__any_sync(kAllLanes, exceeds) && lane() == 0) row().error = RowError::OUT_OF_RANGE;
 }
 
 // The flags come in as the features that have columns, and go out as those that are switched on, among which are the

@@ -1,7 +1,7 @@
 // An entry's drafts: reading them, finding the nodes that they reach, and choosing the rule that verifies them.
 #pragma once
 
-#include "features/all.cuh"
+#include "prepare/proposals.cuh"
 
 namespace trt_sampler {
 
@@ -17,14 +17,24 @@ DEVICE void read_drafts(const Launch& launch, int entry) {
   }
 }
 
-// The same for an engine's chain, whose drafts are the input tokens of its rows after the first.
+// The same for an engine, whose drafts are the input tokens of an entry's rows after the first. They form a chain,
+// unless links give each row's first child and next sibling. A link that does not point onwards counts as none.
 DEVICE void read_engine_drafts(const Launch& launch, int first_row, int num_rows) {
+  const Engine& engine = launch.engine;
 #pragma unroll 1
   for (int node = 1 + lane(); node <= launch.drafts.count; node += 32) {
-    const i64* indices = launch.engine.input_indices;
+    const i64* indices = engine.input_indices;
     const u64 index = node >= num_rows ? ~0ull : indices ? indices[first_row + node] : first_row + node;
-    row().drafts[node] = index < launch.engine.num_inputs ? launch.drafts.ids[index] : -1;
-    row().parents[node] = node - 1;
+    row().drafts[node] = index < engine.num_inputs ? launch.drafts.ids[index << engine.inputs_are_wide] : -1;
+    row().parents[node] = engine.first_children ? -1 : node - 1;
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int node = lane(); engine.first_children && node < num_rows; node += 32) {
+#pragma unroll 1
+    for (i64 before = node, child = engine.first_children[first_row + node]; child > before && child < num_rows;
+         before = child, child = engine.next_siblings[first_row + child])
+      row().parents[child] = node;
   }
 }
 
@@ -74,21 +84,37 @@ DEVICE void trace_drafts(const Launch& launch) {
   __syncwarp();
 }
 
-// Settles the entry's rule, and what this node verifies by it.
+// By one thread: settles the rule of this node of a chain, and what it verifies by it.
 DEVICE void plan_verification(const Launch& launch) {
-  if (!row().is_chain || row().num_active == 1 || !(is_mode<Mode::SAMPLE>(launch) || is_mode<Mode::ENGINE>(launch)))
+  const Proposal& proposal = row().proposal;
+  if (row().num_proposed) {  // the other nodes are strict, and so are drafts that share the target's noise
+    if (proposal.listed && proposal.kind == DraftKind::FITTED && !must_repeat(launch))
+      row().rule = Acceptance::BLOCK, row().next_draft = proposal.token,
+      row().has_draft = row().has_distribution = true;
     return;
-  const bool by_probability =
-      launch.drafts.acceptance == Acceptance::REJECTION || launch.drafts.acceptance == Acceptance::BLOCK;
-  if (by_probability && (!has<Temperature>() || has<Watermark>() || !find_draft_row(launch, 0))) return;
+  }
+  const bool by_probability = verifies_by_probability(launch);
+  if (!has_other_nodes() || (by_probability && (!has<Temperature>() || has<Watermark>() || !find_draft_row(launch, 0))))
+    return;
   row().rule = launch.drafts.acceptance;
   if (row().node + 1 == row().num_active) return;
-  const char* draft_row = by_probability ? find_draft_row(launch, row().node) : nullptr;
-  const int draft = row().drafts[row().node + 1];
-  row().draft_row = draft_row, row().next_draft = draft,
+  // The caller's row counts unless the draft is known to come from another distribution.
+  const bool suits = !proposal.kind || proposal.kind == DraftKind::TEMPERED ||
+                     (proposal.kind == DraftKind::FILTERED && !launch.drafts.rows_are_logits);
+  const char* draft_row = by_probability && suits ? find_draft_row(launch, row().node) : nullptr;
+  row().draft_row = draft_row, row().next_draft = row().drafts[row().node + 1], row().has_distribution = draft_row;
   row().has_draft = draft_row || launch.drafts.acceptance == Acceptance::RELAXED;
-  if (draft_row && !launch.drafts.columns && draft < launch.drafts.width)
-    prefetch(draft_row + draft * bytes_of(launch.drafts.dtype));
+}
+
+// By a warp, while the row streams: what its verification will read first.
+DEVICE void prefetch_distribution(const Launch& launch) {
+  constexpr int kLine = 128;
+  const Drafts& drafts = launch.drafts;
+  if (row().proposal.listed && lane() < sizeof(ProposalList) / kLine)
+    prefetch(reinterpret_cast<const char*>(&proposal_list(launch)) + lane() * kLine);
+  const int column = lane() ? (lane() - 1) * (kCheckedProbs / 16) : drafts.columns ? 0 : row().next_draft;
+  if (row().draft_row && lane() <= 16 && column < drafts.width)
+    prefetch(row().draft_row + column * bytes_of(drafts.dtype));
 }
 
 }  // namespace trt_sampler

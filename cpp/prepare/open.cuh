@@ -23,8 +23,8 @@ struct Location {
             int(place),
             launch.logits.data + place * launch.logits.stride,
             {u32(launch.logits.first_id), u32(launch.logits.end_id)},
-            entry,
-            1};
+            entry * nodes,
+            nodes};
   }
 
   // For a launch that says where each entry's rows are. An engine's end where the next entry's begin.
@@ -95,8 +95,7 @@ DEVICE Guess prepare_row(const Launch& launch, const Location& at) {
 // By one thread, while the header is on its way.
 DEVICE void note_location(const Launch& launch, const Location& at) {
   row().logits = at.logits, row().logits_row = at.logits_row;
-  if (launch.overrides.bitmask)
-    row().bitmask = launch.overrides.bitmask + at.logits_row * launch.overrides.bitmask_stride;
+  if (launch.overrides.bitmask) row().bitmask = grammar_bitmask(launch);
   if (UNLIKELY(launch.workspace.tables_in_lease)) take_lease(launch), row().tables = row().lease;
 }
 
@@ -115,20 +114,21 @@ DEVICE void read_row_from_columns(const Launch& launch, const FieldSources& colu
   const int* slots = launch.batch.slots;
   const int slot = slots ? __ldcg(slots + (at.entry << launch.engine.slots_are_wide)) : at.entry;
   if (lane() == 0) note_location(launch, at);
-  read_engine_drafts(launch, at.first_row, at.num_rows);
+  if (launch.drafts.count) read_engine_drafts(launch, at.first_row, at.num_rows);
   Flags extras = 0;
-  if (UNLIKELY(launch.table.records) && is_mode<Mode::ENGINE>(launch) && is_slot(launch, slot)) {
+  if (UNLIKELY(launch.table.records) && !is_mode<Mode::STATELESS>(launch) && is_slot(launch, slot)) {
     const Parts copy = Parts::of(record_of(launch, slot));
     copy.store(), extras = __shfl_sync(kAllLanes, Flags{copy.first.y} << 32 | copy.first.x, 0);  // lane 0 has them
     if (lane() == 0) row().origin = record_of(launch, slot);
     __syncwarp();
   }
+  if (launch.drafts.keeps_proposals) prefetch(proposals_of(launch, slot));
   if (is_slot(launch, slot)) read_columns(columns, at.entry, slot, extras);
-  __syncwarp();
   if (lane() == 0) {
     row().slot = slot, row().num_rows = at.num_rows;
-    row().header.length +=
-        launch.engine.length_bias - (max(at.num_rows, 1) - 1);  // an engine's length counts the drafts
+    Header& header = row().header;  // an engine's length counts the drafts
+    header.length += launch.engine.length_bias - (max(at.num_rows, 1) - 1) - header.draft_depth;
+    if (header.tokens.at && static_cast<u32>(header.length) > header.tokens_width) row().error = RowError::OUT_OF_RANGE;
     settle_columns(launch, extras);
   }
   __syncwarp();
@@ -141,8 +141,17 @@ DEVICE void settle_row(const Launch& launch) {
     return;
   }
   __syncwarp();  // the header has been read, and may now be changed
-  if (launch.drafts.count) trace_drafts(launch);
-  if (lane() == 0 && is_slot(launch, row().slot)) plan_row<false>(launch);
+  if (!is_slot(launch, row().slot)) return;
+  const bool has_drafts = !launch.route.is_plain_step && launch.drafts.count | launch.drafts.keeps_proposals;
+  if (has_drafts) is_mode<Mode::ENGINE_PROPOSE>(launch) ? trace_proposals(launch) : trace_drafts(launch);
+  if (proposes(launch)) {
+    plan_proposal(launch);
+  } else if (has_drafts && launch.drafts.keeps_proposals && row().is_chain && verifies(launch) && has<Temperature>()) {
+    find_proposals(launch);
+  }
+  if (has_drafts) __syncwarp();  // the lanes have read what the plan changes
+  if (lane() == 0) plan_row<false>(launch);
+  if (has_drafts && verifies(launch)) __syncwarp(), prefetch_distribution(launch);
 }
 
 }  // namespace trt_sampler

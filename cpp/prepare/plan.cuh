@@ -29,24 +29,15 @@ DEVICE Need plan_mode(const Launch& launch) {
     if (row().processed) header.flags &= ~kAdjustingFlags | row().extra_flags;  // the engine has applied its own
   }
   if (has<Beams>()) {
-    if (proposes(launch) || weighs(launch)) return kNothing;
+    if (proposes(launch)) return kNothing;
     if (is_mode<Mode::SAMPLE>(launch)) return row().node ? kNothing : kLogits;
   }
   if (row().depth < 0) return kNothing;
-  plan_verification(launch);
-  if (proposes(launch)) header.flags &= ~kFlag<Processors>;  // a draft is only a guess
-  if (proposes_freely(launch)) {
-    header.flags &= kFlag<Temperature> | (is_mode<Mode::PROPOSE_FILTERED>(launch) ? kFlag<TopK> | kFlag<TopP> : 0);
-    row().purpose = row().at_depth(Purpose::DRAFT);
-  }
-  if (weighs(launch)) {
-    header.flags &= ~kFlag<Scores>;
-    return row().rule != Acceptance::BLOCK ? kNothing : row().has_draft ? kLogits : kFinish;
-  }
+  if (row().is_chain && verifies(launch)) plan_verification(launch);
   if (is_mode<Mode::ELECT>(launch) || has<Beams>()) return kFinish;
   if (given.tokens && !row().has_draft) {
     row().token = given.tokens[row().place];
-    row().is_given = row().token >= 0 && row().token < launch.table.vocab_size;
+    row().is_given = is_mode<Mode::ENGINE>(launch) || row().span.holds(row().token);  // an engine scores any id
   }
   return row().is_given && !wanted_scores(launch, header.flags) ? kFinish : kLogits;
 }
@@ -71,7 +62,9 @@ DEVICE bool keeps_whole_row(const Launch& launch, int scores) {
 }
 
 // Whether the kept set is needed after the draw.
-DEVICE bool reports_kept(int scores) { return (scores & (Score::PROCESSED | Score::KEPT_IDS)) | row().has_draft; }
+DEVICE bool reports_kept(int scores) {
+  return (scores & (Score::PROCESSED | Score::KEPT_IDS)) | row().has_draft | row().proposal.listed;
+}
 
 // By one thread, with `row()` cleared and the header in place. Bitwise `&` and `|` keep it free of branches.
 // kFast promises that has_fast_plan() holds, which lets most of this fold away.
@@ -90,15 +83,16 @@ DEVICE void plan_row(const Launch& launch) {
   const bool is_beam = any(kFlag<Beams>) & is_mode<Mode::SAMPLE>(launch);
   const bool wanted = (need == kLogits) & (!is_beam || parameters<Beams>().cumulative > -INFINITY);
   const bool is_unprocessed = any(kFlag<Processors>) & !is_processed;
-  const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed;
+  const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed & (is_plain || !row().error);
   const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch) & !writes_rows(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
   const bool refines = draws & any(kFlagsWith<Trait::kRefines>),
              needs_kept = (!kFast && reports_kept(scores)) | refines | writes_rows(launch);
-  const bool scores_raw =
-      (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 & !(scores & (Score::PROCESSED | Score::LOGITS));
+  const bool scores_raw = (scores & (Score::LOGPROBS | Score::ENTROPY)) != 0 &
+                          !(scores & (Score::PROCESSED | Score::LOGITS | Score::ADJUSTED));
   const bool sums_kept = is_wide & !any(kFlagsWith<Trait::kRaisesFloor>) & (needs_kept | any(kFlag<TopP>)) |
-                         (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores);
+                         (any(kFlag<TopPBase>) && top_p_weighs_row()) | keeps_whole_row(launch, scores) |
+                         ((scores & Score::ADJUSTED) != 0);
 
   bool has_table = false, looks_up_counts = false, is_lazy = false;
   if (UNLIKELY(any(kFlag<Penalties>))) {
@@ -128,15 +122,16 @@ DEVICE void plan_row(const Launch& launch) {
   plan.has_table = has_table, plan.refines = refines,
   plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
   plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
-  plan.commits_at_once =
-      draws & !scores & (is_plain || !has_other_nodes()) & !proposes(launch) & !refines & !any(kFlag<Repetition>);
+  plan.commits_at_once = draws & !scores & (is_plain || !(has_other_nodes() | needs_kept)) & !proposes(launch) &
+                         !refines & !any(kFlag<Repetition>);
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
   row().plan = plan, row().counter = row().position = position, row().score_flags = scores;
   row().filter_temperature = any(kFlag<TemperatureLast>) ? 1 : parameters<Temperature>().temperature;
   row().inverse_temperature = any(kFlag<TemperatureLast>) ? 1 : inverse_temperature;
   row().raw_inverse_temperature = scores & Score::TEMPERED ? inverse_temperature : 1;
   if (!kFast) row().header.flags = flags;
-  if (wanted & !streams) row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;
+  if (wanted & !streams && !row().error)
+    row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;
 }
 
 }  // namespace trt_sampler

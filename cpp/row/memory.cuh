@@ -19,7 +19,13 @@ struct Scratch {
     u16 bounds[kMaxListedBounds];
     bool follows[kMaxNodes];
   };
-  u32 bins[kBins], coarse_bins[32];
+  union {
+    u32 bins[kBins];
+    struct {
+      float target[kProposalSize], ratios[kMaxNodes];  // see finish/proposals.cuh and finish/rejection.cuh
+    } drafts;
+  };
+  u32 coarse_bins[32];
   union alignas(16) {
     u16 picked[kMaxPicked];
     Key scores[kShortList];
@@ -43,6 +49,9 @@ DEVICE Row& row() { return shared_memory->row; }
 DEVICE Scratch& scratch() { return shared_memory->scratch; }
 DEVICE const Launch& shared_launch() { return shared_memory->launch; }
 
+DEVICE const u32* grammar_bitmask(const Launch& launch) {
+  return launch.overrides.bitmask + row().logits_row * launch.overrides.bitmask_stride;
+}
 DEVICE bool is_narrow() { return is_narrow(shared_launch()); }
 DEVICE bool has_other_nodes() { return row().num_active > 1; }
 

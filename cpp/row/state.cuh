@@ -26,6 +26,15 @@ struct alignas(16) Verdict {
   };
 };
 
+// A draft, and how it was drawn. A `kind` of 0 is no proposal.
+struct alignas(16) Proposal {
+  u32 tag;
+  int token;
+  float scale;  // what the logits were multiplied by: the fitted scale, or for DraftKind::TEMPERED 1 / temperature
+  u8 kind;
+  u8 listed, kept;  // how many tokens its list has, if it was drawn with the fitted scale, and the filters kept
+};
+
 // Which logits a table or a walk is about.
 enum View : int { kAdjusted, kRaw };
 
@@ -139,9 +148,12 @@ struct alignas(16) Row {
   int rule, num_active;
   int num_rows;  // of an engine's entry
   bool is_chain;
-  bool has_draft;  // whether a rule other than the strict one verifies `next_draft`
+  bool has_draft;         // whether a rule other than the strict one verifies `next_draft`
+  bool has_distribution;  // and goes by the list of `proposal`, or by `draft_row`
   int next_draft;
+  int num_proposed;  // how many of the chain's first nodes are verified by their proposals
   const char* draft_row;
+  Proposal proposal;  // the one that is being drawn, or that follows this node
 
   // From here on nothing is cleared.
   alignas(16) int drafts[kMaxNodes];             // by node: the token that leads to it
@@ -149,6 +161,8 @@ struct alignas(16) Row {
   int8_t parents[kMaxNodes], depths[kMaxNodes];  // by node; the depth is -1 where it is not active
 
   // What the finish has found.
+  alignas(16) int proposed_ids[kProposalSize];
+  float proposed_probs[kProposalSize];
   Mass whole_mass, whole_moment;  // the second sums each weight times minus its log2
   Softmax raw;
   float raw_entropy;

@@ -17,8 +17,8 @@ DEVICE Verdict* verdicts_of(const Launch& launch, int slot) {
   return reinterpret_cast<Verdict*>(launch.workspace.memory + launch.workspace.verdicts_at) +
          static_cast<i64>(slot) * launch.workspace.max_nodes;
 }
-DEVICE float* ratios_of(const Launch& launch, int slot) {
-  return reinterpret_cast<float*>(launch.workspace.memory + launch.workspace.ratios_at) +
+DEVICE u32* ratios_of(const Launch& launch, int slot) {
+  return reinterpret_cast<u32*>(launch.workspace.memory + launch.workspace.ratios_at) +
          static_cast<i64>(slot) * launch.workspace.max_nodes;
 }
 DEVICE BeamCandidate* beam_candidates_of(const Launch& launch, int slot) {

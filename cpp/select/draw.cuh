@@ -9,7 +9,7 @@ namespace trt_sampler {
 constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
 
 // Verification has a race of its own, and the filters after top-p come before theirs.
-DEVICE bool races_later() { return row().draft_row || row().plan.refines; }
+DEVICE bool races_later() { return row().has_distribution || row().plan.refines; }
 
 // One warp finds the kept set while four others score the list. Warp 0 gets the token.
 DEVICE int draw_from_short_list(u32 sorted) {

@@ -112,7 +112,7 @@ struct KeptSet {
 DEVICE_CALL int draw_refined() {
   for_each_feature<Trait::kRefines>(row().header.flags, [](const auto& filter, Flags) { filter.refine(KeptSet{}); });
   if (reports_kept(row().score_flags)) kept_mass();
-  return row().draft_row ? -1 : race_in_kept(row().purpose);
+  return row().has_distribution ? -1 : race_in_kept(row().purpose);
 }
 
 }  // namespace trt_sampler

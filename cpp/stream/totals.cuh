@@ -36,6 +36,8 @@ DEVICE void sum_whole_mass() {
   for_summaries([&](ChunkSummary chunk, u32) { mass += to_mass(weight_of(chunk, softmax)); });
   mass = Sum::in_warp(mass);
   if (lane() == 0) row().whole_mass = mass, row().top_p_total = top_p_weighs_row() ? mass : 0;
+  if (lane() == 0 && row().score_flags & Score::ADJUSTED)  // it takes the raw row's place in the scores
+    row().raw = {softmax.top, softmax.inverse_temperature, logf(from_mass(mass))};
   if (LIKELY(!row().plan.sums_kept_moment)) return;
   for_summaries([&](ChunkSummary chunk, u32 index) {
     if (chunk.top)

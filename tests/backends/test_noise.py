@@ -8,7 +8,8 @@ from scipy import stats
 from tests.sampler.helpers import INF, random_logits, resume, tokens_of
 from tests.statistics import SIGNIFICANCE, assert_follows
 from tests.support import add, make_sampler, step
-from trt_sampler.backends.reference.noise import STRIP, Noise, exponential, philox
+from trt_sampler.backends.reference.noise import Noise, exponential, philox
+from trt_sampler.common.constants import STRIP
 from trt_sampler.layout import Purpose
 
 ONES = 2**32 - 1

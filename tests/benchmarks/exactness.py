@@ -16,7 +16,7 @@ from tests.benchmarks.results import hardware
 from tests.statistics import SIGNIFICANCE, p_value
 from tests.support import add, make_sampler
 from trt_sampler import StepInputs, StepOutputs
-from trt_sampler.backends.reference.noise import STRIP
+from trt_sampler.common.constants import STRIP
 from trt_sampler.features import Header
 from trt_sampler.layout import fp32
 

@@ -2,7 +2,7 @@
 
 from trt_sampler.backends.launcher import Fields
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs, TreeDrafts
 
 BY_KEYWORD = {
     "logits": Fields(
@@ -54,17 +54,26 @@ BY_ATTRIBUTE: dict[type, dict[str, Fields]] = {
         "length_bias": Fields("engine_length_bias"),
         "failures": Fields("engine_failures"),
         "records": Fields("table_records", shape=("", "table_record_ints")),
+        "given": Fields("overrides_tokens"),
     },
     EngineOutputs: {
         "tokens": Fields("engine_tokens", shape=("batch_size", "batch_nodes")),
         "counts": Fields("engine_counts"),
         "rejected": Fields("engine_rejected"),
+        "errors": Fields("engine_errors"),
         "logprob_ids": Fields("engine_logprob_ids"),
         "logprobs": Fields("engine_logprobs", shape=("", "engine_logprobs_width")),
         "ranks": Fields("engine_ranks"),
         "kept_counts": Fields("engine_kept_counts"),
         "kept_ids": Fields("engine_kept_ids", shape=("", "engine_kept_width")),
         "kept_masks": Fields("engine_kept_masks"),
+        "row_tokens": Fields("engine_row_tokens"),
+        "emitted_rows": Fields("engine_emitted_rows", shape=("", "engine_emitted_width")),
+    },
+    TreeDrafts: {
+        "input_ids": Fields("drafts_ids", is_wide="engine_inputs_are_wide"),
+        "first_children": Fields("engine_first_children"),
+        "next_siblings": Fields("engine_next_siblings"),
     },
     ChainDrafts: {
         "first_rows": Fields("logits_first_rows"),

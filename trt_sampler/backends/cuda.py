@@ -14,10 +14,11 @@ from trt_sampler.backends.library import DTYPES
 from trt_sampler.backends.mailbox import CudaMailbox
 from trt_sampler.backends.protocol import BackendConfig, ForDraw, Serve
 from trt_sampler.common.transfer import upload
-from trt_sampler.layout import Acceptance, Mode, Ties
+from trt_sampler.layout import DraftKind, Mode, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns, constant
-from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+from trt_sampler.step.engine_tensors import EngineInputs, TreeDrafts
+from trt_sampler.step.tensors import VocabularyMap
 
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
@@ -33,7 +34,6 @@ class CudaBackend:
     def __init__(self, config: BackendConfig, device: torch.device, table: SlotTable | None) -> None:
         self._launcher = launcher = Launcher(device.index)
         self._device, extension = device, launcher.extension
-        self._verifies_blocks = config.acceptance is Acceptance.BLOCK
         self._base = base = extension.Call(
             host_device=device.index,
             table_vocab_size=config.vocab_size,
@@ -64,18 +64,19 @@ class CudaBackend:
 
     def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
         drafts = {} if inputs.draft_ids is None else self._distributions(inputs)
-        if drafts and self._verifies_blocks:
-            self._launch(Mode.SAMPLE, inputs, out, overrides_tokens=given, batch_weighs=True, **drafts)
         self._launch(Mode.SAMPLE, inputs, out, overrides_tokens=given, **drafts)
 
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
-        fields: dict[str, object] = {} if mode is Mode.PROPOSE_SHARED else {**_NO_OVERRIDES}
+    def propose(self, kind: DraftKind, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
+        fields = _narrow(inputs.logits_map)
+        if kind in (DraftKind.TEMPERED, DraftKind.FILTERED):
+            fields.update(_NO_OVERRIDES)
         if probs is not None:
             fields.update(filtered_rows=probs, filtered_as_probs=True, filtered_ties=Ties.KEPT)
-        if (narrow := inputs.logits_map) is not None:
-            order = None if narrow.is_ascending else narrow.order
-            fields.update(narrow_columns=narrow.columns, narrow_starts=narrow.starts, narrow_order=order)
-        self._launch(mode, inputs, batch_nodes=1, out_new_tokens=tokens, **fields)
+        self._launch(Mode.PROPOSE, inputs, drafts_kind=kind, batch_nodes=1, out_new_tokens=tokens, **fields)
+
+    def keep_proposals(self) -> None:
+        self._base.drafts_keeps_proposals = True
+        self._prepared.clear()
 
     def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
         self._launch(Mode.NOMINATE, inputs, shards_candidates=candidates, shards_num_candidates=candidates.shape[1] - 1)
@@ -99,15 +100,20 @@ class CudaBackend:
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
     ) -> Serve:
-        def serve(inputs: EngineInputs, out: EngineOutputs) -> None:
-            if (drafts := inputs.drafts) is None:
-                return self._launch(Mode.ENGINE, inputs, out)
-            fields = {"drafts_count": nodes - 1, "drafts_rows_are_logits": drafts.logits is not None}
-            if self._verifies_blocks and drafts.logits is not None:
-                self._launch(Mode.ENGINE, inputs, out, drafts, batch_weighs=True, **fields)
-            self._launch(Mode.ENGINE, inputs, out, drafts, **fields)
+        drafts = inputs.drafts
+        fields: dict[str, object] = {"engine_length_bias": inputs.length_bias}
+        if inputs.splits_logprobs and num_logprobs is not None:
+            fields.update(engine_splits_logprobs=True, engine_logprobs_width=1 + num_logprobs)
+        if drafts is None:
+            return lambda inputs, out: self._launch(Mode.ENGINE, inputs, out, **fields)
+        fields.update(drafts_count=nodes - 1, drafts_rows_are_logits=True)
+        if isinstance(drafts, TreeDrafts):
+            fields.update(engine_num_inputs=size * nodes)
+        return lambda inputs, out: self._launch(Mode.ENGINE, inputs, out, inputs.drafts, **fields)
 
-        return serve
+    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
+        fields = {"drafts_kind": DraftKind.FITTED, "engine_tokens": tokens, "batch_size": len(tokens)}
+        self._launch(Mode.ENGINE_PROPOSE, inputs, **fields, **_narrow(narrow))
 
     def current_stream(self) -> tuple[int, bool]:
         return _raw_stream(self._device.index), _is_capturing()
@@ -164,7 +170,7 @@ class CudaBackend:
         self.sample_rows(logits, constant("flags", 0), out)
         if table is not None and table.count_tokens is not None:
             self.sample(StepInputs(logits=logits, slots=padding), out)
-            self.propose(Mode.PROPOSE_SHARED, StepInputs(logits=logits, slots=padding), out.new_tokens)
+            self.propose(DraftKind.SHARED, StepInputs(logits=logits, slots=padding), out.new_tokens)
             self.trace_beams(padding, out.new_tokens[None])
             table.count_tokens(-1)
         if self._base.table_num_slots:  # `sample_logits` has none, and must not wait even the first time
@@ -175,3 +181,10 @@ def _rows(logits: Tensor, columns: Columns) -> dict[str, object]:
     """Rows without a record, each of which is its own slot."""
     size = logits.shape[0]
     return {"logits": logits, "columns": columns, "batch_size": size, "table_num_slots": size}
+
+
+def _narrow(narrow: VocabularyMap | None) -> dict[str, object]:
+    if narrow is None:
+        return {}
+    order = None if narrow.is_ascending else narrow.order
+    return {"narrow_columns": narrow.columns, "narrow_starts": narrow.starts, "narrow_order": order}

@@ -14,7 +14,6 @@ import torch
 
 from trt_sampler import features, layout
 from trt_sampler.args import largest
-from trt_sampler.backends.reference.noise import STRIP
 from trt_sampler.common import constants
 from trt_sampler.features.header import STOPS_IN_HEADER
 from trt_sampler.step.columns import COLUMN_FORMAT, MAX_COLUMNS, FieldSource
@@ -26,7 +25,7 @@ CONSTANTS = {
     "kFloat16": DTYPES[torch.float16],
     "kFloat32": DTYPES[torch.float32],
     "kPadToken": constants.BEAM_SEARCH_PAD_TOKEN,
-    "kStrip": STRIP,
+    "kStrip": constants.STRIP,
     "kListCapacity": constants.MAX_SORTED,
     "kColdest": constants.GREEDY_TEMPERATURE_THRESHOLD,
     "kHottest": constants.MAX_TEMPERATURE,
@@ -36,6 +35,9 @@ CONSTANTS = {
     "kStopsInHeader": STOPS_IN_HEADER,
     "kNumbersPerDraw": constants.NUMBERS_PER_DRAW,
     "kWatermarkMemory": constants.WATERMARK_MEMORY,
+    "kProposalSize": constants.PROPOSAL_SIZE,
+    "kCheckedProbs": constants.CHECKED_PROBS,
+    "kProbsTolerance": constants.PROBS_TOLERANCE,
 }
 _REBUILD = "Reinstall with `pip install --force-reinstall --no-deps .` in the source tree."
 # Values of cudaError_t.

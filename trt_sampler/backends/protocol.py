@@ -7,10 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from trt_sampler.layout import Acceptance, Mode, Ties
+from trt_sampler.layout import Acceptance, DraftKind, Ties
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
 from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
+from trt_sampler.step.tensors import VocabularyMap
 
 Serve = Callable[[EngineInputs, EngineOutputs], None]
 """Draws and verifies for an engine, which keeps the state."""
@@ -59,11 +60,14 @@ class Backend(Protocol):
     def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
         """Draws, verifies and commits."""
 
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
+    def propose(self, kind: DraftKind, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
         """Draws one draft for each entry, from one row, after the path in `inputs.draft_ids`.
 
-        Mode.PROPOSE_FILTERED writes the distributions to `probs`: contiguous fp32, as wide as the rows are read.
+        DraftKind.FILTERED writes the distributions to `probs`: contiguous fp32, as wide as the rows are read.
         """
+
+    def keep_proposals(self) -> None:
+        """From now on each draft leaves a record of how it was drawn, and every step verifies by those records."""
 
     def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
         """Fills int32 [nodes, 1 + K, 2]. A node's first pair is (count, RowError), and the others (id, fp32 logit)."""
@@ -87,6 +91,9 @@ class Backend(Protocol):
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
     ) -> Serve:
         """For steps on the current stream that differ from this one only in columns, `num_slots` and addresses."""
+
+    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
+        """Draws each entry's draft into int64 `tokens`, after the slot's earlier ones. A column gives its depth."""
 
     def current_stream(self) -> tuple[int, bool]:
         """Its handle, and whether a graph is being captured from it."""

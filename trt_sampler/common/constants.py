@@ -24,3 +24,12 @@ MAX_THINKING_FORCED = 512
 
 NUMBERS_PER_DRAW = 256
 """The random numbers of one offset in the ops: more than a rejection loop of FlashInfer's consumes."""
+
+STRIP = 32
+"""How many adjacent tokens share a hash. It is part of the noise layout."""
+
+PROPOSAL_SIZE = 64
+"""The most tokens that a draft is drawn from. Twice as many make one more draft in a thousand stand."""
+
+CHECKED_PROBS, PROBS_TOLERANCE = 512, 1 / 64
+"""How many of a draft's probabilities are checked, and how far their sum may be from 1."""

@@ -6,6 +6,15 @@ The vLLM and SGLang plug-ins stand on it, and docs/own-state.md shows how anothe
 from trt_sampler.engine.extras import EXTRA_SETTINGS, Extras
 from trt_sampler.engine.sampler import Binding, EngineSampler
 from trt_sampler.engine.state import EngineState
-from trt_sampler.step.engine_tensors import ChainDrafts, EngineOutputs
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineOutputs, TreeDrafts
 
-__all__ = ["EXTRA_SETTINGS", "Binding", "ChainDrafts", "EngineOutputs", "EngineSampler", "EngineState", "Extras"]
+__all__ = [
+    "EXTRA_SETTINGS",
+    "Binding",
+    "ChainDrafts",
+    "EngineOutputs",
+    "EngineSampler",
+    "EngineState",
+    "Extras",
+    "TreeDrafts",
+]

@@ -18,7 +18,7 @@ def output_shapes(
 ) -> Shapes:
     """Without `nodes` the tokens are a vector."""
     shapes: Shapes = {"tokens": ((size,) if nodes is None else (size, nodes), torch.int64)}
-    shapes["counts"] = shapes["rejected"] = (size,), torch.int32
+    shapes["counts"] = shapes["rejected"] = shapes["errors"] = (size,), torch.int32
     if num_logprobs is not None:
         shapes["logprob_ids"] = (rows, 1 + num_logprobs), torch.int64
         shapes["logprobs"] = (rows, 1 + num_logprobs), torch.float32

@@ -17,12 +17,15 @@ class EngineState:
     """Tensors on the sampler's device whose first index is the slot. Pinned memory that is mapped there will do.
 
     Each is only read, and one left as None is a setting that is off. They are int32 unless they are said to be
-    otherwise. A vector may have any stride, and a list's items must be adjacent. Values are not checked: a count may
-    not exceed its list's width, and an id outside the vocabulary is passed over.
+    otherwise. A vector may have any stride, and a list's items must be adjacent. A length or a count that is past
+    its tensor's width fails that row, and an id outside the vocabulary is passed over.
 
     temperature, top_p, min_p (fp32), top_k: as the tensors of `sample_logits`.
     seeds:            int64. With it a slot draws the tokens of a `Request` with that seed. Without it each step has
                       fresh noise.
+    must_repeat:      nonzero where a slot's tokens must be those of plain decoding even under `draft`, as when its
+                      user chose the seed. Slightly fewer of its drafts stand.
+    draft_temperature (fp32): where it is positive, the temperature that `ChainDrafts.logits` were drawn at.
     prefill_lengths:  a slot emits nothing while its length is below this, and takes no drafts until it is above.
 
     repetition_penalty, frequency_penalty, presence_penalty (fp32): they need `output_counts`.
@@ -44,6 +47,8 @@ class EngineState:
     top_p: Tensor | None = None
     min_p: Tensor | None = None
     seeds: Tensor | None = None
+    must_repeat: Tensor | None = None
+    draft_temperature: Tensor | None = None
     prefill_lengths: Tensor | None = None
 
     repetition_penalty: Tensor | None = None
@@ -90,6 +95,13 @@ _FIELDS = {
     "early_ids_yield": "yields",
 }
 _EDIT_LISTS = ("bias_ids", "allowed_ids", "early_ids", "bad_offsets")  # each item can name a token
+_COUNTED = {  # the lists that each count indexes
+    "num_biases": ("bias_ids", "biases"),
+    "num_allowed": ("allowed_ids",),
+    "num_early_ids": ("early_ids",),
+    "num_bad_words": ("bad_offsets",),
+    "num_named": ("named_ids",),
+}
 
 
 def bind_columns(
@@ -113,12 +125,15 @@ def bind_columns(
     if min(ids, vocab_size) > max_list_ids:
         raise ValueError(f"the state's lists can name {ids} tokens, more than max_list_ids={max_list_ids}")
 
+    for count in given.keys() & _COUNTED.keys():
+        width = min([given[name].shape[1] for name in _COUNTED[count]])
+        bound += columns.limit(count, max(width - (count == "num_bad_words"), 0))  # a word takes two offsets
+    for name in given.keys() & {"tokens", "bad_tokens"}:
+        bound += columns.constant(f"{name}_width", given[name].shape[1])
     if "temperature" not in given:
         bound += columns.constant("temperature", 1.0)
     if "output_counts" in given and "repetition_penalty" not in given:
         bound += columns.constant("repetition_penalty", 1.0)
-    if "bad_tokens" in given:
-        bound += columns.constant("bad_tokens_width", given["bad_tokens"].shape[1])
     if top_p_base != MassBase.FILTERED and "top_p" in given:
         flags |= NAMED["top_p_base"].flag
         bound += columns.constant("top_p_base", top_p_base)

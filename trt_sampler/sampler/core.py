@@ -10,14 +10,16 @@ from torch import Tensor
 
 from trt_sampler.args import Args
 from trt_sampler.backends import BackendConfig, make_backend, resolve_device
-from trt_sampler.layout import Acceptance
-from trt_sampler.sampler.draft_vocabulary import DraftVocabulary
+from trt_sampler.layout import Acceptance, DraftKind
 from trt_sampler.sampler.routing import Router
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.checks import check_outputs
+from trt_sampler.step.draft_vocabulary import DraftVocabulary
 from trt_sampler.step.sizing import most_edits
 
 Run = Callable[[StepInputs, StepOutputs], None]
+
+_DRAFT_KINDS = {"auto": DraftKind.FITTED, "rejection": DraftKind.TEMPERED, "block": DraftKind.TEMPERED}
 
 
 class Core:
@@ -25,6 +27,7 @@ class Core:
 
     repair:          set while a call changes several things. If the call is interrupted, it finishes or undoes them.
     device_is_ahead: whether a tensor-level step has run, or been captured. Its tokens reach no `Request`.
+    draft_kind:      how a worker draws drafts, unless its caller asks for their probabilities.
     """
 
     def __init__(self, args: Args, draft_to_target: Sequence[int] | Tensor | None) -> None:
@@ -32,6 +35,7 @@ class Core:
         self._seeds = defaultdict[int, int](lambda: secrets.randbits(63) if args.seed is None else args.seed)
         self.repair: Callable[[], None] | None = None
         self.device_is_ahead = False
+        self.draft_kind = _DRAFT_KINDS.get(args.acceptance, DraftKind.SHARED)
         config = BackendConfig(
             vocab_size=args.vocab_size,
             num_slots=args.max_num_sequences,

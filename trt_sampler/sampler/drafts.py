@@ -9,8 +9,8 @@ from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.sampler.batch import Batch
-from trt_sampler.sampler.draft_vocabulary import DraftVocabulary
 from trt_sampler.step import StepInputs
+from trt_sampler.step.draft_vocabulary import DraftVocabulary
 
 
 def attach_drafts(

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
+from trt_sampler.layout import DraftKind
 from trt_sampler.request import Request
-from trt_sampler.speculative.worker import SpecWorkerBase, wants_distributions
+from trt_sampler.speculative.worker import SpecWorkerBase
 
 BitmaskFor = Callable[[Sequence[Sequence[int]]], Tensor | None]
 
@@ -71,8 +72,8 @@ class PromptLookup:
 class DraftModel:
     """Draws drafts from a smaller model with the same tokenizer. Their embeddings may be padded differently.
 
-    Under "rejection" and "block" acceptance it hands over its probabilities. Otherwise it races on the
-    target's noise, under all of the request's settings.
+    Under "rejection" and "block" acceptance it hands over its probabilities. Otherwise it draws under all of
+    the request's settings.
     """
 
     def __init__(self, model: LanguageModel) -> None:
@@ -83,7 +84,7 @@ class DraftModel:
         self, worker: SpecWorkerBase, requests: Sequence[Request], budgets: Sequence[int], bitmask: BitmaskFor
     ) -> None:
         sampler = worker.sampler
-        with_probs = wants_distributions(sampler.args)
+        with_probs = sampler.core.draft_kind is DraftKind.TEMPERED
         prefixes = [request.row_prefixes()[0] for request in requests]
         slots = upload([request.slots[0] for request in requests], sampler.device)
         drafts = slots.new_empty(len(requests), 0)

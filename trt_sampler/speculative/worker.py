@@ -11,7 +11,7 @@ from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.common.nvtx import ranged
-from trt_sampler.layout import Acceptance, Mode
+from trt_sampler.layout import Acceptance, DraftKind
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_inputs, check_logits
@@ -37,7 +37,8 @@ class SpecWorkerBase:
             raise ValueError("give draft_to_target to the TorchSampler, which verifies with it")
         self.sampler = sampler
         self._core = sampler.core
-        self._mode = Mode.PROPOSE_TEMPERED  # of the latest drafts, unless some of them were drawn in another
+        if Acceptance.named(sampler.args.acceptance).by_probability:
+            self._core.backend.keep_proposals()
 
     @ranged
     def sample_draft_tokens(
@@ -49,20 +50,21 @@ class SpecWorkerBase:
         bitmask: Tensor | None = None,
         return_probs: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Draws each sequence's next draft. Changes no state.
+        """Draws each sequence's next draft. It commits nothing.
 
         logits:         [B, width], the drafter's. Its width is the map's, or at least vocab_size.
         slots:          [B] int32; -1 is padding.
         earlier_drafts: [B, d] int32, the drafts of this step so far.
-        bitmask:        as in `StepInputs`; it guides the draws that share the target's noise.
+        bitmask:        as in `StepInputs`; it guides the draws that are under all of the request's settings.
 
         Returns int32 tokens [B] (0 for padding or a bad row), and probabilities or None:
+        - By default the draft is drawn under all of the request's settings, and the sampler keeps the distribution
+          that it came from. Verify with neither `draft_probs` nor `draft_logits`.
         - With `return_probs`, the draft is drawn from the fp32 [B, width] that come back: the logits under the
           request's temperature, top-k and top-p, with their ties kept. Verify with `draft_probs`.
         - Else under "rejection" and "block", from softmax(logits / T). Verify with `draft_logits`.
-        - Else under all of the request's settings, racing on the target's own noise. Verify with neither.
 
-        Drafts that were not drawn from softmax(logits / T) are verified strictly if `draft_logits` is given anyway.
+        The sampler remembers how each draft was drawn, so no other pairing of the two calls can bias the output.
         """
         sampler, vocabulary = self.sampler, self.sampler.draft_vocabulary
         checks.tensor("slots", slots, (None,), sampler.device)
@@ -73,12 +75,6 @@ class SpecWorkerBase:
                 f"logits has {logits.shape[1]} columns, fewer than vocab_size={sampler.vocab_size}: "
                 "a drafter with another vocabulary needs a draft_to_target map"
             )
-        if return_probs:
-            mode = Mode.PROPOSE_FILTERED
-        elif wants_distributions(sampler.args):
-            mode = Mode.PROPOSE_TEMPERED
-        else:
-            mode = Mode.PROPOSE_SHARED
         batch = StepInputs(
             logits=logits,
             slots=slots,
@@ -92,9 +88,7 @@ class SpecWorkerBase:
         tokens = torch.empty_like(slots)
         probs = logits.new_empty(batch.logits.shape, dtype=torch.float32) if return_probs else None
         self._core.require_consistent()
-        self._core.backend.propose(mode, batch, tokens, probs)
-        if batch.draft_ids is None or not batch.draft_ids.shape[1] or mode is not Mode.PROPOSE_TEMPERED:
-            self._mode = mode
+        self._core.backend.propose(DraftKind.FILTERED if return_probs else self._core.draft_kind, batch, tokens, probs)
         return tokens, probs
 
     @ranged
@@ -112,7 +106,7 @@ class SpecWorkerBase:
         num_contexts: int = 0,
         logits_rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Verifies drafts and commits what is emitted, in one launch (two for block verification).
+        """Verifies drafts and commits what is emitted, in one launch.
 
         logits:       the target's, [B, D + 1, >= vocab_size] or [B * (D + 1), >= vocab_size].
         draft_tokens: [B, D] int32. Pad a shorter draft with -1.
@@ -161,19 +155,11 @@ class SpecWorkerBase:
         if out.accepted_tokens is None:
             checks.tensor("new_tokens", out.new_tokens, (None,), sampler.device)
             out = replace(out, accepted_tokens=slots.new_empty(len(out.new_tokens), batch.num_nodes))
-        # The logits would misstate the chances of drafts that were drawn in another way, and bias the output.
-        if self._mode is not Mode.PROPOSE_TEMPERED:
-            batch = replace(batch, draft_logits=None)
         self._core.run_tensor_step(self._core.backend.sample, batch, out)
         assert out.accepted_tokens is not None
         if len(out.new_tokens) > (size := len(slots)):
             return out.accepted_tokens[:size], out.counts[:size]
         return out.accepted_tokens, out.counts
-
-
-def wants_distributions(args: Args) -> bool:
-    """Whether drafts should come with their distribution. "auto" takes one, but does better on the target's noise."""
-    return args.acceptance != "auto" and Acceptance.named(args.acceptance).by_probability
 
 
 def _with_contexts(batch: StepInputs, num_contexts: int, device: torch.device) -> StepInputs:

@@ -60,7 +60,7 @@ def values(field: str, tensor: Tensor, *, skip: int | None = None) -> Columns:
 
 
 def values_by_entry(field: str, like: Tensor) -> Callable[[int], Columns]:
-    """From the address of a tensor with this one's layout to the column of `tensor[entry]`."""
+    """From the address of a tensor with this one's layout to the column of `tensor[entry]`, or of its only value."""
     to, kind = _PLACES[field]
     stride, kind = _stride_of(like), kind | _LOADS | _BY_ENTRY
     return lambda address: _COLUMN.pack(address, stride, to, kind)
@@ -69,6 +69,11 @@ def values_by_entry(field: str, like: Tensor) -> Callable[[int], Columns]:
 def rows(field: str, tensor: Tensor) -> Columns:
     """For a list: the address of `tensor[slot]`."""
     return _COLUMN.pack(tensor.data_ptr(), tensor.stride(0) * tensor.element_size(), *_PLACES[field])
+
+
+def limit(field: str, most: int) -> Columns:
+    """Fails a row whose field, which an earlier column fills, is greater. A call's limits must be adjacent."""
+    return _COLUMN.pack(most, 0, _PLACES[field][0], ColumnKind.LIMIT)
 
 
 def slot_number(field: str) -> Columns:

@@ -98,6 +98,7 @@ class SlotTable:
             header.lookback = max(feature.lookback(params, record) for feature in features)
         elif args.backend == "flashinfer" and params.seed is None:  # FlashInfer's noise follows the batch
             header.is_routed = record.draws and not flags & ~Flag.ROUTABLE
+        header.must_repeat = params.seed is not None
         header.tokens = record.append(prompt)
         return record
 

@@ -15,21 +15,19 @@ from trt_sampler.backends.reference import beams, engine, filtered, shards, veri
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
 from trt_sampler.backends.reference.draw import keep, race
-from trt_sampler.backends.reference.node import Node, Rows
+from trt_sampler.backends.reference.node import Node, Rows, widened
+from trt_sampler.backends.reference.proposals import Proposals
 from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, NUMBERS_PER_DRAW
 from trt_sampler.features import HEADER_INTS, Flag
-from trt_sampler.layout import BeamColumn, FinishReason, Mode, Purpose, RowError, StatusRow, Ties
+from trt_sampler.layout import BeamColumn, DraftKind, FinishReason, RowError, StatusRow, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
 from trt_sampler.step.engine_tensors import EngineInputs
+from trt_sampler.step.tensors import VocabularyMap
 
-_PROPOSED_UNDER = {  # a draft is only a guess, so it needs no processor
-    Mode.PROPOSE_SHARED: ~Flag.PROCESSORS,
-    Mode.PROPOSE_TEMPERED: Flag.TEMPERATURE,
-    Mode.PROPOSE_FILTERED: filtered.FILTERED_UNDER,
-}
+_PROPOSED_UNDER = {DraftKind.TEMPERED: Flag.TEMPERATURE, DraftKind.FILTERED: filtered.FILTERED_UNDER}
 
 
 class ReferenceMailbox:
@@ -45,6 +43,7 @@ class ReferenceBackend:
 
     def __init__(self, config: BackendConfig, table: SlotTable | None) -> None:
         self._config, self._vocab_size = config, config.vocab_size
+        self.proposals = Proposals(config)
         if table is not None:
             self._records, self._beam_parents = table.records.numpy(), table.beam_parents
 
@@ -61,30 +60,25 @@ class ReferenceBackend:
                     _commit(tree, self._emissions(inputs, entry, tree, given), entry, out)
 
     @torch.inference_mode()
-    def propose(self, mode: Mode, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
+    def propose(self, kind: DraftKind, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
         tokens.zero_()
         if probs is not None:
             probs.zero_()[:, 0] = 1
-        columns = torch.arange(self._vocab_size, device="cpu")
-        if inputs.logits_map is not None:
-            columns = inputs.logits_map.columns.long()
-            inputs = replace(inputs, logits=inputs.logits[:, columns].masked_fill(columns < 0, -torch.inf))
-        for entry, slot in self._running(inputs.slots.tolist()):
+        narrow, indices = inputs.logits_map, inputs.slots.tolist()
+        inputs = replace(inputs, logits=widened(inputs.logits, narrow))
+        mask = _PROPOSED_UNDER.get(kind, ~Flag.PROCESSORS)  # a draft is only a guess, so it needs no processor
+        for entry, slot in self._running(indices):
             path = [] if inputs.draft_ids is None else inputs.draft_ids[entry].tolist()
             if slot.header.flags & Flag.BEAMS or not all(0 <= token < self._vocab_size for token in path):
                 continue
-            node = self._node(inputs, entry, slot, 1, 0, path, _PROPOSED_UNDER[mode])
-            try:
-                if mode is Mode.PROPOSE_SHARED:
-                    tokens[entry] = node.draw()
-                else:
-                    ties = Ties.KEPT if mode is Mode.PROPOSE_FILTERED else Ties.SPLIT
-                    kept = filtered.keep_with_ties(node.raw, node.context, ties)
-                    tokens[entry] = race(kept.ids, kept.logprobs, node.noise(Purpose.DRAFT))
-                    if probs is not None:
-                        probs[entry].zero_()[columns[kept.ids]] = kept.logprobs.exp().float()
-            except BadRow:
-                pass  # token 0 is a draft like any other
+            node = self._node(inputs, entry, slot, 1, 0, path, mask)
+            tokens[entry], kept = self.proposals.draw(kind, indices[entry], node)
+            if probs is not None and kept is not None:
+                columns = kept.ids if narrow is None else narrow.columns[kept.ids]
+                probs[entry].zero_()[columns] = kept.logprobs.exp().float()
+
+    def keep_proposals(self) -> None:
+        self.proposals.are_kept = True
 
     @torch.inference_mode()
     def nominate(self, inputs: StepInputs, candidates: Tensor) -> None:
@@ -135,7 +129,11 @@ class ReferenceBackend:
     def prepare_to_serve(
         self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
     ) -> Serve:
-        return lambda inputs, out: engine.serve(self._config, nodes, inputs, out)
+        config, bias = self._config, inputs.length_bias
+        return lambda inputs, out: engine.serve(config, self.proposals, nodes, replace(inputs, length_bias=bias), out)
+
+    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
+        engine.propose(self._config, self.proposals, replace(inputs, logits=widened(inputs.logits, narrow)), tokens)
 
     def current_stream(self) -> tuple[int, bool]:
         return 0, False
@@ -204,13 +202,12 @@ class ReferenceBackend:
         def draw(index: int) -> int:
             return self._draw(tree.nodes[index], given)
 
-        if _parents(inputs, entry) != list(range(-1, inputs.num_nodes - 2)):
+        if not tree.is_chain:
             return verify.follow(tree, draw)
-        distribution, all_rows = None, inputs.draft_distributions
-        if all_rows is not None and (rows := all_rows[entry]) is not None:
-            temperature = None if inputs.draft_logits is None else tree.nodes[0].temperature
-            distribution = partial(verify.draft_distribution, rows, temperature, inputs.draft_columns, self._vocab_size)
-        return verify.verify_chain(tree, self._config, distribution, draw)
+        rows = None if inputs.draft_distributions is None else inputs.draft_distributions[entry]
+        dense = None if rows is None else verify.DraftRows(rows, inputs.draft_probs is None, inputs.draft_columns)
+        verifier = verify.Verifier(self._config, self.proposals, len(inputs.slots))
+        return verifier.chain(tree, int(inputs.slots[entry]), dense, draw)
 
     def _advance_beam(
         self,

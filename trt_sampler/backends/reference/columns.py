@@ -14,8 +14,11 @@ from trt_sampler.step.columns import Columns, unpack
 def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records: Tensor | None = None) -> Slot:
     header = Header() if records is None else Header.from_buffer_copy(records[slot].numpy().data)
     extra, header.flags = header.flags, 0
-    own_penalties = bytes(header.of_penalties)
+    own_penalties, found = bytes(header.of_penalties), Slot(header, extra_flags=extra)
     for source, stride, to, kind in unpack(columns):
+        if kind & ColumnKind.LIMIT:
+            found.is_out_of_range |= ctypes.c_int32.from_buffer(header, to).value > source
+            continue
         place, size = (
             source + stride * (entry if kind & ColumnKind.BY_ENTRY else slot),
             8 if kind & ColumnKind.WIDE else 4,
@@ -35,4 +38,4 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records:
     header.flags = sum(flag for flag, use in uses.items() if use == Use.ON) | extra
     if Use.GREEDY in uses.values():
         header.flags &= ~Flag.WARPING
-    return Slot(header, extra_flags=extra)
+    return found

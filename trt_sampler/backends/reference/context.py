@@ -14,6 +14,7 @@ from trt_sampler.layout import Purpose, RowError, bitmask_width
 class BadRow(Exception):
     def __init__(self, error: RowError) -> None:
         self.error = error
+        self.row = -1  # the logits row, once a walk through the drafts has come to it
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from trt_sampler.backends.reference.noise import Noise
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.features import NAMED, Flag, Stage
 from trt_sampler.layout import Purpose, RowError
+from trt_sampler.step.tensors import VocabularyMap
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Rows:
         return row
 
 
+def widened(logits: Tensor, narrow: VocabularyMap | None) -> Tensor:
+    """A drafter's logits over the target's ids."""
+    return logits if narrow is None else logits[:, narrow.columns].masked_fill(narrow.columns < 0, -math.inf)
+
+
 class Node:
     """Its properties raise BadRow. They are lazy, so a row that nothing reaches cannot fail.
 
@@ -55,7 +61,7 @@ class Node:
     """
 
     def __init__(self, rows: Rows, slot: Slot, path: list[int], row: int, place: int, mask: int = -1) -> None:
-        self._rows, self.row = rows, row
+        self._rows, self.row, self._mask = rows, row, mask
         self.slot, self.place, self.depth = slot, place, len(path)
         self.history = slot.history() + path
         self.context = Context(slot, slot.header.flags & mask, self.history, path, slot.header.length + len(path))
@@ -63,10 +69,21 @@ class Node:
         self.temperature = 1.0 if self.greedy else slot.header.temperature
         self.has_yielded = False  # `adjusted` has lifted min_tokens
 
+    def with_header(self, **changes: float) -> "Node":
+        """The same row and history, under other settings."""
+        return Node(self._rows, self.slot.changed(changes), self.context.drafts, self.row, self.place, self._mask)
+
+    @property
+    def bitmask(self) -> Tensor | None:
+        has_row = 0 <= self.row < len(self._rows.logits)
+        return self._rows.bitmask[self.row] if has_row and self._rows.bitmask is not None else None
+
     @cached_property
     def raw(self) -> Tensor:
         """The row in fp32, with -inf outside a shard."""
         rows = self._rows
+        if self.slot.is_out_of_range:
+            raise BadRow(RowError.OUT_OF_RANGE)
         if not 0 <= self.row < len(rows.logits):
             raise BadRow(RowError.MISPLACED)
         if self.context.flags & Flag.PROCESSORS and rows.processed(self.row) is None:
@@ -104,10 +121,8 @@ class Node:
         return row.masked_fill(is_ahead, -math.inf)
 
     def adjust(self, row: Tensor) -> Tensor:
-        processed, bitmask = self._rows.processed(self.row), self._rows.bitmask
-        return adjust(
-            row if processed is None else processed, self.context, None if bitmask is None else bitmask[self.row]
-        )
+        processed = self._rows.processed(self.row)
+        return adjust(row if processed is None else processed, self.context, self.bitmask)
 
     def noise(self, purpose: Purpose = Purpose.TARGET) -> Noise:
         is_marked = purpose is Purpose.TARGET and self.context.flags & Flag.WATERMARK

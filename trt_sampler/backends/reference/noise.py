@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trt_sampler.common.constants import STRIP
 from trt_sampler.layout import Purpose
 
-STRIP = 32
 _TOKEN_BIT = 1 << 31
 _WORD = 2**32 - 1
 

@@ -1,5 +1,6 @@
 """A readable view of one row's header, parameters and lists."""
 
+import copy
 import ctypes
 from collections.abc import Iterator
 from typing import Any
@@ -20,10 +21,19 @@ class Slot:
 
     def __init__(self, header: Any, start: int = 0, extra_flags: int = 0) -> None:
         self.header, self._start, self.extra_flags = header, start, extra_flags
+        self.is_out_of_range = False  # a caller's length or count points past its tensor
 
     @classmethod
     def of(cls, record: np.ndarray) -> "Slot":
         return cls(Header.from_buffer(record.data), record.ctypes.data)
+
+    def changed(self, changes: dict[str, float]) -> "Slot":
+        """With a header of its own."""
+        slot = copy.copy(self)
+        slot.header = Header.from_buffer_copy(self.header)
+        for name, value in changes.items():
+            setattr(slot.header, name, value)
+        return slot
 
     def items(self, at: int, count: int, dtype: type = np.int32) -> np.ndarray:
         """A list of int32 or fp32."""
@@ -36,7 +46,7 @@ class Slot:
 
     def history(self) -> list[int]:
         """An engine need not give its tokens if nothing reads them."""
-        return self.tokens(self.header.length).tolist() if self.header.tokens else []
+        return self.tokens(self.header.length).tolist() if self.header.tokens and not self.is_out_of_range else []
 
     def stops_due(self, history: list[int]) -> Iterator[tuple[int, int]]:
         """Each token that would complete a stop, with its FinishReason. A stop lies wholly in the output."""

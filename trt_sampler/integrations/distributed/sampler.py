@@ -24,7 +24,7 @@ from trt_sampler.integrations.distributed.collective import (
     stack_integers,
 )
 from trt_sampler.integrations.distributed.scores import write_shard_scores
-from trt_sampler.layout import Acceptance, RowError, Score
+from trt_sampler.layout import Acceptance, DraftKind, RowError, Score
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.sampler.batch import Batch
@@ -72,6 +72,8 @@ class ShardedSampler(TorchSampler):
         self._width = self._widths[self._collective.rank]
         self.vocab_offset = sum(self._widths[: self._collective.rank])
         super().__init__(broadcast_seed(args, self._collective), draft_to_target=draft_to_target)
+        if self.core.draft_kind is DraftKind.FITTED:  # shards verify strictly
+            self.core.draft_kind = DraftKind.SHARED
         stateless.backend_for(self.device, max(self._width, 1))
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:

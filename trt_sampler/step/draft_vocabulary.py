@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.reference.noise import STRIP
 from trt_sampler.common import checks
+from trt_sampler.common.constants import STRIP
 from trt_sampler.common.transfer import upload
 from trt_sampler.step.tensors import VocabularyMap
 
