@@ -69,12 +69,17 @@ def decode(sampler, requests, model, drafter=None):
 
 
 def interrupted(call, number, package=trt_sampler):
-    """Presses Ctrl-C at that entry or return among the package's calls. Returns whether there were as many."""
-    events, folder = itertools.count(), str(Path(package.__file__).parent)
+    """Presses Ctrl-C at that entry or return among the package's calls. Returns whether there were as many.
+
+    The features and the reference make hundreds of calls that leave the same state behind, so every seventh counts.
+    """
+    events, inner_events, folder = itertools.count(), itertools.count(), str(Path(package.__file__).parent)
 
     def trace(frame, event, _):
-        if event in ("call", "return") and next(events) == number:
-            raise KeyboardInterrupt
+        if event in ("call", "return"):
+            is_inner = any(part in frame.f_code.co_filename for part in ("/features/", "/reference/"))
+            if not (is_inner and next(inner_events) % 7) and next(events) == number:
+                raise KeyboardInterrupt
         return trace
 
     def trace_ours(frame, event, argument):

@@ -1,10 +1,9 @@
 """Runs that are made once whole and once in shards, and the program of a gloo rank."""
 
-import sys
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -138,6 +137,8 @@ def sharded(run, args, widths=WIDTHS[4], **options):
 
 def run_gloo_rank(rank, folder):
     """All four ranks run together, and then as two groups of two."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=4)
     pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
     results = {}
@@ -152,7 +153,3 @@ def run_gloo_rank(rank, folder):
         }
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    run_gloo_rank(int(sys.argv[1]), Path(sys.argv[2]))

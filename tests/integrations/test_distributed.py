@@ -1,9 +1,6 @@
 import math
-import os
-import subprocess
-import sys
+import multiprocessing
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +19,7 @@ from tests.integrations.sharding import (
     make_args,
     on_threads,
     report,
+    run_gloo_rank,
     sharded,
     tied_model,
     whole,
@@ -44,15 +42,15 @@ def on_device(values, sampler):
 
 @pytest.fixture(scope="module")
 def gloo_results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gloo")
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.integrations.sharding"]
-    ranks = [
-        subprocess.Popen([*command, str(rank), folder], cwd=Path(__file__).parents[2], env=environment)
-        for rank in range(4)
-    ]
+    folder, context = tmp_path_factory.mktemp("gloo"), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "flashinfer"])  # importing them takes longer than a rank's work
+    ranks = [context.Process(target=run_gloo_rank, args=(rank, folder), daemon=True) for rank in range(4)]
+    for rank in ranks:
+        rank.start()
     try:
-        assert [rank.wait(300) for rank in ranks] == [0] * 4
+        for rank in ranks:
+            rank.join(300)
+            assert rank.exitcode == 0
     finally:
         for rank in ranks:
             rank.kill()
