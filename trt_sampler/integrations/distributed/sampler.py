@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from trt_sampler import stateless
 from trt_sampler.args import Args
+from trt_sampler.backends.slotless import backend_for
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
@@ -74,7 +74,7 @@ class ShardedSampler(TorchSampler):
         super().__init__(broadcast_seed(args, self._collective), draft_to_target=draft_to_target)
         if self.core.draft_kind is DraftKind.FITTED:  # shards verify strictly
             self.core.draft_kind = DraftKind.SHARED
-        stateless.backend_for(self.device, max(self._width, 1))
+        backend_for(self.device, max(self._width, 1))
 
     def score_prompt(self, request: Request, logits: Tensor, *, start: int = 0) -> StepOutputs:
         """As `TorchSampler.score_prompt`, on this rank's columns. It gathers the rows that it is given."""
