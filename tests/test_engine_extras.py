@@ -104,7 +104,10 @@ def test_wrong_settings_are_refused_by_name_and_change_nothing(fields, message):
         (lambda it: it.extras.clear(-1), r"slot must be in \[0, 1\]"),
         (lambda it: it.extras.set(0, {}, prompt_length=1), "params must be a SamplingParams"),
         (lambda it: it.extras.set(0, SamplingParams(), prompt_length=9), r"prompt_length must be in \[0, 8\]"),
-        (lambda it: engine("cpu").make_extras(), "need a sampler that was given max_seq_len"),
+        (
+            lambda it: engine("cpu").make_extras().set(0, SamplingParams(no_repeat_ngram_size=2), prompt_length=1),
+            "no_repeat_ngram_size reads the request's tokens",
+        ),
         (lambda it: engine("cpu").bind(it.state, it.extras), "must come from this sampler"),
         (lambda it: it.sampler.bind(EngineState(), it.extras), "need a state that has tokens"),
         (lambda it: it.sampler.bind(EngineState(tokens=ints(2, 9)), it.extras), "more than max_seq_len=8"),
@@ -127,3 +130,24 @@ def test_a_change_never_waits_and_a_graph_reads_it():
         slots.extras.clear(0)
         graph.replay()
     assert tokens.tolist() == [0, 4]
+
+
+def test_filters_and_forced_ids_need_no_tokens(device):
+    sampler = engine(device, max_slots=2, max_list_ids=0)
+    extras = sampler.make_extras()
+    extras.set(0, SamplingParams(forced_token_ids=[3, 4]), prompt_length=5)
+    extras.set(1, SamplingParams(top_n_sigma=0.001), prompt_length=5)
+    logits, lengths = torch.tensor([ROW] * 2, device=device), ints(2).to(device) + 6
+    out = sampler.step(sampler.bind(EngineState(), extras), logits, lengths=lengths, max_kept_ids=4)
+    assert (out.tokens.tolist(), out.kept_counts.tolist()) == ([[4], [ROW.index(max(ROW))]], [1, 1])
+
+
+def test_lists_given_by_address_can_move_under_one_binding(device):
+    sampler, ids = engine(device, max_slots=1), torch.tensor([3, 4], dtype=torch.int32, device=device)
+    biases, address = torch.tensor([99.0], device=device), torch.tensor([ids.data_ptr()], device=device)
+    one = ints(1).to(device) + 1
+    state = EngineState(bias_ids=address, biases=biases[None], num_biases=one, top_k=one)
+    binding, logits = sampler.bind(state), torch.tensor([ROW], device=device)
+    assert sampler.step(binding, logits, lengths=one).tokens.item() == 3
+    address += ids.itemsize
+    assert sampler.step(binding, logits, lengths=one).tokens.item() == 4

@@ -23,7 +23,14 @@ _FEATURES = [
     or (feature.from_tensors and feature.stage is Stage.FILTER and feature.name not in EngineState.__slots__)
 ]
 EXTRA_SETTINGS = tuple(setting.name for feature in _FEATURES for setting in feature.settings)
-_OTHER_DEFAULTS = [(name, getattr(SamplingParams, name)) for name in SETTINGS if name not in EXTRA_SETTINGS]
+_WITHOUT_TOKENS = {
+    setting.name
+    for feature in _FEATURES
+    if not feature.in_engines or feature.name == "forced"
+    for setting in feature.settings
+}
+_DEFAULTS = [(name, getattr(SamplingParams, name)) for name in SETTINGS if name not in _WITHOUT_TOKENS]
+_LONGEST = 1 << 30  # a sequence whose tokens are not kept
 _LISTS = [name for name in EXTRA_SETTINGS if name.endswith("_ids")]
 
 
@@ -31,7 +38,8 @@ _LISTS = [name for name in EXTRA_SETTINGS if name.endswith("_ids")]
 class ExtraLimits:
     """What a slot's extra settings must fit. It needs no device, so another process can check a request with it.
 
-    top_p_base: that of the sampler.
+    max_seq_len: 0 for an engine that keeps no tokens.
+    top_p_base:  that of the sampler.
     """
 
     vocab_size: int
@@ -42,18 +50,22 @@ class ExtraLimits:
     def encode(self, params: SamplingParams, prompt_length: int, address: int = 0) -> Record:
         """For a record at this address. Raises ValueError for what `Extras.set` refuses."""
         checks.instance("params", params, SamplingParams)
-        for name, default in _OTHER_DEFAULTS:
+        for name, default in _DEFAULTS:
             value = getattr(params, name)
+            if value is default or (default is not None and value == default):
+                continue
             if name == "temperature" and value == 1:  # it only says that the request draws, as a watermark demands
                 continue
-            if value is not default and (default is None or value != default):
+            if name not in EXTRA_SETTINGS:
                 raise ValueError(f"{name} is not among the extra settings that an engine's request can have")
+            if not self.max_seq_len:
+                raise ValueError(f"{name} reads the request's tokens, which this engine does not give its sampler")
         if self.top_p_base != "filtered" and params.top_p_base not in ("filtered", self.top_p_base):
             raise ValueError(f"top_p_base={params.top_p_base!r} cannot replace the sampler's {self.top_p_base!r}")
 
         # The header's temperature and top-p stay 0, so the settings that qualify them are on for any of the state's.
-        header = Header(max_length=self.max_seq_len)
-        header.prompt_length = checks.integer("prompt_length", prompt_length, 0, self.max_seq_len)
+        header = Header(max_length=self.max_seq_len or _LONGEST)
+        header.prompt_length = checks.integer("prompt_length", prompt_length, 0, header.max_length)
         record = Record(header, self._args, draws=True, has_processors=False, address=address)
         header.flags = sum([feature.flag for feature in _FEATURES if feature.encode(params, record)])
         if params.penalty_last_n == 0:  # an empty window must still take the place of the state's penalties
@@ -79,7 +91,7 @@ class Extras:
     def __init__(self, limits: ExtraLimits, num_slots: int, device: torch.device) -> None:
         self.limits = limits
         self.slots: set[int] = set()
-        width = HEADER_INTS + bitmask_width(limits.vocab_size) + limits.max_ids
+        width = HEADER_INTS + (bitmask_width(limits.vocab_size) if limits.max_seq_len else 0) + limits.max_ids
         with torch.inference_mode(False):  # rows start on a cache line
             self.records = torch.zeros(num_slots, width + -width % 32, dtype=torch.int32, device=device)
 

@@ -76,8 +76,8 @@ class EngineSampler:
                    temperature, and before the filters. The last two report logits in place of logprobs.
     top_p_base:    as in `SamplingParams`.
     max_list_ids:  the sum of the widths of a state's bias, allowed, early and bad-word lists.
-    max_seq_len:   the width of a state's `tokens`, for a sampler that is to have extra settings. The kernel then gets
-                   room to edit so many more tokens of a row.
+    max_seq_len:   the width of a state's `tokens`, for extra settings that read them. The kernel then gets room
+                   to edit so many more tokens of a row.
     seed:          for states without `seeds`. Tensor-parallel ranks need the same one.
     draft_to_target: the target's id for each column that `draft` gets, if the drafter has its own vocabulary.
 
@@ -108,13 +108,13 @@ class EngineSampler:
         self._top_p_base = checks.choice("top_p_base", top_p_base, BASES)
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
         self._max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
-        history = self._max_seq_len and self._max_seq_len + self.max_drafts + 1  # with a forced token
+        history = self._max_seq_len and self._max_seq_len + self.max_drafts
         self._seed = secrets.randbits(63) if seed is None else checks.seed("seed", seed)
         config = BackendConfig(
             vocab_size=self.vocab_size,
             num_slots=self.max_slots,
             max_drafts=self.max_drafts,
-            max_edits=min(self._max_list_ids + history, self.vocab_size),
+            max_edits=min(self._max_list_ids + history + 1, self.vocab_size),  # with a forced token
             acceptance=Acceptance.named(checks.choice("acceptance", acceptance, ("rejection", "block", "strict"))),
         )
         self.device = resolve_device(Args(vocab_size=1, device=device).device)
@@ -145,12 +145,12 @@ class EngineSampler:
         return {RowError(cause): count for cause, count in enumerate(counts) if count} if any(counts) else {}
 
     def make_extras(self, max_ids: int = DEFAULT_MAX_IDS) -> Extras:
-        """A table for the settings that a state has no tensors for, with none set. It needs `max_seq_len`.
+        """A table for the settings that a state has no tensors for, with none set.
+
+        Without `max_seq_len` it takes only the filters and forced ids, which read none of a slot's tokens.
 
         max_ids: the room for one slot's forced ids, thinking tags and DRY's breakers of several tokens.
         """
-        if not self._max_seq_len:
-            raise ValueError("extra settings need a sampler that was given max_seq_len")
         limits = ExtraLimits(
             vocab_size=self.vocab_size,
             max_seq_len=self._max_seq_len,
@@ -162,7 +162,7 @@ class EngineSampler:
     def bind(self, state: EngineState, extras: Extras | None = None) -> Binding:
         """Checks the tensors once. Their values may change between steps; bind again if one is replaced.
 
-        extras: from this sampler's `make_extras`. Its settings may change between steps too. They need `tokens`.
+        extras: from this sampler's `make_extras`. Its settings may change between steps too.
 
         Raises ValueError on a wrong shape, dtype, stride or device.
         """
@@ -401,9 +401,9 @@ class EngineSampler:
         if made_for != (self.vocab_size, self._max_seq_len, self._top_p_base, self.max_slots):
             raise ValueError("extras must come from this sampler's make_extras")
         checks.tensor("extras", extras.records, (None, None), self.device)
-        if state.tokens is None:
-            raise ValueError("extra settings need a state that has tokens")
-        if state.tokens.shape[1] > self._max_seq_len:
+        if self._max_seq_len and state.tokens is None:
+            raise ValueError("with max_seq_len, extra settings need a state that has tokens")
+        if self._max_seq_len and state.tokens is not None and state.tokens.shape[1] > self._max_seq_len:
             raise ValueError(f"tokens has {state.tokens.shape[1]} columns, more than max_seq_len={self._max_seq_len}")
         return extras.records
 

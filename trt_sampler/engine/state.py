@@ -20,6 +20,10 @@ class EngineState:
     otherwise. A vector may have any stride, and a list's items must be adjacent. A length or a count that is past
     its tensor's width fails that row, and an id outside the vocabulary is passed over.
 
+    A list other than those of bad words may instead be int64 [slots], each slot's address of its items. That suits
+    lists that move, or that lie in no one tensor. Nothing can check an address, or that a slot's lists together have at
+    most `max_list_ids` items.
+
     temperature, top_p, min_p (fp32), top_k: as the tensors of `sample_logits`.
     seeds:            int64. With it a slot draws the tokens of a `Request` with that seed. Without it each step has
                       fresh noise.
@@ -31,6 +35,7 @@ class EngineState:
     repetition_penalty, frequency_penalty, presence_penalty (fp32): they need `output_counts`.
     output_counts:    [slots, >= vocab_size], how often each token is in the output, without this step's drafts.
     prompt_bitmask:   [slots, >= ceil(vocab_size / 32)], the prompt's tokens, which the repetition penalty covers too.
+    penalties_first:  nonzero for SGLang's order: frequency and presence, then repetition, and the bias last.
 
     bias_ids, biases (fp32), num_biases: two lists and their length. A slot's ids are distinct.
     allowed_ids, num_allowed: a slot with any allows no others.
@@ -56,6 +61,7 @@ class EngineState:
     presence_penalty: Tensor | None = None
     output_counts: Tensor | None = None
     prompt_bitmask: Tensor | None = None
+    penalties_first: Tensor | None = None
 
     bias_ids: Tensor | None = None
     biases: Tensor | None = None
@@ -79,7 +85,7 @@ class EngineState:
 _GROUPS = {
     "penalties": (
         ("output_counts",),
-        ("repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_bitmask"),
+        ("repetition_penalty", "frequency_penalty", "presence_penalty", "prompt_bitmask", "penalties_first"),
     ),
     "logit_bias": (("bias_ids", "biases", "num_biases"), ()),
     "allowed_ids": (("allowed_ids", "num_allowed"), ()),
@@ -121,15 +127,16 @@ def bind_columns(
                 others = ", ".join(name for name in (*needed, *optional) if name in given)
                 raise ValueError(f"the state has {others}, and so needs {', '.join(missing)}")
             flags |= NAMED[feature].flag
-    ids = sum([given[name].shape[1] for name in _EDIT_LISTS if name in given])
+    widths = {name: tensor.shape[1] for name, tensor in given.items() if tensor.ndim == 2}
+    ids = sum([widths.get(name, 0) for name in _EDIT_LISTS])
     if min(ids, vocab_size) > max_list_ids:
         raise ValueError(f"the state's lists can name {ids} tokens, more than max_list_ids={max_list_ids}")
 
     for count in given.keys() & _COUNTED.keys():
-        width = min([given[name].shape[1] for name in _COUNTED[count]])
+        width = min([widths.get(name, max_list_ids) for name in _COUNTED[count]])
         bound += columns.limit(count, max(width - (count == "num_bad_words"), 0))  # a word takes two offsets
     for name in given.keys() & {"tokens", "bad_tokens"}:
-        bound += columns.constant(f"{name}_width", given[name].shape[1])
+        bound += columns.constant(f"{name}_width", widths[name])
     if "temperature" not in given:
         bound += columns.constant("temperature", 1.0)
     if "output_counts" in given and "repetition_penalty" not in given:
@@ -144,6 +151,9 @@ def bind_columns(
 def _column(name: str, tensor: Tensor, device: torch.device, least_width: int) -> columns.Columns:
     field = _FIELDS.get(name, name)
     kind = FIELD_TYPES[field]
+    if kind is LIST and name not in _GROUPS["bad_words"][0] and getattr(tensor, "dtype", None) is torch.int64:
+        checks.tensor(f"{name}, as addresses,", tensor, (None,), device, (torch.int64,), contiguous=False)
+        return columns.values(field, tensor)
     dtype = torch.float32 if kind is FLOAT or name == "biases" else torch.int64 if name == "seeds" else torch.int32
     checks.tensor(name, tensor, (None, None) if kind is LIST else (None,), device, (dtype,), contiguous=False)
     if kind is not LIST:
