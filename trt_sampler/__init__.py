@@ -7,14 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-_HOMES = {
-    "layout": ("FinishReason", "RowError"),
-    "params": ("SamplingParams",),
-    "request": ("KeptSet", "Request", "SequenceOutput"),
-    "sampler": ("SampleState", "TorchSampler"),
-    "stateless": ("Sampled", "sample_logits"),
-    "step": ("NoFreeSlots", "StepInputs", "StepOutputs"),
-}
+_HOMES = ("layout", "params", "step", "request", "stateless", "sampler")  # from the lowest layer up
 
 __all__ = [
     "FinishReason",
@@ -43,10 +36,9 @@ else:
 
     def __getattr__(name: str) -> object:
         """It finds modules too, so `trt_sampler.sampling_utils` needs no import of its own."""
-        for home, names in _HOMES.items():
-            if name in names:
-                value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
-                return value
+        if name in __all__:
+            homes = (import_module(f"{__name__}.{home}") for home in _HOMES)
+            return globals().setdefault(name, next(getattr(home, name) for home in homes if hasattr(home, name)))
         if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
 from trt_sampler.layout import BeamColumn, FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request.scores import TokenScores, decode_for
-from trt_sampler.request.sequence import Generated, Sequence
+from trt_sampler.request.sequence import Sequence
 from trt_sampler.step.progress import Progress
 
 
@@ -51,15 +51,15 @@ class PathEnd:
 
 
 class BeamPath:
-    """The sequence that ends at a tip."""
+    """The sequence that leads up to a `PathEnd`. It is read like a `Sequence`."""
 
-    def __init__(self, params: SamplingParams, index: int, steps: list[BeamStep], tip: PathEnd) -> None:
-        self.params, self.index, self.finish_reason = params, index, tip.reason
-        self.beam: tuple[float, float] | None = (tip.cumulative, tip.score)
-        self._steps, self._tip = steps, tip
+    def __init__(self, params: SamplingParams, index: int, steps: list[BeamStep], end: PathEnd) -> None:
+        self.params, self.index, self.finish_reason = params, index, end.reason
+        self.beam: tuple[float, float] | None = (end.cumulative, end.score)
+        self._steps, self._end = steps, end
 
     def __len__(self) -> int:
-        return self._tip.step + 1
+        return self._end.step + 1
 
     def tokens_from(self, start: int) -> list[int]:
         return [token for _, _, token, _ in self._back_to(start)][::-1]
@@ -67,23 +67,25 @@ class BeamPath:
     def scores_from(self, start: int) -> list[TokenScores]:
         """The parent's row knows the best n, but not which was taken."""
         path = self._back_to(start) if self.params.wants_scores else ()
-        return [replace(step.scores_of(parent, self.params), logprob=logprob) for step, parent, _, logprob in path][
-            ::-1
-        ]
+        scores = [replace(step.scores_of(parent, self.params), logprob=logprob) for step, parent, _, logprob in path]
+        return scores[::-1]
 
     def kept_ids_from(self, start: int) -> list[list[int]]:
         return []
 
     def _back_to(self, start: int) -> Iterator[tuple[BeamStep, int, int, float]]:
-        """From the tip backwards: each step, with the path's parent, token and logprob in it."""
-        tip = self._tip
-        parent, token, logprob = tip.parent, tip.token, tip.logprob
-        for at in range(tip.step, start - 1, -1):
+        """From the end backwards: each step, with the path's parent, token and logprob in it."""
+        end = self._end
+        parent, token, logprob = end.parent, end.token, end.logprob
+        for at in range(end.step, start - 1, -1):
             step = self._steps[at]
-            if at < tip.step:
+            if at < end.step:
                 token, logprob = int(step.tokens[parent]), float(step.floats(BeamColumn.LOGPROB)[parent])
                 parent = int(step.parents[parent])
             yield step, parent, token, logprob
+
+
+Generated = Sequence | BeamPath  # what a `SequenceOutput` reads
 
 
 class BeamLog:
@@ -105,9 +107,9 @@ class BeamLog:
 
     def hypotheses(self) -> list[PathEnd]:
         """The best of the paths that have ended."""
-        searched, tips = self._ranked
-        ended = [tip for at in range(searched, len(self.steps)) for tip in self._ended(at)]
-        self._ranked = len(self.steps), _best(tips + ended, self._params.num_slots) if ended else tips
+        searched, ends = self._ranked
+        ended = [end for at in range(searched, len(self.steps)) for end in self._ended(at)]
+        self._ranked = len(self.steps), _best(ends + ended, self._params.num_slots) if ended else ends
         return self._ranked[1]
 
     def best(self, reason: FinishReason | None) -> list[Generated]:
@@ -116,8 +118,8 @@ class BeamLog:
             empty = Sequence(self._params, 0, [])
             empty.finish_reason, empty.beam = reason, (0.0, 0.0)
             return [empty]
-        tips = self.hypotheses() + ([] if self.steps[-1].is_last else self._running(reason))
-        return [BeamPath(self._params, index, self.steps, tip) for index, tip in enumerate(_best(tips, self._params.n))]
+        ends = self.hypotheses() + ([] if self.steps[-1].is_last else self._running(reason))
+        return [BeamPath(self._params, index, self.steps, end) for index, end in enumerate(_best(ends, self._params.n))]
 
     def paths(self, pending: list[BeamStep]) -> np.ndarray:
         """[slots, steps]: each beam's tokens after the `pending` steps too. A dead beam gets valid ids."""
@@ -136,7 +138,7 @@ class BeamLog:
         return Progress(
             self.paths([]).tolist(),
             cumulatives=self.steps[-1].floats(BeamColumn.CUMULATIVE).tolist(),
-            hypotheses=[tip.score for tip in self.hypotheses()],
+            hypotheses=[end.score for end in self.hypotheses()],
             parents=np.stack([step.parents for step in self.steps], axis=1),
         )
 
@@ -164,5 +166,5 @@ class BeamLog:
         ]
 
 
-def _best(tips: list[PathEnd], count: int) -> list[PathEnd]:
-    return sorted(tips, key=lambda tip: -tip.score)[:count]
+def _best(ends: list[PathEnd], count: int) -> list[PathEnd]:
+    return sorted(ends, key=lambda end: -end.score)[:count]

@@ -9,8 +9,8 @@ from trt_sampler.common import checks
 from trt_sampler.layout import FinishReason
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import stored, stored_v1
+from trt_sampler.request.beam_log import Generated
 from trt_sampler.request.scores import TokenScores
-from trt_sampler.request.sequence import Generated
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """What one sample has generated. Steps append to it, and callers see it through a `SequenceOutput`."""
 
 from array import array
-from typing import Protocol
 
 import numpy as np
 
@@ -10,30 +9,13 @@ from trt_sampler.params import SamplingParams
 from trt_sampler.request.scores import TokenScores, decode_for
 
 
-class Generated(Protocol):
-    """A sample or a beam, as a `SequenceOutput` reads it. The cost of each list follows its own length.
-
-    beam: a beam's cumulative logprob and score.
-    """
-
-    params: SamplingParams
-    index: int
-    finish_reason: FinishReason | None
-    beam: tuple[float, float] | None
-
-    def __len__(self) -> int: ...
-
-    def tokens_from(self, start: int) -> list[int]: ...
-
-    def scores_from(self, start: int) -> list[TokenScores]: ...
-
-    def kept_ids_from(self, start: int) -> list[list[int]]: ...
-
-
 class Sequence:
     """slot:       where it runs, while a sampler holds its request.
     score_rows: if `is_scored`, each token's row of `StepOutputs.scores`. A token from elsewhere has an empty one.
     kept_rows:  with `return_kept_ids`, each token's int32 ids.
+    beam:       for a beam that was stored, its cumulative logprob and score.
+
+    The cost of each list that it gives follows that list's own length.
     """
 
     __slots__ = (

@@ -11,9 +11,9 @@ import numpy as np
 
 from trt_sampler.layout import BeamColumn, FinishReason
 from trt_sampler.params import SamplingParams
-from trt_sampler.request.beam_log import BeamLog, BeamStep, PathEnd
+from trt_sampler.request.beam_log import BeamLog, BeamStep, Generated, PathEnd
 from trt_sampler.request.scores import PromptScores, TokenScores
-from trt_sampler.request.sequence import Generated, Sequence
+from trt_sampler.request.sequence import Sequence
 from trt_sampler.request.state import Drafts, RequestState
 
 VERSION = 2
@@ -92,12 +92,12 @@ def _reason(name: str | None) -> FinishReason | None:
 
 
 def _from_beams(log: BeamLog, params: SamplingParams) -> Plain:
-    tips = log.hypotheses()
+    ends = log.hypotheses()
     continued = [{parent for parent in step.parents.tolist() if parent >= 0} for step in log.steps]
-    for tip in tips:
-        continued[tip.step].add(tip.parent)
+    for end in ends:
+        continued[end.step].add(end.parent)
     return {
-        "hypotheses": [{**vars(tip), "reason": reason_name(tip.reason)} for tip in tips],
+        "hypotheses": [{**vars(end), "reason": reason_name(end.reason)} for end in ends],
         "steps": [
             {
                 "tokens": step.tokens.tolist(),
@@ -120,4 +120,4 @@ def _to_beams(plain: Plain, params: SamplingParams) -> BeamLog:
         tokens, parents = np.array([step["tokens"], step["parents"]], np.int32)
         scores = {parent: TokenScores(**each) for parent, each in step["scores"].items()}
         steps.append(BeamStep(tokens, parents, columns.view(np.int32), scores, step["is_last"]))
-    return BeamLog(params, steps, [PathEnd(**{**tip, "reason": _reason(tip["reason"])}) for tip in plain["hypotheses"]])
+    return BeamLog(params, steps, [PathEnd(**{**end, "reason": _reason(end["reason"])}) for end in plain["hypotheses"]])

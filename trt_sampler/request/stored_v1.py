@@ -95,7 +95,7 @@ def _prompt_scores(old: Plain) -> dict[int, Plain]:
 
 def _beams(old: Plain, params: Any) -> Plain:
     return {
-        "hypotheses": [{**vars(tip), "reason": reason_name(tip.reason)} for tip in old["_hypotheses"]],
+        "hypotheses": [{**vars(end), "reason": reason_name(end.reason)} for end in old["_hypotheses"]],
         "steps": [
             {
                 "tokens": step.tokens.tolist(),

@@ -23,9 +23,8 @@ from trt_sampler.request.sequence import Sequence as Sample
 from trt_sampler.sampler import catch_up, changes
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core, Run
-from trt_sampler.sampler.pending_step import PendingStep
+from trt_sampler.sampler.pending_step import PendingStep, SampleState
 from trt_sampler.sampler.request_index import RequestIndex
-from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs
 from trt_sampler.step.table import Rewrite
 

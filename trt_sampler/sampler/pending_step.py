@@ -1,4 +1,4 @@
-"""A step in flight, and how its results reach the requests."""
+"""A step in flight: what its caller holds of it, and how its results reach the requests."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from trt_sampler.request import Request
 from trt_sampler.request.beam_log import BeamStep
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.request_index import RequestIndex
+from trt_sampler.step import StepOutputs
 from trt_sampler.step.output_buffer import OutputBuffer
 
 Results = dict[str, np.ndarray]
@@ -172,6 +173,34 @@ class PendingStep:
 
     def _message(self, entry: int, status: np.ndarray) -> str:
         return self.failures.get(entry) or RowError(status[_ERROR, entry]).message
+
+
+class SampleState:
+    """What `sample_async` returns. Its tensors are on the device, and later steps do not overwrite them.
+
+    new_tokens: int32, the input token of each sequence's or beam's next row, in the order of the requests.
+                After drafts, the last token emitted. Always a valid id.
+    parents:    int32, like `new_tokens`: for a beam, which of its request's rows it continues (-1 if dead).
+    outputs:    everything else, with one entry for each of `slots`.
+
+    `internals` is for the sampler, and is no part of the API.
+    """
+
+    def __init__(self, step: PendingStep, outputs: StepOutputs) -> None:
+        self.internals, self.outputs = step, outputs
+        self.new_tokens = self._by_next_row(outputs.new_tokens)
+
+    @property
+    def slots(self) -> list[int]:
+        return self.internals.batch.host_slots.tolist()
+
+    @property
+    def parents(self) -> Tensor:
+        return self._by_next_row(self.outputs.parents)
+
+    def _by_next_row(self, values: Tensor) -> Tensor:
+        entries = self.internals.batch.token_entries
+        return values if entries is None else values.index_select(0, entries)
 
 
 def _failed(status: np.ndarray, entries: slice) -> list[int]:

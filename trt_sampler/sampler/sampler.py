@@ -20,10 +20,10 @@ from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.core import Core
 from trt_sampler.sampler.drafts import attach_drafts
 from trt_sampler.sampler.loop import StepLoop
+from trt_sampler.sampler.pending_step import SampleState
 from trt_sampler.sampler.processors import attach_processed_rows, require_processed_rows
 from trt_sampler.sampler.prompt_scores import score_prompt
 from trt_sampler.sampler.rows import attach_rows, taking_part
-from trt_sampler.sampler.sample_state import SampleState
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_bitmask, check_inputs, check_logits
 from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
