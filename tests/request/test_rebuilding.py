@@ -34,6 +34,7 @@ def finished(request, device="cpu"):
         LOOPS,
         {**LOOPS, "min_tokens": 4},
         {**LOOPS, **THINKING},
+        {**LOOPS, **THINKING, "thinking_exit_ids": [2]},
     ],
     ids=str,
 )

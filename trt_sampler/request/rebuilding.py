@@ -6,6 +6,7 @@ import numpy as np
 
 from trt_sampler.common import checks
 from trt_sampler.features.feature import as_ids
+from trt_sampler.features.thinking import exit_ids
 from trt_sampler.layout import FinishReason
 from trt_sampler.request.state import RequestState
 from trt_sampler.request.token_array import token_array
@@ -43,8 +44,11 @@ def _finish_reason(state: RequestState, tokens: list[int]) -> FinishReason | Non
 
 def _is_thinking(state: RequestState, tokens: list[int]) -> bool:
     params, history = state.params, (*state.prompt_ids, *tokens)
-
-    def latest(ids: Any) -> int:
-        return next((at for at in reversed(range(len(history))) if history[at : at + len(ids)] == ids), -1)
-
-    return bool(params.thinking_start_ids) and latest(params.thinking_start_ids) > latest(params.thinking_end_ids)
+    if params.thinking_start_ids and params.thinking_end_ids:
+        start, end, exits = params.thinking_start_ids, params.thinking_end_ids, exit_ids(params)
+        for at in reversed(range(len(history))):
+            if history[at] in exits or history[at : at + len(end)] == end:
+                break
+            if history[at : at + len(start)] == start:
+                return True
+    return False
