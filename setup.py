@@ -102,7 +102,7 @@ def compile_source(nvcc: Path, flags: list[str], source: Path, force: bool) -> P
     target, recipe_file = folder / f"{source.stem}.o", folder / "recipe.txt"
     files = [source, *sorted(path for path in SOURCES.rglob("*") if path.suffix in (".h", ".cuh"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    recipe = ask(nvcc, "--version") + " ".join([*flags, digest])
+    recipe = ask(nvcc, "--version") + " ".join([*(flag for flag in flags if not flag.startswith("-I")), digest])
     if not force and recipe_file.is_file() and recipe_file.read_text() == recipe:
         return target
     print(f"compiling {source} with {nvcc} {' '.join(flags)}", flush=True)

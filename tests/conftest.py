@@ -4,6 +4,14 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files in golden/")
+    parser.addoption("--shared-memory", type=int, default=0, help="the kB that a block may take, as on a smaller GPU")
+
+
+def pytest_configure(config):
+    if kilobytes := config.getoption("--shared-memory"):
+        from trt_sampler.backends import cuda
+
+        cuda.SHARED_MEMORY_LIMIT = 1024 * kilobytes
 
 
 def pytest_runtest_setup(item):

@@ -7,8 +7,7 @@ struct BadWords {
   DEVICE Use settle(int) const { return num_bad_words > 0 ? kOn : kOff; }
 
   DEVICE void mark(const Touch& touch) const {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < num_bad_words; index += kThreads) {
+    FOR_BLOCK (index, num_bad_words) {
       const int start = __ldg(items(bad_offsets) + index), end = __ldg(items(bad_offsets) + index + 1);
       if (start < 0 || end <= start || end > bad_tokens_width) continue;  // only an engine's can be so
       const int* tokens = items(bad_tokens);

@@ -8,8 +8,7 @@ struct MinTokens {
   DEVICE bool has_expired(int position) const { return position >= min_length; }
 
   DEVICE void mark(const Touch& touch) const {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < row().header.num_stops; index += kThreads) {
+    FOR_BLOCK (index, row().header.num_stops) {
       const Stop stop = stop_at(index);
       if (is_due(stop)) touch(stop.last, kBanned);
     }

@@ -31,7 +31,7 @@ struct Divider {
 struct Penalties {
   TRT_SAMPLER_FIELDS((List<int>, output_counts) (List<u32>, prompt_bitmask) (float, repetition_penalty)
                      (float, frequency_penalty) (float, presence_penalty) (int, repetition_from) (int, count_from)
-                     (int, penalty_window) (int, counted));
+                     (int, penalty_window) (int, counted) (int, penalties_first));
 
   DEVICE Use settle(int) const {
     return (repetition_penalty != 1) | (frequency_penalty != 0) | (presence_penalty != 0) ? kOn : kOff;
@@ -86,7 +86,7 @@ struct Penalties {
       bits = own_table().may_hold(first);
     } else {
       const Tallies tallies = is_own() ? own_tallies(first) : engine_tallies(first);
-      const u32 unsure_from = row().depth || !Divider::is_moderate(repetition_penalty) ? 1 : kUnsure;
+      const u32 unsure_from = row().depth | penalties_first || !Divider::is_moderate(repetition_penalty) ? 1 : kUnsure;
       const Divider divider = Divider::by(repetition_penalty);
       const float frequency = frequency_penalty, presence = presence_penalty;
 #pragma unroll
@@ -121,6 +121,8 @@ struct Penalties {
 
  private:
   DEVICE float by_tally(float value, u32 tally) const {
+    if (UNLIKELY(penalties_first) && tally & kCountMask)
+      value -= __fadd_rn(__fmul_rn(tally & kCountMask, frequency_penalty), presence_penalty), tally = kSeen;
     return penalized(value, tally, repetition_penalty, frequency_penalty, presence_penalty,
                      [&](float above) { return __fdiv_rn(above, repetition_penalty); });
   }

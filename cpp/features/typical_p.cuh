@@ -7,7 +7,7 @@ struct TypicalP {
 
   template <class Set>
   DEVICE void refine(Set set) const {
-    set.keep_nearest(-set.entropy(), typical_p);
+    set.keep_typical(typical_p);
   }
 };
 TRT_SAMPLER_FEATURE(TypicalP, "typical_p", kLateFilter | Trait::kNeedsEntropy);

@@ -73,7 +73,7 @@ cudaError_t configure(Call& call) {
   TRY(cudaDeviceGetAttribute(&host.l2_bytes, cudaDevAttrL2CacheSize, host.device));
   TRY(cudaFuncGetAttributes(&attributes, fused_kernel));  // which loads it, so that no request can stall on that
   TRY(cudaFuncSetAttribute(fused_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, per_block));
-  const int most = host.shared_limit ? std::min(host.shared_limit, per_block) : per_block;
+  const int most = host.shared_limit ? std::clamp<int>(host.shared_limit, sizeof(Fixed), per_block) : per_block;
   const int for_two = std::min(per_sm, most + reserved) / 2 - reserved;
 
   // The edits take what the tables leave, without costing the SM its second block.

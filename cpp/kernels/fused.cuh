@@ -19,31 +19,56 @@ DEVICE void prefetch_first_logits() {
   if (Cluster().size == 1 && row().span.holds(id) && !is_narrow()) prefetch(row().logits + id * bytes_of(row().dtype));
 }
 
-DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
-  const Cluster cluster;
+using Bfloat16Chunk = Chunk<__nv_bfloat16>;
+
+// The kinds of launch that have an opening of their own, since all of the block waits for that code.
+enum Opening { kPlainStep, kRecords, kTensorParams };
+
+// A copy of the launch that shows the compiler what its kind implies.
+template <Opening kOpening>
+DEVICE Launch as_known(Launch launch) {
+  launch.route.is_plain_step = kOpening == kPlainStep;
+  if (kOpening == kPlainStep) {
+    launch.batch.mode = Mode::SAMPLE, launch.batch.nodes = 1;
+    launch.drafts.count = 0, launch.narrow.columns = nullptr;
+  }
+  __builtin_assume(has_tensor_params(launch) == (kOpening == kTensorParams));
+  return launch;
+}
+
+// Warp 0 reads and plans the row. Returns each warp's first chunk, if the launch starts early. A barrier must follow.
+template <Opening kOpening>
+DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, Share share) {
+  const Launch launch = as_known<kOpening>(given);
   const bool opens = is_warp(0);
-  Location at = Location::of(launch, cluster.index);
-  const Share share = Share::of(cluster.rank, cluster.size, at.span);
-  const Streamer streamer = Streamer::of(launch);
+  Location at = Location::of(launch, Cluster().index);
   Guess guess{};
   if (opens) {
     guess = prepare_row(launch, at);
   } else {
-    copy_launch(launch);
+    copy_launch(given);
   }
   clear_scratch();
   await_previous_kernel();
 
   if (UNLIKELY(launch.logits.first_rows)) at.look_up_logits(launch);
   if (opens)
-    has_tensor_params(launch) ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
+    kOpening == kTensorParams ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
   // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
   // for its loads together.
-  const auto load = [&](u32 index) { return Chunk<__nv_bfloat16>::load(at.logits, index, at.span, streamer); };
-  const bool starts_early = launch.route.starts_early & (at.logits_row >= 0);
-  Chunk<__nv_bfloat16> first_chunk{};
-  if (starts_early & (share.first < at.span.end_chunk())) first_chunk = load(share.first);
+  Bfloat16Chunk first_chunk{};
+  if (launch.route.starts_early & (at.logits_row >= 0) & (share.first < at.span.end_chunk()))
+    first_chunk = Bfloat16Chunk::load(at.logits, share.first, at.span, Streamer::of(launch));
   if (opens) settle_row(launch);
+  return first_chunk;
+}
+
+DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
+  const Span span{u32(launch.logits.first_id), u32(launch.logits.end_id)};
+  const Share share = Share::of(Cluster().rank, Cluster().size, span);
+  const Bfloat16Chunk first_chunk = LIKELY(launch.route.is_plain_step) ? open_row<kPlainStep>(launch, sources, share)
+                                    : has_tensor_params(launch)        ? open_row<kTensorParams>(launch, sources, share)
+                                                                       : open_row<kRecords>(launch, sources, share);
   __syncthreads();
 
   const Plan plan = row().plan;
@@ -52,15 +77,21 @@ DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   // long launch each SM's first block gets a head start on its second, and from then on they take turns.
   if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
     __nanosleep(launch.pacing.head_start_ns);
-  if (launch.route.starts_early & !plan.adjusted & !plan.prepares)
-    return stream_from<kPlain>(first_chunk, share, at.span.end_chunk(), load);
+  if (launch.route.starts_early & !plan.adjusted & !plan.prepares) {
+    return stream_from<kPlain>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
+      return Bfloat16Chunk::load(logits, index, span, Streamer::of(launch));
+    });
+  }
   if (plan.prepares | plan.has_edits) prefetch_first_logits();
   if (plan.prepares) prepare_features();
   if (row().plan.adjusted & row().plan.has_edits) build_edits();
   stream_row();
 }
 
-DEVICE void sample_row(const Launch& launch, const FieldSources& sources) {
+// A jump to code that has not run yet waits for L2, so the usual way through a row is inlined. Rarer routes are calls.
+// There is only one kernel, because the compiler would make its own copy of each call for every other.
+__global__ __launch_bounds__(kThreads, 2) void fused_kernel(const __grid_constant__ Launch launch,
+                                                            const __grid_constant__ FieldSources sources) {
   open_and_stream(launch, sources);
   const Cluster cluster;
   if (cluster.size > 1) {  // even for an idle row, so that all blocks pass the same barriers
@@ -73,23 +104,6 @@ DEVICE void sample_row(const Launch& launch, const FieldSources& sources) {
   if (cluster.rank == 0) draw_and_commit();
   if (writes_rows(launch)) write_filtered_row(shared_launch());
   if (UNLIKELY(row().lease)) return_lease(shared_launch());
-}
-
-// A jump to code that has not run yet waits for L2. So each common kind of launch has its own copy of the usual way
-// through a row, which leaves out what the others need. The rarer routes are calls, which all three share.
-__global__ __launch_bounds__(kThreads, 2) void fused_kernel(const __grid_constant__ Launch launch,
-                                                            const __grid_constant__ FieldSources sources) {
-  if (LIKELY(launch.route.is_plain_step)) {
-    __builtin_assume(launch.batch.mode == Mode::SAMPLE);
-    __builtin_assume(launch.batch.nodes == 1);
-    __builtin_assume(launch.drafts.count == 0);
-    __builtin_assume(launch.narrow.columns == nullptr);
-    sample_row(launch, sources);
-  } else if (has_tensor_params(launch)) {
-    sample_row(launch, sources);
-  } else {
-    sample_row(launch, sources);
-  }
 }
 
 }  // namespace trt_sampler

@@ -12,11 +12,12 @@ namespace trt_sampler {
 struct Guard {
   enum Job { kLimit, kNormalize, kScale, kMaskBadRows, kMarkBadRows };
 
-  TRT_SAMPLER_FIELDS((int, job) (int, dtype) (const void*, rows) (i64, num_rows) (i64, width) (i64, stride) (void*, out) (int*, is_bad) (int*, tokens)
-    (const float*, temperatures) (i64, temperature_stride) (float, temperature)
-    (const int*, top_ks) (i64, top_k_stride) (int, top_ks_are_wide) (i64, top_k) (int, top_k_if_off)
-    (const float*, top_ps) (i64, top_p_stride) (float, top_p)
-    (const i64*, offsets) (i64, offset_stride) (i64, num_offsets) (u64*, first_numbers) (int*, safe_top_k) (float*, safe_top_p));
+  TRT_SAMPLER_FIELDS((int, job) (int, dtype) (const void*, rows) (i64, num_rows) (i64, width) (i64, stride)
+                     (void*, out) (int*, is_bad) (int*, tokens) (const float*, temperatures) (i64, temperature_stride)
+                     (float, temperature) (const int*, top_ks) (i64, top_k_stride) (int, top_ks_are_wide) (i64, top_k)
+                     (int, top_k_if_off) (const float*, top_ps) (i64, top_p_stride) (float, top_p)
+                     (const i64*, offsets) (i64, offset_stride) (i64, num_offsets) (u64*, first_numbers)
+                     (int*, safe_top_k) (float*, safe_top_p));
 };
 
 // It expects `device` to be current.

@@ -16,7 +16,7 @@ DEVICE_CALL void touch_edits(Touch::Pass pass) {
   for_each_feature<Trait::kEdits>(row().header.flags, [&](const auto& feature, Flags) { feature.mark(Touch{pass}); });
 }
 
-// An edit's final value, from its biased logit. It holds a copy of the parameters, so that they stay in registers.
+// An edit's final value, from its logit and bias. It holds a copy of the parameters, so that they stay in registers.
 struct EditValue {
   struct alignas(8) {
     Header header;
@@ -26,9 +26,12 @@ struct EditValue {
 
   DEVICE EditValue() : copy(reinterpret_cast<const decltype(copy)&>(row())) {}
 
-  DEVICE float operator()(u32 id, float value, u32 tally) {
+  DEVICE float operator()(u32 id, float value, u32 tally, float bias = 0) {
+    const bool biases_last = parameters<Penalties>(&copy).penalties_first;
+    if (!biases_last) value += bias;
     for_each_feature<Trait::kPenalizes>(
         copy.header.flags, [&](const auto& feature, Flags) { value = feature.penalize(id, value, tally); }, &copy);
+    if (biases_last) value += bias;
     if (!(value < INFINITY)) atomicMax(&row().error, RowError::ADJUSTED_NOT_FINITE);
     return tally & kBanned || (masks && is_masked(id)) ? -INFINITY : value;
   }
@@ -82,19 +85,17 @@ DEVICE void fill_edits(int count) {
   }
   if (!has<LogitBias>()) return;
   const LogitBias& bias = parameters<LogitBias>();
-#pragma unroll 1
-  for (int at = threadIdx.x; at < bias.num_biases; at += kThreads) {
+  FOR_BLOCK (at, bias.num_biases) {
     const u32 id = __ldg(items(bias.bias_ids) + at);
     if (!raw.span.holds(id)) continue;
     const u32 index = edit_index(Tables::of_row(), id);
-    values[index] = final_value(id, unedited(id) + finite_bias(__ldg(items(bias.biases) + at)), tallies[index]);
+    values[index] = final_value(id, unedited(id), tallies[index], finite_bias(__ldg(items(bias.biases) + at)));
   }
 }
 
 DEVICE void clear_tallies(int count) {
   u32* tallies = row().tallies;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) tallies[index] = 0;
+  FOR_BLOCK (index, count) tallies[index] = 0;
   __syncthreads();
 }
 
@@ -105,8 +106,7 @@ DEVICE_CALL void penalize_repeats() {
   parameters<Dry>().mark(Touch{Touch::kGreatest});
   __syncthreads();
   float* values = row().edit_values;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < row().num_edits; index += kThreads)
+  FOR_BLOCK (index, row().num_edits)
     if (const u32 repeat = row().tallies[index]) values[index] = parameters<Dry>().after_repeat(values[index], repeat);
 }
 
@@ -125,9 +125,7 @@ DEVICE void move_edits_to_lease(const Launch& launch, int count) {
 DEVICE_CALL void build_edits() {
   const Launch& launch = shared_launch();
   const Tables tables = Tables::of_row();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < tables.chunks * kStripsPerChunk / 4; i += kThreads)
-    reinterpret_cast<uint4*>(tables.edited())[i] = {};
+  FOR_BLOCK (i, tables.chunks * kStripsPerChunk / 4) reinterpret_cast<uint4*>(tables.edited())[i] = {};
 #pragma unroll
   for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads)
     reinterpret_cast<uint4*>(scratch().tallies)[i + threadIdx.x] = {};

@@ -12,7 +12,8 @@ DEVICE float raw_value(u32 id) {
   return column >= 0 ? load_float(row().logits, row().dtype, column) : -INFINITY;
 }
 
-DEVICE_CALL Floats gathered_values(u32 first) {
+DEVICE Floats raw_values(u32 first) {
+  if (!is_narrow()) return load_floats(row().logits, row().dtype, first, row().span);
   const Floats columns =
       Floats::load(reinterpret_cast<const float*>(shared_launch().narrow.columns), first, row().span);
   Floats values;
@@ -25,10 +26,6 @@ DEVICE_CALL Floats gathered_values(u32 first) {
     }
   });
   return values;
-}
-
-DEVICE Floats raw_values(u32 first) {
-  return is_narrow() ? gathered_values(first) : load_floats(row().logits, row().dtype, first, row().span);
 }
 
 DEVICE float as_logprob(float logit) { return logit - row().shift_top - row().shift_log; }

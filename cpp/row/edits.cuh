@@ -43,8 +43,7 @@ struct Touch {
 
   // By the whole block.
   DEVICE void each(const int* ids, int count, u32 tally) const {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < count; index += kThreads) (*this)(__ldg(ids + index), tally);
+    FOR_BLOCK (index, count) (*this)(__ldg(ids + index), tally);
   }
 };
 

@@ -46,7 +46,11 @@ struct Repeats {
   int from = earliest, to = end;   // the positions to try
   int slope = 0;                   // raises `least` for each token between the position and `end`
   int next = -1;                   // if it is a token, only the positions that hold it are tried
+};
 
+// A row without drafts has a quicker way to its tokens.
+template <bool kHasDrafts>
+struct Search : Repeats {
   // Calls visit(token at the position, repeat), at least for each token's longest repeat.
   //
   // Most positions fail on the two tokens before them, which are loaded for many at once. But in looping text nearly
@@ -98,6 +102,7 @@ struct Repeats {
  private:
   static constexpr int kScan = 2 * kBatch, kShort = 6;
 
+  static DEVICE int token_at(int at) { return trt_sampler::token_at<kHasDrafts>(at); }
   DEVICE int least_at(int at) const { return least + slope * (end - at); }
   DEVICE bool agrees(int at, int back) const { return token_at(at - 1 - back) == token_at(end - 1 - back); }
 
@@ -121,11 +126,12 @@ struct Repeats {
 // repeat. Returns whether this thread found any.
 DEVICE_CALL bool touch_repeats(Repeats repeats, Touch::Pass pass, u32 tally = 0, const u32* spared = nullptr) {
   bool found = false;
-  repeats.for_each([&](u32 id, int repeat) {
+  const auto visit = [&](u32 id, int repeat) {
     found = true;
     if (pass != Touch::kNone && row().span.holds(id) && !(spared && has_bit(spared, id)))
       Touch{pass}(id, pass == Touch::kGreatest ? repeat : tally);
-  });
+  };
+  row().depth ? Search<true>{repeats}.for_each(visit) : Search<false>{repeats}.for_each(visit);
   return found;
 }
 

@@ -18,9 +18,11 @@ DEVICE T* items(List<T> list, const int* record = row().record) {
 
 DEVICE bool has_bit(const u32* bitmask, u32 index) { return __ldg(bitmask + index / 32) >> index % 32 & 1; }
 
+template <bool kHasDrafts = true>
 DEVICE int token_at(int position) {
   const int committed = row().header.length;
-  return position < committed ? __ldg(items(row().header.tokens) + position) : row().path[position - committed];
+  return !kHasDrafts || position < committed ? __ldg(items(row().header.tokens) + position)
+                                             : row().path[position - committed];
 }
 
 // Whether the tokens before position `end` end with these, which may not begin before position `from`.

@@ -42,6 +42,7 @@ enum View : int { kAdjusted, kRaw };
 struct Span {
   u32 begin, end;
   DEVICE bool holds(u32 id) const { return id >= begin && id < end; }
+  DEVICE bool surrounds(u32 first, u32 count) const { return first > begin && first + count + 1 < end; }
   DEVICE u32 first_chunk() const { return begin / kChunk; }
   DEVICE u32 end_chunk() const { return (end + kChunk - 1) / kChunk; }
   DEVICE u32 first_strip() const { return first_chunk() * kStripsPerChunk; }

@@ -55,17 +55,23 @@ struct Vector {
     return span.holds(first) ? load_aligned(logits + first) : Vector{}.without(0xff);
   }
 
-  static DEVICE Vector load(const T* logits, u32 first, Span span) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(logits + first);
-    if (is_whole(logits + first, first, kVector, span)) return load_aligned(logits + first);
-    Vector vector = Vector{}.without(0xff);
-    if (first > span.begin && first + kVector + 1 < span.end) {  // unaligned, and the 4 bytes around it are the row's
-      const u32* regs = reinterpret_cast<const u32*>(address & ~uintptr_t{3});
+  // For any alignment. The span must have a logit on either side of the eight.
+  static DEVICE Vector load_unaligned(const T* first) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(first);
+    const u32* words = reinterpret_cast<const u32*>(address & ~uintptr_t{3});
+    Vector vector;
 #pragma unroll
-      for (int i = 0; i < kRegs; ++i)
-        vector.regs[i] =
-            kIsFloat ? __ldg(regs + i) : __funnelshift_r(__ldg(regs + i), __ldg(regs + i + 1), address % 4 * 8);
-    } else if (first < span.end) {  // cut by the span: shift the logits in one by one
+    for (int i = 0; i < kRegs; ++i)
+      vector.regs[i] =
+          kIsFloat ? __ldg(words + i) : __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), address % 4 * 8);
+    return vector;
+  }
+
+  static DEVICE Vector load(const T* logits, u32 first, Span span) {
+    if (is_whole(logits + first, first, kVector, span)) return load_aligned(logits + first);
+    if (span.surrounds(first, kVector)) return load_unaligned(logits + first);
+    Vector vector = Vector{}.without(0xff);
+    if (first < span.end) {  // cut by the span: shift the logits in one by one
 #pragma unroll 1
       for (u32 id = first; id < first + kVector; ++id) {
         const u32 bits = span.holds(id) ? __ldg(reinterpret_cast<const Bits*>(logits) + id) : kMinusInfinity;
@@ -159,19 +165,18 @@ struct Vector {
 
 using Floats = Vector<float>;
 
-// Calls use(a value of the type).
+// Returns use(a value of the type).
 template <class Use>
-DEVICE void with_dtype(int dtype, Use use) {
-  dtype == kBfloat16 ? use(__nv_bfloat16{}) : dtype == kFloat16 ? use(__half{}) : use(float{});
+DEVICE auto with_dtype(int dtype, Use use) {
+  return LIKELY(dtype == kBfloat16) ? use(__nv_bfloat16{}) : dtype == kFloat16 ? use(__half{}) : use(float{});
 }
 
 // Returns use(the eight logits from `first` on), whatever their type.
 template <class Use>
 DEVICE auto with_vector(const char* logits, int dtype, u32 first, Span span, Use use) {
-  if (LIKELY(dtype == kBfloat16))
-    return use(Vector<__nv_bfloat16>::load(reinterpret_cast<const __nv_bfloat16*>(logits), first, span));
-  if (dtype == kFloat16) return use(Vector<__half>::load(reinterpret_cast<const __half*>(logits), first, span));
-  return use(Floats::load(reinterpret_cast<const float*>(logits), first, span));
+  return with_dtype(dtype, [&](auto zero) {
+    return use(Vector<decltype(zero)>::load(reinterpret_cast<const decltype(zero)*>(logits), first, span));
+  });
 }
 
 DEVICE Floats load_floats(const char* logits, int dtype, u32 first, Span span) {

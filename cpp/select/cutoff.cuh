@@ -82,8 +82,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
     };
     if (listed <= kListCapacity) {
       __syncthreads();  // the bins are clear
-#pragma unroll 1
-      for (int index = threadIdx.x; index < listed; index += kThreads) count(scratch().list[index]);
+      FOR_BLOCK (index, listed) count(scratch().list[index]);
     } else {
       bool overflowed = false;
       for_vectors(strips, pick_afresh(strips, order.floor_for(binning.low)), [&](const Floats& values, u32 first) {

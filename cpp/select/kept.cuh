@@ -56,8 +56,7 @@ DEVICE_CALL void trim_any_list(u32 count, int sorted, Softmax softmax, Mass tota
 // How many of the list's first `count` keys reach a floor.
 DEVICE int listed_from(Key floor, int count) {
   u32 reached = 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) reached += scratch().list[index] >= floor;
+  FOR_BLOCK (index, count) reached += scratch().list[index] >= floor;
   return block_reduce<Sum>(reached);
 }
 
@@ -67,9 +66,27 @@ DEVICE void set_kept(Key floor, Mass mass) {
   __syncthreads();
 }
 
+// The sum of term(value, id) over a set: by default the kept tokens.
+template <class Term>
+DEVICE Mass sum_kept(Term term, Key floor = row().kept.floor, int listed = row().kept.count) {
+  const Strips strips = Strips::of(kAdjusted);
+  if (!listed) return sum_picked<Mass>(strips, pick_afresh(strips, floor), floor, term);
+  Mass sum = 0;
+  FOR_BLOCK (index, listed) sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
+  return block_reduce<Sum>(sum);
+}
+
+// A set's mass, or its moment: the sum of each weight times minus its log2.
+DEVICE_CALL Mass weigh(Key floor, int listed = 0, bool as_moment = false) {
+  const Softmax softmax = row().softmax();
+  return sum_kept(
+      [&](float value, int) { return to_mass(as_moment ? -moment_of(softmax.bits(value)) : softmax.weight(value)); },
+      floor, listed);
+}
+
 // The mass of the tokens that reach `floor`. A barrier must follow sum_chunks().
 DEVICE Mass mass_from(Key floor) {
-  return floor == kAnyFinite && row().plan.sums_kept ? row().whole_mass : mass_reaching(floor);
+  return floor == kAnyFinite && row().plan.sums_kept ? row().whole_mass : weigh(floor);
 }
 
 // Sets `row().kept` to what top-p keeps of the tokens from `floor` on, as a share of the mass from `base` on. The set's
@@ -85,7 +102,7 @@ DEVICE_CALL void find_nucleus(Key floor, Key base) {
     if (row().kept.mass >= parameters<TopP>().target(total) || count < guess) return;
   }
   floor = find_cutoff(Strips::of(kAdjusted), floor, parameters<TopP>().target(total), true);
-  set_kept(floor, row().plan.needs_kept ? mass_reaching(floor) : 0);
+  set_kept(floor, row().plan.needs_kept ? weigh(floor) : 0);
 }
 
 // The same for any filters, but slow for a top-k that fits the list.
@@ -98,32 +115,16 @@ DEVICE void find_wide_kept() {
   find_nucleus(floor, base);
 }
 
-// The sum of term(value, id) over the kept tokens.
-template <class Term>
-DEVICE Mass sum_kept(Term term) {
-  if (!row().kept.count) return sum_reaching<Mass>(Strips::of(kAdjusted), row().kept.floor, term);
-  Mass sum = 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
-    sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
-  return block_reduce<Sum>(sum);
-}
-
 // A mass of 0 in `row().kept` is one that has not been needed yet.
-DEVICE_CALL Mass kept_mass() {
+DEVICE Mass kept_mass() {
   if (row().kept.mass) return row().kept.mass;
-  const Softmax softmax = row().softmax();
-  const Mass mass = sum_kept([&](float value, int) { return softmax.mass(value); });
+  const Mass mass = weigh(row().kept.floor, row().kept.count);
   if (threadIdx.x == 0) row().kept.mass = mass;
   __syncthreads();
   return mass;
 }
 
-// The sum of each kept token's weight times minus its log2.
-DEVICE_CALL Mass kept_moment() {
-  const Softmax softmax = row().softmax();
-  return sum_kept([&](float value, int) { return to_mass(-moment_of(softmax.bits(value))); });
-}
+DEVICE Mass kept_moment() { return weigh(row().kept.floor, row().kept.count, true); }
 
 DEVICE float entropy_of(Mass mass, Mass moment) {
   return logf(from_mass(mass)) + kLn2 * from_mass(moment) / from_mass(mass);

@@ -33,8 +33,7 @@ DEVICE Key score_of(Key token, Softmax softmax, const Noise& noise, ScoreOffset 
 template <class ScoreOffset = NoOffset>
 DEVICE_CALL int race_in_list(Softmax softmax, u32 purpose, ScoreOffset offset = {}) {
   Key best = 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < row().kept.count; index += kThreads)
+  FOR_BLOCK (index, row().kept.count)
     best = max(best, score_of(scratch().list[index], softmax, row().noise(purpose), offset));
   return id_of(block_reduce<Max>(best));
 }
@@ -140,18 +139,22 @@ DEVICE float score_of_few_strips() {
 // the next round tries. Each step down of 2 brings in about seven times the tokens.
 DEVICE float lowered(float least, Key best) { return fmaxf(value_of(best), least - 2); }
 
-// The rounds after the first.
+constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
+
+// The race in rounds, from one at `least`. If that is kLikelyEnough, its strips have been picked, unless too many.
 template <class ScoreOffset = NoOffset>
 DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset offset = {}) {
   constexpr int kMostSteps = 6;
 #pragma unroll 1
   for (int round = 1;; ++round) {
-    __syncthreads();  // the count has been read
-    if (threadIdx.x == 0) scratch().num_picked = 0;
-    __syncthreads();
-    for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
-      pick(bounds.at_least(least), [&](u32 i) { return first + i; });
-    });
+    if (round > 1 || least != kLikelyEnough || scratch().num_picked > kFewStrips) {
+      __syncthreads();  // the count has been read
+      if (threadIdx.x == 0) scratch().num_picked = 0;
+      __syncthreads();
+      for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
+        pick(bounds.at_least(least), [&](u32 i) { return first + i; });
+      });
+    }
     const Picked picked = Picked::so_far();
     prefetch_many(picked, Reader(kAdjusted));
     Key best = 0;
@@ -167,8 +170,6 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset of
 // Needs the bounds for this noise, and a clear scratch. kRaw is quicker, for a row that nothing adjusts.
 template <View kView, class ScoreOffset = NoOffset>
 DEVICE int race_in_strips(Key floor, u32 purpose, ScoreOffset offset = {}) {
-  constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
-
   for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
     const u32 bits = bounds.at_least(kLikelyEnough);
     if (bits) atomicMax(&scratch().bins[lane()], ordered(bounds.greatest()));
@@ -176,8 +177,9 @@ DEVICE int race_in_strips(Key floor, u32 purpose, ScoreOffset offset = {}) {
   });
   __syncthreads();
   const u32 count = scratch().num_picked;
-  if (UNLIKELY(count > kFewStrips))  // a flatter row, whose best score will be higher
-    return race_further(fmaxf(kLikelyEnough, score_of_few_strips()), floor, purpose, offset);
+  const bool is_flat = count > kFewStrips;  // then the best score will be higher
+  if (kView == kAdjusted || UNLIKELY(is_flat))
+    return race_further(fmaxf(kLikelyEnough, is_flat ? score_of_few_strips() : NAN), floor, purpose, offset);
   const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, offset));
   if (LIKELY(value_of(best) >= kLikelyEnough)) return id_of(best);
   return race_further(lowered(kLikelyEnough, best), floor, purpose, offset);

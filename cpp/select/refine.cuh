@@ -11,11 +11,12 @@ namespace trt_sampler {
 // The kept tokens, the nearest to a logit first. Ties share a rank.
 struct NearestFirst {
   float top_logit, centre;  // the centre is counted from the top, which keeps its precision
+  float resolution;         // all that lie so near to it tie
   Key floor;
 
   DEVICE Key top(Strips) const { return make_key(0.f, 0); }
   DEVICE Key rank(Key token) const {
-    return token >= floor ? make_key(-fabsf(value_of(token) - top_logit - centre), 0) : 0;
+    return token >= floor ? make_key(-fmaxf(fabsf(value_of(token) - top_logit - centre), resolution), 0) : 0;
   }
   DEVICE Key floor_for(Key low) const {
     return max(floor, floor_at(ordered(__fadd_rd(top_logit, (centre + value_of(low)) * 1.001f))));
@@ -37,8 +38,7 @@ DEVICE_CALL Extent extent_of(Order order, Key low, int listed) {
     if (order.rank(token) >= low) best = max(best, token), last_inverted = max(last_inverted, ~token);
   };
   if (listed <= kListCapacity) {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < listed; index += kThreads) widen(scratch().list[index]);
+    FOR_BLOCK (index, listed) widen(scratch().list[index]);
   } else {
     for_vectors(strips, pick_afresh(strips, order.floor_for(low)), [&](const Floats& values, u32 first) {
 #pragma unroll
@@ -51,11 +51,7 @@ DEVICE_CALL Extent extent_of(Order order, Key low, int listed) {
 
 // What a feature's refine() gets. The whole block calls each method.
 struct KeptSet {
-  DEVICE float entropy() const {
-    const bool is_whole = row().kept.floor == kAnyFinite && !row().ceiling && row().plan.sums_kept_moment;
-    const Mass moment = is_whole ? row().whole_moment : kept_moment();
-    return entropy_of(kept_mass(), moment);
-  }
+  DEVICE float entropy() const { return entropy_of(kept_mass(), moment()); }
 
   // The best token's ties always stay.
   DEVICE void keep_from(float logprob) const { narrow(floor_for(fminf(below_top(logprob), 0)), 0); }
@@ -67,9 +63,12 @@ struct KeptSet {
     if (likely.last != likely.best) narrow(row().kept.floor, likely.last);
   }
 
-  // Keeps the fewest tokens nearest to this logprob whose mass reaches a share, and their ties.
-  DEVICE void keep_nearest(float logprob, float share) const {
-    const NearestFirst order{row().softmax().top, fminf(below_top(logprob), 0), row().kept.floor};
+  // Keeps the fewest tokens whose surprise is nearest to the entropy and whose mass reaches a share, and their ties.
+  // That surprise is the mean logit's. Surprises tie where they would as doubles, in which the reference has them.
+  DEVICE void keep_typical(float share) const {
+    const float temperature = row().filter_temperature, mean_bits = from_mass(moment()) / from_mass(kept_mass());
+    const NearestFirst order{row().softmax().top, -kLn2 * mean_bits * temperature, 0x1p-52f * temperature,
+                             row().kept.floor};
     const Mass target = share_of(kept_mass(), fmaxf(share, 0));
     Key low = 0, cutoff = 0;
     int listed = 0;
@@ -90,6 +89,11 @@ struct KeptSet {
   }
 
  private:
+  static DEVICE Mass moment() {
+    const bool is_whole = row().kept.floor == kAnyFinite && !row().ceiling && row().plan.sums_kept_moment;
+    return is_whole ? row().whole_moment : kept_moment();
+  }
+
   // The logit that has this logprob, less the best.
   static DEVICE float below_top(float logprob) {
     return (logprob + logf(from_mass(kept_mass()))) * row().filter_temperature;

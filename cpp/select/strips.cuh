@@ -143,8 +143,7 @@ DEVICE u32 own_vector_in(u32 strip) { return strip * kStrip + threadIdx.x % kLan
 // Where a thread has several strips to read in turn, this starts them all.
 DEVICE void prefetch_many(Picked picked, const Reader& reader) {
   if (LIKELY(picked.count <= kFewStrips)) return;
-#pragma unroll 1
-  for (u32 index = threadIdx.x; index < picked.count; index += kThreads) reader.prefetch_strip(picked[index]);
+  FOR_BLOCK (index, picked.count) reader.prefetch_strip(picked[index]);
 }
 
 // Calls visit(values, first id) for each vector of these strips.
@@ -172,18 +171,8 @@ DEVICE T sum_picked(Strips strips, Picked picked, Key floor, Term term) {
   return block_reduce<Sum>(sum);
 }
 
-template <class T, class Term>
-DEVICE T sum_reaching(Strips strips, Key floor, Term term) {
-  return sum_picked<T>(strips, pick_afresh(strips, floor), floor, term);
-}
-
 DEVICE_CALL int count_reaching(Strips strips, Key floor) {
-  return sum_reaching<u32>(strips, floor, [](float, int) { return 1u; });
-}
-
-DEVICE_CALL Mass mass_reaching(Key floor) {
-  const Softmax softmax = row().softmax();
-  return sum_reaching<Mass>(Strips::of(kAdjusted), floor, [&](float value, int) { return softmax.mass(value); });
+  return sum_picked<u32>(strips, pick_afresh(strips, floor), floor, [](float, int) { return 1u; });
 }
 
 // Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.

@@ -42,25 +42,31 @@ template <class T>
 struct Chunk {
   Vector<T> vectors[kVectorsPerLane];
 
+  // Of vector_at(first id). The rolled form has that code only once.
+  template <bool kRolled = false, class VectorAt>
+  static DEVICE Chunk of(u32 index, VectorAt vector_at) {
+    Chunk chunk{};
+#pragma unroll(kRolled ? 1 : kVectorsPerLane)
+    for (int v = 0; v < kVectorsPerLane; ++v) chunk.rotate_in(vector_at(first_id_in(index, v)));
+    return chunk;
+  }
+
+  // Drops the first vector. Registers cannot be indexed, so in a rolled loop the vectors take turns in that place.
+  DEVICE void rotate_in(Vector<T> last) { *this = {vectors[1], vectors[2], vectors[3], last}; }
+
   static DEVICE Chunk load(const char* address, u32 index, Span span, Streamer streamer) {
     const T* logits = reinterpret_cast<const T*>(address);
-    Chunk chunk;
-    if (is_whole(logits, index * kChunk, kChunk, span)) {
-      const T* mine = logits + first_id_in(index, 0);
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = Vector<T>::load_aligned(mine + v * 32 * kVector, streamer);
-    } else if (is_regular(logits, span)) {
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v)
-        chunk.vectors[v] = Vector<T>::load_regular(logits, first_id_in(index, v), span);
-    } else {
-      const u32 ahead = index * kChunk + lane() * kStrip;  // these loads wait for each other, so start them all
-      if (span.holds(ahead)) prefetch(logits + ahead);
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = Vector<T>::load(logits, first_id_in(index, v), span);
-    }
-    return chunk;
+    const T* mine = logits + first_id_in(index, 0);
+    const auto at = [&](u32 first) { return mine + (first - first_id_in(index, 0)); };
+    if (is_whole(logits, index * kChunk, kChunk, span))
+      return of(index, [&](u32 first) { return Vector<T>::load_aligned(at(first), streamer); });
+    if (is_regular(logits, span))
+      return of(index, [&](u32 first) { return Vector<T>::load_regular(logits, first, span); });
+    if (span.surrounds(index * kChunk, kChunk))
+      return of(index, [&](u32 first) { return Vector<T>::load_unaligned(at(first)); });
+    const u32 ahead = index * kChunk + lane() * kStrip;  // these loads wait for each other, so start them all
+    if (span.holds(ahead)) prefetch(logits + ahead);
+    return of<true>(index, [&](u32 first) { return Vector<T>::load(logits, first, span); });
   }
 };
 
@@ -88,32 +94,38 @@ DEVICE float own_strip_top(const Chunk<T>& chunk) {
 // Weight times its log2. Below the clamp the weight is 0, and -inf would make that a NaN.
 DEVICE float moment_of(float bits) { return fast_exp2(bits) * fmaxf(bits, -200.f); }
 
-// Calls visit(value, 0 or 1) for a lane's tokens. The number lets a sum keep two chains of additions in flight.
-template <class T, class Visit>
-DEVICE void for_own_tokens(const Chunk<T>& chunk, Visit visit) {
+struct Sums {
+  float weight, moment;
+};
+
+// A lane's sums. Both come from one walk, or the compiler would hold every weight for a second.
+template <bool kWithMoment, class T>
+DEVICE Sums lane_sums(const Chunk<T>& chunk, Softmax softmax) {
+  float chains[2] = {}, moment = 0;  // two chains of additions are in flight
 #pragma unroll
   for (int v = 0; v < kVectorsPerLane; ++v) {
     const Vector<T> vector = chunk.vectors[v].opaque();
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) visit(vector[i], i % 2);
+    for (int i = 0; i < kVector; ++i) {
+      chains[i % 2] += softmax.weight(vector[i]);
+      if (kWithMoment) moment += moment_of(softmax.bits(vector[i]));
+    }
   }
+  return {chains[0] + chains[1], moment};
 }
 
+// The chunk's sum of weights, with those of its edits. If asked, it also writes the moment.
 template <class T>
-DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax) {
-  float sums[2] = {};
-  for_own_tokens(chunk, [&](float value, int chain) { sums[chain] += softmax.weight(value); });
-  return sums[0] + sums[1];
-}
-
-// The same with the moment, in one walk, or the compiler would hold every weight for a second.
-template <class T>
-DEVICE float lane_sum(const Chunk<T>& chunk, Softmax softmax, float& moment) {
-  float sums[2] = {};
-  for_own_tokens(chunk, [&](float value, int chain) {
-    sums[chain] += softmax.weight(value), moment += moment_of(softmax.bits(value));
-  });
-  return sums[0] + sums[1];
+DEVICE float sum_chunk(const Chunk<T>& chunk, Softmax softmax, bool with_moment, float& moment,
+                       const float* edit = nullptr, const float* end = nullptr) {
+  Sums sums = UNLIKELY(with_moment) ? lane_sums<true>(chunk, softmax) : lane_sums<false>(chunk, softmax);
+#pragma unroll 1
+  for (; edit != end; ++edit) sums.weight += softmax.weight(*edit), sums.moment += moment_of(softmax.bits(*edit));
+  if (UNLIKELY(with_moment)) {
+    sums.moment = Sum::in_warp(sums.moment);
+    if (lane() == 0) moment = sums.moment;
+  }
+  return Sum::in_warp(sums.weight);
 }
 
 // The clamp keeps a chunk that is all -inf from making NaNs.
@@ -153,13 +165,9 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   u32 top = ordered(own_strip_top(chunk));
   ChunkSummary summary{};
   summary.top = summary.raw_top = Max::in_warp(top);
-  if (UNLIKELY(plan.sums_moment)) {
-    float moment = 0;
-    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature), moment));
-    moment = Sum::in_warp(moment);
-    if (lane() == 0) tables.moments()[index].y = moment;
-  } else if (plan.sums_raw) {
-    summary.raw_sum = Sum::in_warp(lane_sum(chunk, below(summary.raw_top, row().raw_inverse_temperature)));
+  if (plan.sums_raw) {
+    const Softmax softmax = below(summary.raw_top, row().raw_inverse_temperature);
+    summary.raw_sum = sum_chunk(chunk, softmax, plan.sums_moment, tables.moments()[index].y);
   }
 
   // Edited and masked tokens drop out of the chunk, and each strip's edits come back in.
@@ -168,8 +176,6 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
     tables.best(kRaw)[strip] = top >> 16;
     const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
               dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
-    // The vectors take turns in the first place, so that the long code of the dense kind is there only once.
-    static_assert(kVectorsPerLane == 4);
 #pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
     for (int v = 0; v < kVectorsPerLane; ++v) {
       Vector<T> vector = chunk.vectors[0];
@@ -178,7 +184,7 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
         vector = without_edit(dense_values(vector, first_id_in(index, v)), first_id_in(index, v));
         if (!(vector.top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
       }
-      chunk = {chunk.vectors[1], chunk.vectors[2], chunk.vectors[3], vector.without(bits)};
+      chunk.rotate_in(vector.without(bits));
     }
     float best = own_strip_top(chunk);
     if (edited) edits = row().edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);
@@ -189,14 +195,8 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   }
   if (plan.sums_kept) {
     const Softmax softmax = below(summary.top, row().inverse_temperature);
-    const bool has_moment = kAdjustments != kPlain && UNLIKELY(plan.sums_kept_moment);
-    float moment = 0, sum = has_moment ? lane_sum(chunk, softmax, moment) : lane_sum(chunk, softmax);
-#pragma unroll 1
-    for (const float* edit = edits; edit != edits_end; ++edit)
-      sum += softmax.weight(*edit), moment += moment_of(softmax.bits(*edit));
-    summary.sum = Sum::in_warp(sum);
-    if (has_moment) moment = Sum::in_warp(moment);
-    if (has_moment && lane() == 0) tables.moments()[index].x = moment;
+    const bool with_moment = kAdjustments != kPlain && plan.sums_kept_moment;
+    summary.sum = sum_chunk(chunk, softmax, with_moment, tables.moments()[index].x, edits, edits_end);
   }
   tables.best(kAdjusted)[strip] = top >> 16;
   if (lane() == 0) tables.summaries()[index] = summary;

@@ -16,10 +16,13 @@ DEVICE_CALL void stream() {
       return Chunk<T>::load(row().logits, index, span, streamer);
     } else {
       prefetch_counts(index * kChunk + lane() * kStrip);
-      Chunk<float> chunk;
-#pragma unroll
-      for (int v = 0; v < kVectorsPerLane; ++v) chunk.vectors[v] = raw_values(first_id_in(index, v));
-      return chunk;
+      if (is_narrow() || !is_whole(row().logits, index * kChunk, kChunk, span))
+        return Chunk<float>::of<true>(index, [](u32 first) { return raw_values(first); });
+      return with_dtype(row().dtype, [&](auto zero) {
+        const auto* logits = reinterpret_cast<const decltype(zero)*>(row().logits);
+        return Chunk<float>::of(
+            index, [&](u32 first) { return Vector<decltype(zero)>::load_aligned(logits + first).widened(); });
+      });
     }
   };
   if (share.first < span.end_chunk()) stream_from<kAdjustments>(load(share.first), share, span.end_chunk(), load);
@@ -27,9 +30,7 @@ DEVICE_CALL void stream() {
 
 template <Adjustments kAdjustments>
 DEVICE void stream_any_dtype() {
-  if (row().dtype == kBfloat16) return stream<kAdjustments, __nv_bfloat16>();
-  if (row().dtype == kFloat16) return stream<kAdjustments, __half>();
-  stream<kAdjustments, float>();
+  with_dtype(row().dtype, [](auto zero) { stream<kAdjustments, decltype(zero)>(); });
 }
 
 // Streams this block's share of the row.

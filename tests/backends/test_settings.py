@@ -51,6 +51,18 @@ def test_random_mixes(kernel_device, vocab, dtype, pattern, masked):
     twins.run(pool_model(pool), 6, masks=(lambda rows, step: make_bitmask(rows, vocab, step)) if masked else None)
 
 
+@pytest.mark.parametrize("vocab", [200_064, 228_000, 262_144], ids=["fits", "little room for edits", "does not fit"])
+def test_random_mixes_with_the_shared_memory_of_a_small_gpu(kernel_device, vocab, monkeypatch):
+    monkeypatch.setattr("trt_sampler.backends.cuda.SHARED_MEMORY_LIMIT", 99 * 1024)
+    rng = random.Random(vocab)
+    pool, ids = likely_rows("real", vocab, torch.bfloat16, seed=vocab)
+    twins = Twins(vocab, kernel_device, [(1, 0), (64, 280)], max_seq_len=2048)
+    for _ in range(10):
+        twins.add(random_params(rng, vocab, ids=ids), rng.choices(ids, k=rng.randint(1, 9)))
+    twins.add({"top_p": 0.9, "presence_penalty": 1.0}, output_ids=[*ids, *rng.sample(range(vocab), 1500)])
+    twins.run(pool_model(pool), 3)
+
+
 @pytest.mark.parametrize("pattern", ["real", "tied"])
 def test_histories_of_many_distinct_tokens(kernel_device, pattern):
     vocab, rng = 50_257, random.Random(0)

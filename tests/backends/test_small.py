@@ -38,6 +38,13 @@ def _own_kernels_only(mocker):
     mocker.patch("trt_sampler.sampling_utils.warm_up_flashinfer", return_value=False)
 
 
+@pytest.fixture(autouse=True, params=["shared memory", "workspace"])
+def _place_of_the_tables(request, monkeypatch):
+    """With the least shared memory, the tables and the edits of any vocabulary lie in the workspace."""
+    if request.param == "workspace":
+        monkeypatch.setattr("trt_sampler.backends.cuda.SHARED_MEMORY_LIMIT", 1)
+
+
 @pytest.mark.parametrize(
     ("pattern", "dtype", "extra_rows"),
     [("real", torch.bfloat16, 0), ("tied", torch.float32, 0), ("narrow", torch.float16, 140)],

@@ -9,9 +9,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BUILT = ROOT / "build/cuda/launch"
 # The build's time follows the count of PTX instructions, which is for one architecture.
-INSTRUCTIONS = 115_000
+INSTRUCTIONS = 100_000
 # Bytes of stack, and of spill stores in the kernel's own body, which streams the row. A spill there costs every step.
-STACK, SPILLS = 384, 200
+STACK, SPILLS = 384, 80
 CALLED_SPILLS = 256  # in any function that it calls, apart from the dense stream
 DENSE_STREAM, DENSE_SPILLS = "streamILNS0_11AdjustmentsE3E", 1024  # only a row that is adjusted in full takes it
 

@@ -80,7 +80,7 @@ def test_a_feature_is_named_in_its_own_files_its_field_and_two_lists(name, words
         f"trt_sampler/features/{name}.py",
         f"trt_sampler/backends/reference/features/{name}.py",
         f"cpp/features/{name}.cuh",
-        "trt_sampler/params.py",
+        "trt_sampler/features/fields.py",
         "trt_sampler/features/__init__.py",
         "cpp/features/all.cuh",
     }

@@ -251,3 +251,9 @@ def test_many_breakers_that_end_alike(device):
         assert losses(device, history, [], **params) == pytest.approx(expected, abs=1e-4), params
         penalised += expected.any()
     assert 10 < penalised < 40
+
+
+def test_a_constant_text_is_searched_back_to_a_breaker_that_ends_with_its_token(device):
+    length, settings = 120, {"dry_multiplier": 0.8, "dry_base": 1.01, "dry_breaker_ids": [[4, 0]]}
+    lost = losses(device, [0] * 30 + [4], [0] * (length - 31), **settings)
+    assert lost[0] == pytest.approx(0.8 * 1.01 ** (length - 32 - 2), rel=5e-4)

@@ -318,3 +318,12 @@ def test_explain_ends_at_the_samplers_distribution(params, ids):
     final = np.exp([explanation.stages[-1].logprobs[token] for token in range(5)])
     assert_probs(final, within(ids, PROBS ** (1 / params.get("temperature", 1))))
     assert [explanation.drawn] == one_step("cpu", ROW, **params).token_ids
+
+
+@pytest.mark.parametrize(("temperature", "kept"), [(1e5, 245), (1e9, 245), (1e20, 257), (1e30, 257)])
+def test_typical_p_on_a_row_that_heat_has_flattened(device, temperature, kept):
+    """It drops the tokens furthest from the mean logit, until all surprises are the same double."""
+    row = random_logits(257)
+    nearest = (row.double() - row.double().mean()).abs().argsort()[:kept]
+    probs = final_probs(device, row, temperature=temperature, typical_p=0.95)
+    assert probs.nonzero()[0].tolist() == sorted(nearest.tolist())

@@ -94,3 +94,18 @@ def test_checked_repetition_settings_cannot_be_changed_behind_the_check():
         assert each.repetition_detection == LOOPS | {"min_pattern_size": 1}
         with pytest.raises(TypeError, match="read-only"):
             each.repetition_detection["min_count"] = 0
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [
+        ("stop", "use stop_token_ids, or for strings .*Detokenizer"),
+        ("num_beams", "use use_beam_search=True with best_of"),
+        ("max_new_tokens", "use max_tokens"),
+        ("temprature", "use temperature"),
+        ("mirostat", "docs/settings.md"),
+    ],
+)
+def test_an_unknown_keyword_says_what_to_use(keyword, advice):
+    with pytest.raises(TypeError, match=f"no setting '{keyword}': {advice}"):
+        SamplingParams(**{keyword: 1})

@@ -23,6 +23,10 @@ from trt_sampler.step.tensors import VocabularyMap
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 _is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 
+# Unless it is 0, a block takes no more bytes of shared memory than this, or than the least that it can work with.
+# Tests set it, to take the paths of smaller GPUs.
+SHARED_MEMORY_LIMIT = 0
+
 # A launch, and what reads its arguments from each of the step's parts.
 _Prepared = tuple[PreparedLaunch, list[attrgetter]]
 _NO_OVERRIDES = {"overrides_bitmask": 0, "overrides_processed_rows": 0}
@@ -36,6 +40,7 @@ class CudaBackend:
         self._device, extension = device, launcher.extension
         self._base = base = extension.Call(
             host_device=device.index,
+            host_shared_limit=SHARED_MEMORY_LIMIT,
             table_vocab_size=config.vocab_size,
             table_num_slots=config.num_slots,
             batch_nodes=1,

@@ -6,7 +6,8 @@ from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, word_tokens
+from trt_sampler.features.feature import INT, LIST, Feature, Need, Setting, Stage, word_tokens
+from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.record import Record
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 from trt_sampler.layout import EarlyStopping
 

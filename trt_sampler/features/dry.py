@@ -8,7 +8,8 @@ from itertools import accumulate
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_MARKER
-from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Params, Setting, Stage, as_ids, word_tokens
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Setting, Stage, word_tokens
+from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.record import Record
 from trt_sampler.layout import bitmask_width, fp32
 

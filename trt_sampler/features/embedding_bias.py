@@ -5,7 +5,8 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.common.lazy import torch
-from trt_sampler.features.feature import Feature, Params, Setting, Stage
+from trt_sampler.features.feature import Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

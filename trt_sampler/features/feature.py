@@ -5,17 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 from trt_sampler.layout import fp32
-
-if TYPE_CHECKING:
-    from trt_sampler.params import SamplingParams as Params
-else:
-    Params = Any  # `SamplingParams` is checked by the features, so they cannot import it
 
 # The types of a feature's parameters. A list is where some int32 or fp32 items lie: see `Record.append`.
 INT, FLOAT, LIST = ctypes.c_int32, ctypes.c_float, ctypes.c_int64
@@ -171,11 +167,6 @@ class ReadOnly(dict[Any, Any]):
 def within_fraction(value: float, rounded: float) -> float:
     """Keeps a value that lies between 0 and 1 from being rounded to either, where it would mean something else."""
     return min(max(rounded, 2**-149), 1 - 2**-24) if 0 < value < 1 else rounded
-
-
-def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
-    """A field that takes an id or several, as a tuple."""
-    return () if value is None else (value,) if isinstance(value, int) else tuple(value)
 
 
 def word_tokens(name: str, words: Iterable[int | Sequence[int]]) -> Need:

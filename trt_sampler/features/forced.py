@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, Feature, Need, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

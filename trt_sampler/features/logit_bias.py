@@ -5,7 +5,8 @@ from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, ReadOnly, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, Feature, Need, ReadOnly, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

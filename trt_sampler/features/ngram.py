@@ -1,7 +1,8 @@
 """Bans each token that would repeat an n-gram of the prompt and output."""
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import INT, Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

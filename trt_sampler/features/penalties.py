@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 _ALL_THREE = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -42,6 +43,8 @@ class Penalties(Feature):
         ("count_from", INT),
         ("penalty_window", INT),
         ("counted", INT),  # the kernel's own: 1 more than the length that its table of counts stands at, or 0
+        # SGLang's order: frequency and presence as one sum, then the repetition penalty, and then the logit bias.
+        ("penalties_first", INT),
     )
     from_tensors = in_engines = True
 

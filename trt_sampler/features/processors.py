@@ -1,6 +1,7 @@
 """Marks a request that has logits processors, so that a row which lacks their result fails."""
 
-from trt_sampler.features.feature import Feature, Params, Stage
+from trt_sampler.features.feature import Feature, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

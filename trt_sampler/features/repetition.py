@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, Feature, Params, ReadOnly, Setting, Stage
+from trt_sampler.features.feature import INT, Feature, ReadOnly, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 _KEYS = ("max_pattern_size", "min_pattern_size", "min_count")

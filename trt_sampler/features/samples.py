@@ -3,7 +3,8 @@
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import Feature, Params, Setting, Stage
+from trt_sampler.features.feature import Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 
 _positive = partial(checks.integer, low=1)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, LIST, Feature, Need, Params, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, Feature, Need, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 from trt_sampler.layout import Score
 

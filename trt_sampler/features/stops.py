@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.features.feature import Feature, Need, Params, Setting, Stage, as_ids, word_tokens
+from trt_sampler.features.feature import Feature, Need, Setting, Stage, word_tokens
+from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.header import STOP_INTS, STOPS_IN_HEADER
 from trt_sampler.features.record import Record
 from trt_sampler.layout import FinishReason

@@ -3,7 +3,8 @@
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import INT, Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

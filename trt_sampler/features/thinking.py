@@ -5,7 +5,8 @@ from functools import partial
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_MARKER, MAX_THINKING_FORCED
-from trt_sampler.features.feature import INT, LIST, MEMO, Feature, Need, Params, Setting, Stage
+from trt_sampler.features.feature import INT, LIST, MEMO, Feature, Need, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 _TAG = partial(Setting, check=checks.some_integers, flag="json", qualifies=("thinking_token_budget",), with_beams=())

@@ -1,6 +1,7 @@
 """Keeps the fewest best tokens whose share of the mass reaches p."""
 
-from trt_sampler.features.feature import FLOAT, Params, Setting, Stage, Use, Warper, fraction, within_fraction
+from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper, fraction, within_fraction
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 from trt_sampler.layout import fp32
 

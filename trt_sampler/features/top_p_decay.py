@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import FLOAT, INT, LIST, MEMO, Feature, Need, Params, Setting, Stage, as_ids, fraction
+from trt_sampler.features.feature import FLOAT, INT, LIST, MEMO, Feature, Need, Setting, Stage, fraction
+from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.record import Record
 from trt_sampler.features.top_p import decays, round_down
 

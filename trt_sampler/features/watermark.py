@@ -6,7 +6,8 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_WATERMARK_CONTEXT
-from trt_sampler.features.feature import INT, Feature, Params, Setting, Stage
+from trt_sampler.features.feature import INT, Feature, Setting, Stage
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

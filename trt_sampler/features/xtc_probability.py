@@ -1,6 +1,7 @@
 """XTC: now and then drops the likely tokens, all but the least likely of them."""
 
-from trt_sampler.features.feature import FLOAT, Fraction, Params, Setting, Stage, fraction
+from trt_sampler.features.feature import FLOAT, Fraction, Setting, Stage, fraction
+from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
 
 

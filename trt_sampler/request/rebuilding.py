@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from trt_sampler.common import checks
-from trt_sampler.features.feature import as_ids
+from trt_sampler.features.fields import as_ids
 from trt_sampler.features.thinking import exit_ids
 from trt_sampler.layout import FinishReason
 from trt_sampler.request.state import RequestState

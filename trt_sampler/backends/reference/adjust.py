@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trt_sampler.backends.reference.context import BadRow, Context, unpack
 from trt_sampler.backends.reference.features import switched_on
-from trt_sampler.features import Stage
+from trt_sampler.features import NAMED, Stage
 from trt_sampler.layout import RowError
 
 
@@ -18,7 +18,8 @@ def require_finite(row: Tensor, error: RowError) -> None:
 def adjust(row: Tensor, context: Context, bitmask: Tensor | None) -> Tensor:
     """Returns a new row, with -inf for banned tokens."""
     row = row.clone()
-    for feature in switched_on(context.flags, Stage.BIAS, Stage.PENALTY):
+    last = context.flags & NAMED["logit_bias"].flag if context.header.penalties_first else 0
+    for feature in (*switched_on(context.flags & ~last, Stage.BIAS, Stage.PENALTY), *switched_on(last, Stage.BIAS)):
         feature.apply(row, context)
     require_finite(row, RowError.ADJUSTED_NOT_FINITE)
     for feature in switched_on(context.flags, Stage.BAN):

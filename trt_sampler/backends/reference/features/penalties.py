@@ -9,9 +9,13 @@ from trt_sampler.backends.reference.context import Context
 def apply(row: Tensor, context: Context) -> None:
     header = context.header
     seen, counts = (_from_counts if header.output_counts else _from_history)(context, len(row))
-    values, penalty, counted = row[seen], row.new_tensor(header.repetition_penalty), counts > 0
-    row[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    row[counted] = row[counted] - counts[counted].float() * header.frequency_penalty - header.presence_penalty
+    counted, penalty = counts > 0, row.new_tensor(header.repetition_penalty)
+    by_frequency = counts[counted].float() * header.frequency_penalty
+    if header.penalties_first:
+        row[counted] -= by_frequency + header.presence_penalty
+    row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    if not header.penalties_first:
+        row[counted] = row[counted] - by_frequency - header.presence_penalty
 
 
 def _from_history(context: Context, vocab_size: int) -> tuple[Tensor, Tensor]:
