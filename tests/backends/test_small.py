@@ -12,6 +12,7 @@ from tests.backends.test_engine import check_step, entries_with_extras
 from tests.backends.test_filtered import SETTINGS, check_all_shapes
 from tests.backends.test_history import SCORES, looping_text, text
 from tests.backends.test_narrow import check_probs
+from tests.backends.test_proposals import check_engine
 from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
 from tests.backends.test_shards import check_shards
 from tests.backends.twins import ONE_BATCH, SPLIT_VOCAB, Twins, pool_model
@@ -157,6 +158,11 @@ def test_drafts(kernel_device, rule):
 @pytest.mark.parametrize("rule", ["strict", "block"])
 def test_worker(kernel_device, rule):
     check_worker(kernel_device, 1000, torch.bfloat16, rule, 1, mapped=True)
+
+
+@pytest.mark.parametrize(("vocab", "mapped"), [(VOCAB, True), (SPLIT_VOCAB, False)])
+def test_proposals(kernel_device, vocab, mapped):
+    check_engine(kernel_device, vocab, torch.bfloat16, 6 if mapped else 2, mapped, steps=2)
 
 
 def test_beams(kernel_device):
