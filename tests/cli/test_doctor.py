@@ -98,3 +98,9 @@ def test_this_gpu_is_healthy(run_doctor):
     status, lines = run_doctor()
     assert status == 0
     assert "built and launched" in lines["kernels"]
+
+
+@pytest.mark.parametrize(("backend", "is_told"), [("auto", True), ("flashinfer", False)])
+def test_it_says_what_works_without_flashinfers_kernels(run_doctor, gpu_machine, backend, is_told):
+    gpu_machine.sampler.side_effect = RuntimeError("FlashInfer's kernels did not build.")
+    assert ("custom_generate work without" in run_doctor("--backend", backend)[1]["kernels"]) == is_told

@@ -43,13 +43,19 @@ def test_the_package_finds_its_names():
         _ = trt_sampler.Sampler
 
 
-@pytest.mark.parametrize(("device_type", "is_told"), [("cuda", True), ("cpu", False)])
-def test_a_slow_start_on_a_gpu_is_explained(monkeypatch, device_type, is_told):
+def test_a_slow_start_is_explained(monkeypatch):
     told = threading.Event()
     monkeypatch.setattr(terminal, "_PATIENCE", 0)
     monkeypatch.setattr(terminal, "note", lambda message: "FlashInfer" in message and told.set())
-    with terminal.starting_kernels(device_type):
-        assert told.wait(30 if is_told else 0.1) == is_told
+    with terminal.starting_kernels():
+        assert told.wait(30)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(("flags", "builds"), [([], 0), (["--on-build-failure", "warn"], 1)])
+def test_flashinfers_kernels_are_built_only_on_request(command, mocker, flags, builds):
+    warm_up = mocker.patch("trt_sampler.sampling_utils.warm_up_flashinfer")
+    assert (command("generate", "Hi", "--max-tokens", 1, *flags).status, warm_up.call_count) == (0, builds)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.project.test_docs import BLOCK, read
+from tests.project.manual import BLOCK, PAGES
 from tests.support import DEFAULT_MODEL, MODEL
 
 pytestmark = pytest.mark.model
@@ -21,7 +21,7 @@ COLOUR = {"type": "json_schema", "json_schema": {"name": "colour", "schema": {"e
 @pytest.fixture(scope="module")
 def server():
     names = {}
-    exec(BLOCK.search(read("docs/server.md"))["code"].replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), names)
+    exec(BLOCK.search(PAGES["docs/server.md"])["code"].replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), names)
     return SimpleNamespace(**names)
 
 

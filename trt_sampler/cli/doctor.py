@@ -103,7 +103,7 @@ def _engine(engine: Engine) -> Finding:
 
 def _kernels(args: argparse.Namespace) -> Finding:
     try:
-        with terminal.starting_kernels("cuda"):
+        with terminal.starting_kernels():
             TorchSampler(
                 TorchSampler.Args(
                     vocab_size=args.vocab_size,
@@ -114,5 +114,7 @@ def _kernels(args: argparse.Namespace) -> Finding:
                 )
             )
     except RuntimeError as error:
-        return Finding("FAIL", "kernels", str(error))
+        is_optional = args.backend == "auto" and "FlashInfer" in str(error)
+        hint = " The command and custom_generate work without FlashInfer's kernels." * is_optional
+        return Finding("FAIL", "kernels", f"{error}{hint}")
     return Finding("ok", "kernels", f'built and launched for backend="{args.backend}"')

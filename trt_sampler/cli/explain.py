@@ -22,8 +22,7 @@ def run(args: argparse.Namespace) -> int:
     checks.integer("--top", args.top, 1, MAX_TOP)
     checks.utf8("--after", args.after)
     target, tokenizer = model.load(args, args.model)
-    with terminal.starting_kernels(target.device.type):
-        executor = Executor(target, tokenizer, max_num_sequences=1)
+    executor = Executor(target, tokenizer, max_num_sequences=1)
     vocabulary, params = executor.vocabulary, executor.with_end_id(chosen.params_for(executor.vocabulary))
     limit = executor.model.max_length or sys.maxsize
     prompt_ids = model.encode(args, vocabulary, args.prompt, limit=limit)

@@ -64,8 +64,7 @@ def _add_session(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--on-build-failure",
         choices=ON_BUILD_FAILURE,
-        default="raise",
-        help="warn: go on if FlashInfer's kernels do not build (default: raise)",
+        help="build FlashInfer's kernels, which the default backend does not need, and do this if that fails",
     )
     group.add_argument(
         "--batch-size",

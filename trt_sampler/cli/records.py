@@ -34,7 +34,7 @@ def record(generation: Generation) -> dict[str, Any]:
 
 def _output(completion: Completion) -> dict[str, Any]:
     reason, kept = completion.finish_reason, completion.kept_sets
-    plain = {"finish_reason": reason and reason.name.lower(), "kept_sets": kept and list(map(vars, kept))}
+    plain = {"finish_reason": reason and reason.name.lower(), "kept_sets": kept and [vars(each) for each in kept]}
     return _present(vars(completion) | plain)
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 
 import torch
@@ -41,7 +41,9 @@ class Session:
                 raise ValueError(f"--draft-model {args.draft_model} has another tokenizer than {args.model}")
             drafter = DraftModel(CachedModel(draft))
         self._args = args
-        with terminal.starting_kernels(target.device.type):
+        building = {"on_build_failure": args.on_build_failure} if args.on_build_failure else {}
+        may_compile = target.device.type == "cuda" and (building or args.backend == "flashinfer")
+        with terminal.starting_kernels() if may_compile else nullcontext():
             self.executor = Executor(
                 target,
                 vocabulary,
@@ -53,7 +55,7 @@ class Session:
                 max_draft_len=(args.draft_len or DEFAULT_DRAFT_LEN) if drafting else 0,
                 acceptance=args.acceptance or "strict",
                 backend=args.backend,
-                on_build_failure=args.on_build_failure,
+                **building,
                 **limits,
             )
         device = self.executor.sampler.device

@@ -26,12 +26,11 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def starting_kernels(device_type: str) -> Iterator[None]:
-    """Says why, if a sampler on a GPU takes long to start."""
+def starting_kernels() -> Iterator[None]:
+    """Says why, if a sampler that builds FlashInfer's kernels takes long to start."""
     timer = threading.Timer(_PATIENCE, note, ["waiting for FlashInfer: at first use it compiles, which takes minutes"])
     try:
-        if device_type == "cuda":
-            timer.start()
+        timer.start()
         yield
     finally:
         timer.cancel()

@@ -19,7 +19,7 @@ from trt_sampler.executor.history import History
 from trt_sampler.executor.loading import end_ids
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import LogitsProcessor, Request
-from trt_sampler.sampler import TorchSampler
+from trt_sampler.sampler import SamplerWithoutWarmUp, TorchSampler
 from trt_sampler.speculative import SpecWorkerBase
 from trt_sampler.speculative.drafters import Drafter
 from trt_sampler.text.breakers import with_breakers
@@ -45,7 +45,8 @@ class Executor:
     args: fields of `TorchSampler.Args` other than `vocab_size` and `device`. `max_seq_len` is clamped to the
           positions that the model and the drafter have.
 
-    The sampler is built here, so whatever it lacks raises here.
+    The sampler is built here, so whatever it lacks raises here. FlashInfer's kernels are built only for
+    `backend="flashinfer"`, or if `on_build_failure` is given.
     """
 
     def __init__(
@@ -70,7 +71,8 @@ class Executor:
         }
         asked = Args(vocab_size=size, device=self.model.device, **args)
         limits = (asked.max_seq_len, self.model.max_length, drafter.max_length if drafter else None)
-        self.sampler = TorchSampler(replace(asked, max_seq_len=min(filter(None, limits))))
+        kind = TorchSampler if "on_build_failure" in args else SamplerWithoutWarmUp
+        self.sampler = kind(replace(asked, max_seq_len=min(filter(None, limits))))
         self.draft_stats = DraftStats()
         self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
         self._max_num_tokens = checks.integer("max_num_tokens", max_num_tokens, 1)
