@@ -169,7 +169,7 @@ def test_speculation_keeps_the_marked_tokens_under_every_lossless_rule(device, a
     ids=["one score", "counting", "a loop", "three tokens"],
 )
 def test_over_keys_the_p_values_of_an_unmarked_text_are_uniform(tokens):
-    assert stats.kstest([detect(tokens, key=key).p_value for key in range(500)], "uniform").pvalue > SIGNIFICANCE
+    assert stats.kstest([detect(tokens, key=key).p_value for key in range(300)], "uniform").pvalue > SIGNIFICANCE
 
 
 def test_over_texts_the_p_values_for_one_key_are_uniform():

@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from tests.rl.test_rollout import tensors_of
+
 hf = pytest.importorskip("transformers")
 
 from tests.integrations.generating import (  # noqa: E402
@@ -96,9 +98,8 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_without_drafts(model, 
     assert len(sizes) < plain.rollout.completion_mask.sum() - 1
     assert streamers[0].calls == streamers[1].calls
     *tensors, cache, _ = plain.keys()
-    torch.testing.assert_close(
-        *([vars(each.rollout), *(each[name] for name in tensors)] for each in (drafted, plain)), atol=1e-4, rtol=1e-4
-    )
+    results = ([tensors_of(each.rollout), *(each[name] for name in tensors)] for each in (drafted, plain))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     assert drafted[cache].get_seq_length() == plain[cache].get_seq_length()
 
 

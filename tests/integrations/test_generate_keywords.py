@@ -56,7 +56,6 @@ def test_every_setting_is_transformers_own_or_a_keyword():
     assert {field.name for field in dataclasses.fields(SamplingParams)} <= offered
 
 
-@pytest.mark.parametrize("processors", [None, UNCHANGED], ids=["kernel", "torch"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -77,10 +76,12 @@ def test_every_setting_is_transformers_own_or_a_keyword():
     ],
     ids="-".join,
 )
-def test_a_setting_gives_the_samplers_tokens(model, settings, processors):
-    ours = run(model, do_sample=True, seed=[1, 2, 3], logits_processor=processors, **SAMPLED | settings)[:, 5:]
-    assert ours.tolist() == by_the_sampler(model, [1, 2, 3], **SAMPLED | settings).completion_ids.tolist()
-    assert ours.tolist() != run(model, do_sample=True, seed=[1, 2, 3], **SAMPLED)[:, 5:].tolist()
+def test_a_setting_gives_the_samplers_tokens(model, settings):
+    expected = by_the_sampler(model, [1, 2, 3], **SAMPLED | settings).completion_ids.tolist()
+    for processors in (None, UNCHANGED):
+        ours = run(model, do_sample=True, seed=[1, 2, 3], logits_processor=processors, **SAMPLED | settings)
+        assert ours[:, 5:].tolist() == expected
+    assert expected != run(model, do_sample=True, seed=[1, 2, 3], **SAMPLED)[:, 5:].tolist()
 
 
 @pytest.mark.parametrize("beams", [1, 3])

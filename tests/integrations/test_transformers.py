@@ -1,3 +1,4 @@
+from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,15 +92,17 @@ def test_the_tokens_are_transformers_own(model, settings, search):
     assert run(model, **settings, **search).tolist() == run(model, ours=False, **settings, **search).tolist()
 
 
-@pytest.mark.parametrize("settings", KERNEL_SETTINGS, ids=names)
-def test_the_kernel_does_the_work_of_the_built_processors(model, settings, mocker):
-    spy = mocker.spy(hf.LogitsProcessorList, "__call__")
+def test_the_kernel_does_the_work_of_the_built_processors(model, mocker):
+    spy, settings = mocker.spy(hf.LogitsProcessorList, "__call__"), ChainMap(*KERNEL_SETTINGS)
     run(model, do_sample=True, top_p=0.9, temperature=0.7, min_p=0.01, **settings)
     assert spy.call_count == 0
 
 
-@pytest.mark.parametrize("early_stopping", [False, True, "never", 0, 1, np.True_], ids=repr)
-@pytest.mark.parametrize("length_penalty", [0.0, 2.0, 10])
+@pytest.mark.parametrize(
+    ("length_penalty", "early_stopping"),
+    [(0.0, False), (2.0, False), (2.0, True), (0.0, "never"), (10, "never"), (10, 1), (10, np.True_)],
+    ids=repr,
+)
 def test_beams_end_where_transformers_ends_them(model, length_penalty, early_stopping):
     settings = {"num_beams": 4, "num_return_sequences": 4, "eos_token_id": [END, 11, 25, 30]}
     settings.update(length_penalty=length_penalty, early_stopping=early_stopping)

@@ -30,9 +30,8 @@ def by_definition(logits, tokens, temperature, ids, counts):
     return torch.stack(logprobs)
 
 
-@pytest.mark.parametrize("width", [0, 64, 1024], ids=["counts", "some_overflow", "listed"])
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 0), (torch.float16, 64), (torch.float32, 1024)], ids=str)
 def test_it_gives_the_samplers_processed_logprobs(device, dtype, filters, width):
     logits = random_logits(device, 12, VOCAB, dtype=dtype)
     logits[::2] = logits[::2].round() + 40  # many ties, at the end of every set

@@ -5,7 +5,6 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.integrations.params import serving
-from trt_sampler.integrations.params.extra_args import extra_settings as extra_settings
 from trt_sampler.integrations.params.extra_args import only_extra_settings
 from trt_sampler.integrations.params.source import Source, Unsupported, always, lookup, unless
 from trt_sampler.params import SamplingParams
