@@ -12,7 +12,7 @@ from tests.statistics import assert_follows
 from tests.support import make_sampler, no_sync
 from tests.toy_engine import MAX_SEQ_LEN, Entry, random_entry, run, shown, state_of, with_random_extras
 from trt_sampler import Request, SamplingParams, StepInputs
-from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
+from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState, TreeDrafts
 from trt_sampler.layout import RowError
 
 INF = math.inf
@@ -302,3 +302,15 @@ def test_a_step_never_waits_and_a_graph_reads_the_current_values():
             graph.replay()
             eager = sampler.step(binding, logits, lengths=lengths)
         assert torch.equal(captured.tokens, eager.tokens)
+
+
+def test_an_int64_out_of_range_does_not_wrap_into_it(device):
+    sampler = EngineSampler(vocab_size=8, max_slots=2, max_drafts=1, device=device)
+    tokens, wrap = torch.zeros(2, 4, dtype=torch.int32, device=device), 1 << 32
+    binding = sampler.bind(EngineState(temperature=torch.zeros(2, device=device), tokens=tokens))
+    logits = torch.arange(8.0, device=device).repeat(4, 1)
+    lengths, slots = torch.tensor([[wrap + 3, 3], [0, wrap + 1]], device=device)
+    out = sampler.step(binding, logits[:2], lengths=lengths, slots=slots)
+    assert (out.errors.tolist(), out.counts.tolist()) == ([RowError.OUT_OF_RANGE, 0], [1, 0])
+    drafts = TreeDrafts(input_ids=torch.tensor([[0, 7], [0, wrap + 7]], device=device))
+    assert sampler.step(binding, logits, lengths=lengths * 0 + 3, drafts=drafts).tokens.tolist() == [[7, 7], [7, -1]]

@@ -136,7 +136,7 @@ class ColumnKind(IntEnum):
     WIDE = 2
     BY_ENTRY = 4
     LIMIT = 8
-    NARROWS = 16  # an int64 goes into 4 bytes, and one too large for them becomes the nearest that fits
+    NARROWS = 16  # an int64 goes into 4 bytes, clamped to 2^30 on either side of 0
 
 
 class StatusRow(IntEnum):

@@ -6,15 +6,16 @@ import torch
 from torch import Generator, Tensor
 
 from trt_sampler import sampling_utils
-from trt_sampler.backends.slotless import backend_for as backend_for
+from trt_sampler.backends.slotless import backend_for
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
 from trt_sampler.features import FIELD_TYPES, NAMED, SETTINGS, WARPERS, Flag
 from trt_sampler.features.feature import FLOAT
 from trt_sampler.features.scores import MODES
 from trt_sampler.features.top_p_base import BASES
-from trt_sampler.layout import Score, ScoreColumn, StatusRow
+from trt_sampler.layout import Score
 from trt_sampler.step import StepOutputs, columns
+from trt_sampler.step.outputs import OutputLayout, new_step_layout, step_layout
 
 _LOGPROBS, _ENTROPY, _KEPT_IDS = int(Score.LOGPROBS), int(Score.ENTROPY), int(Score.KEPT_IDS)
 
@@ -123,10 +124,8 @@ def sample_logits(
     seed, offset = _randomness(logits, generator, seed, offset)
     # The dispatcher takes longer than the kernel, so only a compiled call goes through it.
     run = _operator if torch.compiler.is_compiling() else _sample
-    out = _outputs(
-        run(logits, " ".join(given), per_row, numbers, seed, offset, flags | mode if flags else 0, num_top, num_kept),
-        num_top,
-    )
+    scores = flags | mode if flags else 0, num_top, num_kept
+    out = _layout(logits, *scores).view(run(logits, " ".join(given), per_row, numbers, seed, offset, *scores))
     if logprobs is None:
         result = Sampled(out.new_tokens, out.errors)
     else:
@@ -139,40 +138,6 @@ def sample_logits(
     return result
 
 
-def scoring_columns(temperature: float | Tensor, score_flags: int, num_top: int) -> columns.Columns:
-    """For rows whose tokens are given, and only scored. A tensor of temperatures is fp32, with one for each row."""
-    return (
-        columns.constant("flags", Flag.TEMPERATURE | Flag.SCORES)
-        + (columns.values if isinstance(temperature, Tensor) else columns.constant)("temperature", temperature)  # type: ignore[arg-type]
-        + _score_columns(score_flags, num_top)
-    )
-
-
-def score_rows(logits: Tensor, tokens: Tensor, temperature: Tensor, score_flags: int, num_top: int) -> StepOutputs:
-    """The scores of given tokens, unchecked."""
-    settings = scoring_columns(temperature, score_flags, num_top)
-    return _outputs(_run(logits, settings, score_flags, num_top, tokens=tokens), num_top)
-
-
-def _score_columns(score_flags: int, num_top: int) -> columns.Columns:
-    return columns.constant("score_flags", score_flags) + columns.constant("num_top", num_top) if score_flags else b""
-
-
-def _run(
-    logits: Tensor,
-    settings: columns.Columns,
-    score_flags: int,
-    num_top: int,
-    num_kept: int = 0,
-    tokens: Tensor | None = None,
-) -> list[Tensor]:
-    tensors = _allocate(logits, score_flags, num_top, num_kept)
-    if len(logits):
-        logits = logits if logits.stride(1) == 1 else logits.contiguous()
-        backend_for(logits.device, logits.shape[1]).sample_rows(logits, settings, _outputs(tensors, num_top), tokens)
-    return tensors
-
-
 def _sample(
     logits: Tensor,
     names: str,
@@ -183,43 +148,37 @@ def _sample(
     score_flags: int,
     num_top: int,
     num_kept: int = 0,
-) -> list[Tensor]:
-    """A schema has no unions, so each named setting comes as a tensor or None, and as a number."""
-    settings, flags = _score_columns(score_flags, num_top), Flag.SCORES
+) -> Tensor:
+    """Returns the outputs' buffer. A schema has no unions, so each setting comes as a tensor or None, and a number."""
+    fields: dict[str, Any] = {"flags": Flag.SCORES, "score_flags": score_flags, "num_top": num_top, "seed": seed}
     for name, values, number in zip(names.split(), per_row, numbers, strict=True):
-        flags |= NAMED[name].flag if name in NAMED else 0
-        if values is not None:
-            settings += columns.values(name, values)
-        else:
-            settings += columns.constant(name, WARPERS[name].rounded(number) if name in WARPERS else number)
-    settings += columns.constant("flags", flags)
-    settings += (
-        columns.values("seed", seed)
-        + columns.values("length", offset, skip=0)
-        + columns.values("epoch", offset, skip=4)
-    )
-    if seed.shape[0] == 1:  # the row's number joins the noise
-        settings += columns.slot_number("sample")
-    return _run(logits, settings, score_flags, num_top, num_kept)
+        fields["flags"] |= NAMED[name].flag if name in NAMED else 0
+        fields[name] = values if values is not None else WARPERS[name].rounded(number) if name in WARPERS else number
+    settings = columns.of(**fields) + columns.halves("length", "epoch", offset)
+    if seed.shape[0] == 1:
+        settings += columns.SAMPLE_IS_SLOT
+    buffer, out = _layout(logits, score_flags, num_top, num_kept).allocate(logits.device)
+    if score_flags:
+        buffer.fill_(-1)  # a failed row keeps it, which is NaN as a float
+    if len(logits):
+        logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        backend_for(logits.device, logits.shape[1]).sample_rows(logits, settings, out)
+    return buffer
 
 
 _operator = torch.library.custom_op("trt_sampler::sample_logits", _sample, mutates_args=())
-_operator.register_fake(lambda logits, names, per_row, numbers, seed, offset, *scores: _allocate(logits, *scores))
 
 
-def _allocate(logits: Tensor, flags: int, num_top: int, num_kept: int = 0) -> list[Tensor]:
+@_operator.register_fake
+def _(logits: Tensor, names: str, per_row: Any, numbers: Any, seed: Tensor, offset: Tensor, *scores: int) -> Tensor:
+    return logits.new_empty(_layout(logits, *scores).size, dtype=torch.int32)
+
+
+def _layout(logits: Tensor, score_flags: int, num_top: int, num_kept: int = 0) -> OutputLayout[StepOutputs]:
+    """A size that a compiler traces cannot be a cache's key."""
     size = logits.shape[0]
-    tensors = [logits.new_empty(shape, dtype=torch.int32) for shape in ((size,), (len(StatusRow), size))]
-    if flags:  # a failed row keeps the -1, which is NaN as a float
-        tensors.append(logits.new_full((size, ScoreColumn.TOP + 2 * num_top), -1, dtype=torch.int32))
-    if num_kept:
-        tensors.append(logits.new_full((size, num_kept), -1, dtype=torch.int32))
-    return tensors
-
-
-def _outputs(tensors: list[Tensor], num_top: int) -> StepOutputs:
-    scores, kept_ids = tensors[2] if len(tensors) > 2 else None, tensors[3] if len(tensors) > 3 else None
-    return StepOutputs(new_tokens=tensors[0], status=tensors[1], scores=scores, num_top=num_top, kept_ids=kept_ids)
+    make = step_layout if type(size) is int and not torch.compiler.is_compiling() else new_step_layout
+    return make(size, 1, score_flags != 0, num_top, 0, num_kept, False)
 
 
 def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:

@@ -32,11 +32,20 @@ inline void append(FieldSources& columns, TVMFFIByteArray more) {
   if (more.size && columns.count <= kMaxColumns) std::memcpy(columns.list + before, more.data, more.size);
 }
 
+// What `columns.of` in Python makes of an integer, or of a vector of them.
+inline FieldSource column_by_entry(const Argument& from, u16 to, u16 kind) {
+  if (from.is_number()) return {u64(from.v_int64), 0, to, kind};
+  const DLTensor& vector = from.tensor();
+  const int bytes = vector.dtype.bits / 8, stride = vector.shape[0] > 1 ? vector.strides[0] * bytes : 0;
+  const int narrows = bytes == 8 && !kind ? ColumnKind::NARROWS : 0;
+  return {u64(from.as<char*>()), stride, to, u16(kind | ColumnKind::BY_ENTRY | ColumnKind::LOADS | narrows)};
+}
+
 // Writes one property of one argument into one field. An argument that is absent or lacks it leaves the field alone.
 struct Rule {
-  enum Property : u8 { kInteger, kReal, kAddress, kDtype, kIsWide, kSize, kStride, kColumns };
+  enum Property : u8 { kInteger, kReal, kAddress, kDtype, kIsWide, kSize, kStride, kColumns, kColumn, kCount };
   u8 argument, property;
-  u16 axis, size, to;  // `to` counts bytes into the struct
+  u16 axis, size, to;  // `to` counts bytes into the struct. kColumn has its `to` and `kind` in the other two.
 
   void apply(const Argument& from, char* target) const {
     const auto write = [&](auto value) { std::memcpy(target + to, &value, size); };
@@ -44,6 +53,10 @@ struct Rule {
     if (from.is_number() && property == kInteger && !is_float) write(from.v_int64);
     if (from.is_number() && property == kReal) write(float(is_float ? from.v_float64 : from.v_int64));
     if (property == kColumns) append(*reinterpret_cast<FieldSources*>(target + to), from.bytes());
+    if (property == kColumn && (from.is_number() || from.is_tensor())) {
+      const FieldSource column = column_by_entry(from, axis, size);
+      append(*reinterpret_cast<FieldSources*>(target + to), {reinterpret_cast<const char*>(&column), sizeof column});
+    }
     if (!from.is_tensor()) return;
     const DLTensor& tensor = from.tensor();
     const int dtype = tensor.dtype.code == kDLBfloat ? kBfloat16 : tensor.dtype.bits == 16 ? kFloat16 : kFloat32;

@@ -50,6 +50,7 @@ std::string describe(std::integer_sequence<int, kIndices...>) {
   TRT_SAMPLER_ENUMS(DESCRIBE_ENUM, DESCRIBE_VALUE)
 #define DESCRIBE_CONSTANT(type, name, value) text += "Constant " #name " " #value "\n";
   TRT_SAMPLER_CONSTANTS(DESCRIBE_CONSTANT)
+  text += "Constant kRuleProperties " + std::to_string(Rule::kCount) + "\n";
   describe_fields(text, "Header ", Header{}, 0);
   (describe_feature<Listed<kIndices>>(text), ...);
   describe_fields(text, "FieldSource ", FieldSource{}, 0);
@@ -111,7 +112,7 @@ FUNCTION(driver_version) {
 
 FUNCTION(form_of) { return form_of(in, count); }
 
-// (address, size, prepared, ...): writes out the struct that a launch would take, so that a test needs no GPU.
+// (address, size, prepared, ...): writes out the struct that a launch would take.
 FUNCTION(fill) { return fill(in[0].as<void*>(), in[1].v_int64, in + 2, count - 2), 0; }
 
 // (device, stream, the address of a Call)

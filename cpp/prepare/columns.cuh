@@ -5,6 +5,14 @@
 
 namespace trt_sampler {
 
+// An int64 as an int. Whatever it indexes, one that was out of range still is, and there is room to add to it.
+DEVICE int narrowed(i64 value) { return max(-(1ll << 30), min(value, 1ll << 30)); }
+
+// Element `at` of a caller's int32 or int64 tensor.
+DEVICE int index_at(const int* values, i64 at, bool is_wide) {
+  return is_wide ? narrowed(__ldcg(reinterpret_cast<const i64*>(values) + at)) : __ldcg(values + at);
+}
+
 // By a warp, a column a lane, so that all of the loads are in flight at once. Other fields stay as they are, and so
 // do the penalties of a record of extra settings, whose flags these are.
 DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags extras) {
@@ -25,7 +33,7 @@ DEVICE void read_columns(const FieldSources& columns, int entry, int slot, Flags
     const u32* from = reinterpret_cast<const u32*>(place);
     const u32 low = loads ? __ldcg(from) : place, high = loads & is_wide | narrows ? __ldcg(from + 1) : place >> 32;
     u32* to = reinterpret_cast<u32*>(reinterpret_cast<char*>(&row()) + column.to);
-    to[0] = narrows & (high != int(low) >> 31) ? INT_MAX + (high >> 31) : low;
+    to[0] = narrows ? narrowed(u64{high} << 32 | low) : low;
     if (is_wide) to[1] = high;
   }
   __syncwarp();

@@ -1,6 +1,7 @@
 // An entry's drafts: reading them, finding the nodes that they reach, and choosing the rule that verifies them.
 #pragma once
 
+#include "prepare/columns.cuh"
 #include "prepare/proposals.cuh"
 
 namespace trt_sampler {
@@ -25,7 +26,7 @@ DEVICE void read_engine_drafts(const Launch& launch, int first_row, int num_rows
   for (int node = 1 + lane(); node <= launch.drafts.count; node += 32) {
     const i64* indices = engine.input_indices;
     const u64 index = node >= num_rows ? ~0ull : indices ? indices[first_row + node] : first_row + node;
-    row().drafts[node] = index < engine.num_inputs ? launch.drafts.ids[index << engine.inputs_are_wide] : -1;
+    row().drafts[node] = index < engine.num_inputs ? index_at(launch.drafts.ids, index, engine.inputs_are_wide) : -1;
     row().parents[node] = engine.first_children ? -1 : node - 1;
   }
   __syncwarp();

@@ -112,7 +112,7 @@ DEVICE void read_row_from_record(const Launch& launch, const Location& at, Guess
 
 DEVICE void read_row_from_columns(const Launch& launch, const FieldSources& columns, const Location& at) {
   const int* slots = launch.batch.slots;
-  const int slot = slots ? __ldcg(slots + (at.entry << launch.engine.slots_are_wide)) : at.entry;
+  const int slot = slots ? index_at(slots, at.entry, launch.engine.slots_are_wide) : at.entry;
   if (lane() == 0) note_location(launch, at);
   if (launch.drafts.count) read_engine_drafts(launch, at.first_row, at.num_rows);
   Flags extras = 0;

@@ -28,9 +28,7 @@ def filter_rows(logits, settings, ties, as_probs):
     """Starts from a poisoned output, with a row on each side that must stay so."""
     names = ("temperature", "top_k", "top_p")
     values = [torch.tensor(each, device=logits.device) for each in zip(*settings, strict=True)]
-    values[1] = values[1].int()
-    fields = columns.constant("flags", sum(NAMED[name].flag for name in names))
-    fields += b"".join(map(columns.values, names, values))
+    fields = columns.of(flags=sum(NAMED[name].flag for name in names), **dict(zip(names, values, strict=True)))
     rows, vocab = logits.shape
     out = logits.new_full((rows + 2, vocab), math.nan, dtype=torch.float32 if as_probs else logits.dtype)
     backend_for(logits.device, vocab).filter_rows(logits, fields, out[1:-1], ties, as_probs=as_probs)

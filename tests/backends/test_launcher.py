@@ -9,6 +9,7 @@ import torch
 from trt_sampler.backends import BackendConfig, launcher, load_extension
 from trt_sampler.backends.cuda import CudaBackend
 from trt_sampler.backends.library import DTYPES
+from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
 from trt_sampler.layout import Mode
 from trt_sampler.ops import guard
 from trt_sampler.ops.arguments import FilterArgs
@@ -81,6 +82,54 @@ def test_columns_are_counted_and_never_overrun_their_list(backend, launches, cou
     found = bytes(launches[0].columns)
     assert int.from_bytes(found[:8], "little") == count
     assert found[8:] == (fields if count <= columns.MAX_COLUMNS else b"").ljust(len(found) - 8, b"\0")
+
+
+@pytest.fixture
+def engine(backend, mocker):
+    mocker.patch("trt_sampler.engine.sampler.make_backend", return_value=backend)
+    mocker.patch.multiple("trt_sampler.backends.cuda", _raw_stream=lambda index: 0, _is_capturing=lambda: False)
+    backend.wait_for_launches = lambda own_stream: None  # the sampler outlives the patches
+    return EngineSampler(vocab_size=8, max_slots=4, max_drafts=2, device="cpu", seed=1)
+
+
+def columns_of(struct):
+    found = bytes(struct.columns)
+    return found[8:][: len(columns.SAMPLE_IS_SLOT) * int.from_bytes(found[:8], "little")]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("size", [1, 3])
+def test_each_step_of_a_form_launches_with_its_own_tensors(engine, launches, size, dtype):
+    binding, steps = engine.bind(EngineState(top_k=ints(4))), []
+    for _ in range(8):  # the later ones have their outputs allocated together
+        logits, positions, slots = torch.ones(size, 8), ints(2 * size).to(dtype)[::2], ints(size).to(dtype)
+        steps.append((logits, positions, slots, engine.step(binding, logits, positions=positions, slots=slots)))
+    seeds = set()
+    for struct, (logits, positions, slots, out) in zip(launches, steps, strict=True):
+        assert_fields(struct, logits_data=logits, batch_slots=slots, engine_slots_are_wide=dtype is torch.int64)
+        assert_fields(struct, engine_tokens=out.tokens, engine_errors=out.errors, batch_size=size, engine_length_bias=1)
+        seeds.add(seed := list(columns.unpack(columns_of(struct)))[-1].source)
+        assert columns_of(struct) == binding.columns + columns.of(by_entry=True, length=positions, seed=seed)
+    assert len(seeds) == len(steps)
+
+
+def test_a_step_that_differs_from_a_prepared_one_is_checked(engine, launches):
+    binding, logits = engine.bind(EngineState()), torch.ones(3, 8)
+    drafts = ChainDrafts(first_rows=ints(2), input_ids=ints(5))
+    engine.step(binding, logits, lengths=ints(1), drafts=drafts)
+    assert_fields(launches[0], drafts_ids=drafts.input_ids, engine_num_inputs=5, drafts_count=2, batch_nodes=3)
+    for wrong, message in (
+        ({"logits": logits[:, :7]}, "logits must have vocab_size"),
+        ({"logits": logits.to("meta")}, "logits must be on device"),
+        ({"logits": logits.tolist()}, "logits must be a tensor"),
+        ({"lengths": ints(1).float()}, "lengths must have dtype"),
+        ({"positions": ints(1)}, "either lengths or positions"),
+        ({"drafts": ChainDrafts(first_rows=ints(3), input_ids=ints(5))}, "first_rows must have shape"),
+        ({"drafts": 5}, "drafts must be a ChainDrafts"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            engine.step(binding, **{"logits": logits, "lengths": ints(1), "drafts": drafts} | wrong)
+    assert len(launches) == 1
 
 
 def test_a_guard_takes_each_filter_as_a_number_or_a_tensor(launches, mocker):

@@ -11,8 +11,8 @@ from tests.backends.test_settings import likely_rows
 from tests.backends.twins import SPLIT_VOCAB, build_sampler, settings_of, slots_of
 from tests.cases import DTYPES, make_bitmask, make_logits, random_params
 from trt_sampler import Request, StepInputs
-from trt_sampler.step.draft_vocabulary import DraftVocabulary
 from trt_sampler.speculative import SpecWorkerBase
+from trt_sampler.step.draft_vocabulary import DraftVocabulary
 
 MAPS = ("ascending", "shuffled", "first ids", "last ids", "all ids", "one id")
 

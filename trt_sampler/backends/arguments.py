@@ -14,7 +14,7 @@ BY_KEYWORD = {
         shape=("", "", "drafts_width"),
         strides=("drafts_entry_stride", "drafts_stride"),
     ),
-    "columns": Fields(columns="columns"),
+    "columns": Fields(has_columns=True),
     "first_numbers": Fields("filtered_first_numbers", shape=("filtered_num_offsets",)),
 }
 """Any other keyword is the name of the only field that it fills."""
@@ -51,18 +51,19 @@ BY_ATTRIBUTE: dict[type, dict[str, Fields]] = {
         "columns": BY_KEYWORD["columns"],
         "slots": Fields("batch_slots", is_wide="engine_slots_are_wide"),
         "num_slots": Fields("table_num_slots"),
-        "length_bias": Fields("engine_length_bias"),
-        "failures": Fields("engine_failures"),
+        "lengths": Fields(column="length"),
+        "seed": Fields(column="seed"),
+        "depth": Fields(column="draft_depth"),
         "records": Fields("table_records", shape=("", "table_record_ints")),
         "given": Fields("overrides_tokens"),
     },
     EngineOutputs: {
-        "tokens": Fields("engine_tokens", shape=("batch_size", "batch_nodes")),
+        "tokens": Fields("engine_tokens"),
         "counts": Fields("engine_counts"),
         "rejected": Fields("engine_rejected"),
         "errors": Fields("engine_errors"),
         "logprob_ids": Fields("engine_logprob_ids"),
-        "logprobs": Fields("engine_logprobs", shape=("", "engine_logprobs_width")),
+        "logprobs": Fields("engine_logprobs"),
         "ranks": Fields("engine_ranks"),
         "kept_counts": Fields("engine_kept_counts"),
         "kept_ids": Fields("engine_kept_ids", shape=("", "engine_kept_width")),
@@ -82,3 +83,12 @@ BY_ATTRIBUTE: dict[type, dict[str, Fields]] = {
         "logits": BY_KEYWORD["draft_rows"],
     },
 }
+
+
+def fields_by_attribute(kind: type) -> dict[str, Fields]:
+    """The table of this class, or of the one that it derives from. That of None is empty."""
+    return next((BY_ATTRIBUTE[base] for base in kind.__mro__ if base in BY_ATTRIBUTE), {})
+
+
+def fields_by_keyword(name: str) -> Fields:
+    return BY_KEYWORD.get(name) or Fields(name)

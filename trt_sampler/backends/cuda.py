@@ -1,5 +1,6 @@
 """The fused step on CUDA: each mode of the kernel is one call of a prepared launch."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from ctypes import addressof
 from operator import attrgetter
@@ -8,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.arguments import BY_ATTRIBUTE, BY_KEYWORD
+from trt_sampler.backends.arguments import BY_ATTRIBUTE, fields_by_attribute, fields_by_keyword
 from trt_sampler.backends.launcher import Fields, Launcher, PreparedLaunch
 from trt_sampler.backends.library import DTYPES
 from trt_sampler.backends.mailbox import CudaMailbox
-from trt_sampler.backends.protocol import BackendConfig, ForDraw, Serve
+from trt_sampler.backends.protocol import BackendConfig, EngineLaunch, ForDraw
 from trt_sampler.common.transfer import upload
 from trt_sampler.layout import DraftKind, Mode, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
-from trt_sampler.step.columns import Columns, constant
-from trt_sampler.step.engine_tensors import EngineInputs, TreeDrafts
+from trt_sampler.step.columns import Columns
+from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutputs
 from trt_sampler.step.tensors import VocabularyMap
 
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -37,7 +38,8 @@ class CudaBackend:
 
     def __init__(self, config: BackendConfig, device: torch.device, table: SlotTable | None) -> None:
         self._launcher = launcher = Launcher(device.index)
-        self._device, extension = device, launcher.extension
+        self._extension = extension = launcher.extension
+        self._device, self._index, self._form_of = device, device.index, extension.form_of
         self._base = base = extension.Call(
             host_device=device.index,
             host_shared_limit=SHARED_MEMORY_LIMIT,
@@ -102,30 +104,35 @@ class CudaBackend:
             filtered.update(filtered_is_bad=for_draw.is_bad, first_numbers=for_draw.first_numbers)
         self._launch(Mode.FILTER, **_rows(logits, columns), **filtered)
 
-    def prepare_to_serve(
-        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
-    ) -> Serve:
-        drafts = inputs.drafts
-        fields: dict[str, object] = {"engine_length_bias": inputs.length_bias}
-        if inputs.splits_logprobs and num_logprobs is not None:
-            fields.update(engine_splits_logprobs=True, engine_logprobs_width=1 + num_logprobs)
-        if drafts is None:
-            return lambda inputs, out: self._launch(Mode.ENGINE, inputs, out, **fields)
-        fields.update(drafts_count=nodes - 1, drafts_rows_are_logits=True)
-        if isinstance(drafts, TreeDrafts):
-            fields.update(engine_num_inputs=size * nodes)
-        return lambda inputs, out: self._launch(Mode.ENGINE, inputs, out, inputs.drafts, **fields)
+    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
+        constants = {
+            "batch_mode": form.mode,
+            "batch_size": form.size,
+            "batch_nodes": form.nodes,
+            "columns": form.columns,
+            "drafts_count": form.nodes - 1,
+            "drafts_kind": DraftKind.FITTED if form.mode is Mode.ENGINE_PROPOSE else 0,
+            "drafts_rows_are_logits": True,
+            "engine_failures": form.failures,
+            "engine_length_bias": form.length_bias,
+            "engine_logprobs_width": form.logprobs_width,
+            "engine_num_inputs": form.size * form.nodes,
+            "engine_splits_logprobs": form.splits_logprobs,
+            **_narrow(form.narrow),
+        }
+        base = self._launcher.filled(self._base, tuple(map(fields_by_keyword, constants)), *constants.values())
+        of_drafts = {f"drafts.{name}": fields for name, fields in fields_by_attribute(drafts).items()}
+        of_inputs, of_outputs = BY_ATTRIBUTE[EngineInputs] | of_drafts, BY_ATTRIBUTE[EngineOutputs]
+        launch = self._launcher.prepare(self._extension.launch, base, (*of_inputs.values(), *of_outputs.values()))
+        read_inputs, read_outputs = attrgetter(*of_inputs), attrgetter(*of_outputs)
+        return lambda inputs, out: launch(*read_inputs(inputs), *read_outputs(out))
 
-    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
-        fields = {"drafts_kind": DraftKind.FITTED, "engine_tokens": tokens, "batch_size": len(tokens)}
-        self._launch(Mode.ENGINE_PROPOSE, inputs, **fields, **_narrow(narrow))
-
-    def current_stream(self) -> tuple[int, bool]:
-        return _raw_stream(self._device.index), _is_capturing()
+    def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
+        return self._form_of(*tensors), _raw_stream(self._index), _is_capturing()
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:
         arguments = Fields(), BY_ATTRIBUTE[StepInputs]["slots"]
-        self._launcher.prepare(self._launcher.extension.trace_beams, self._base, arguments)(out, slots)
+        self._launcher.prepare(self._extension.trace_beams, self._base, arguments)(out, slots)
 
     def make_mailbox(self, size: int) -> CudaMailbox:
         return CudaMailbox(size, self._device)
@@ -148,12 +155,12 @@ class CudaBackend:
         arguments, readers = [Fields("batch_mode")], []
         for part in signature:
             if isinstance(part, str):
-                arguments.append(BY_KEYWORD.get(part, Fields(part)))
+                arguments.append(fields_by_keyword(part))
             else:
-                table = next(BY_ATTRIBUTE[base] for base in part.__mro__ if base in BY_ATTRIBUTE)
+                table = fields_by_attribute(part)
                 arguments += table.values()
                 readers.append(attrgetter(*table))
-        launch = self._launcher.prepare(self._launcher.extension.launch, self._base, arguments)
+        launch = self._launcher.prepare(self._extension.launch, self._base, tuple(arguments))
         return self._prepared.setdefault(signature, (launch, readers))
 
     def _distributions(self, inputs: StepInputs) -> dict[str, object]:
@@ -172,7 +179,7 @@ class CudaBackend:
         logits = torch.zeros(1, self._base.table_vocab_size, dtype=torch.float32, device=self._device)
         padding = torch.full((1,), -1, dtype=torch.int32, device=self._device)
         out = StepOutputs(new_tokens=padding.clone())
-        self.sample_rows(logits, constant("flags", 0), out)
+        self.sample_rows(logits, b"", out)
         if table is not None and table.count_tokens is not None:
             self.sample(StepInputs(logits=logits, slots=padding), out)
             self.propose(DraftKind.SHARED, StepInputs(logits=logits, slots=padding), out.new_tokens)

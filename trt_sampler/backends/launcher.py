@@ -5,13 +5,14 @@ Reading a tensor's address, shape and strides there costs a fraction of what it 
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
-from trt_sampler.backends.library import load_extension
+from trt_sampler.backends.library import RULE_PROPERTIES, load_extension
+from trt_sampler.step.columns import PLACES
 
 PreparedLaunch = Callable[..., None]
 
@@ -19,7 +20,7 @@ PreparedLaunch = Callable[..., None]
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 _RULE = struct.Struct("=BBHHH")  # the `Rule` of cpp/host/arguments.h, and its properties
-_INTEGER, _REAL, _ADDRESS, _DTYPE, _IS_WIDE, _SIZE, _STRIDE, _COLUMNS = range(8)
+_INTEGER, _REAL, _ADDRESS, _DTYPE, _IS_WIDE, _SIZE, _STRIDE, _COLUMNS, _COLUMN = range(RULE_PROPERTIES)
 
 
 class Fields(NamedTuple):
@@ -29,7 +30,8 @@ class Fields(NamedTuple):
     number:         takes a number instead, where the argument may be either.
     is_wide:        takes whether a tensor's elements have 64 bits.
     shape, strides: a field, or "", for each of a tensor's first dimensions. Strides count elements.
-    columns:        takes bytes of `step.columns`, behind those that it has.
+    has_columns:    whether it is bytes of `step.columns`, which join the struct's `columns`.
+    column:         a field of the header. The argument joins them as `columns.of(by_entry=True, ...)` would make it.
     """
 
     value: str = ""
@@ -38,7 +40,8 @@ class Fields(NamedTuple):
     is_wide: str = ""
     shape: tuple[str, ...] = ()
     strides: tuple[str, ...] = ()
-    columns: str = ""
+    has_columns: bool = False
+    column: str = ""
 
 
 class Launcher:
@@ -51,10 +54,15 @@ class Launcher:
         self.extension, self._device = load_extension(), device
         self._own_stream, self.used_other_streams = _raw_stream(device), False
 
-    def prepare(self, function: Any, base: ctypes.Structure, arguments: Sequence[Fields] = ()) -> PreparedLaunch:
+    def prepare(self, function: Any, base: ctypes.Structure, arguments: tuple[Fields, ...] = ()) -> PreparedLaunch:
         """Each call of the result fills in a copy of `base`, as it is now, from its arguments, and launches."""
-        rules = [rule for index, fields in enumerate(arguments) for rule in _rules(base, index, fields)]
-        return partial(self.call, function, b"".join([bytes(base), *rules]))
+        return partial(self.call, function, bytes(base) + _all_rules(type(base), arguments))
+
+    def filled(self, base: ctypes.Structure, arguments: tuple[Fields, ...], *values: object) -> ctypes.Structure:
+        """The struct that such a call would launch with."""
+        copy, prepared = type(base)(), bytes(base) + _all_rules(type(base), arguments)
+        self.extension.fill(ctypes.addressof(copy), ctypes.sizeof(copy), prepared, *values)
+        return copy
 
     def call(self, function: Any, *arguments: object) -> None:
         stream = _raw_stream(self._device)
@@ -65,14 +73,21 @@ class Launcher:
             raise RuntimeError(f"the CUDA extension failed on {name}: {self.extension.explain(error)}")
 
 
-def _rules(base: ctypes.Structure, argument: int, fields: Fields) -> Iterator[bytes]:
+@cache
+def _all_rules(struct_type: Any, arguments: tuple[Fields, ...]) -> bytes:
+    return b"".join([rule for index, fields in enumerate(arguments) for rule in _rules(struct_type(), index, fields)])
+
+
+def _rules(base: Any, argument: int, fields: Fields) -> Iterator[bytes]:
+    if fields.column:
+        yield _RULE.pack(argument, _COLUMN, *PLACES[fields.column], type(base).columns.offset)
     number = fields.number or fields.value
     for name, kind, axis in (
         (number, _REAL if isinstance(getattr(base, number, 0), float) else _INTEGER, 0),
         (fields.value, _ADDRESS, 0),
         (fields.dtype, _DTYPE, 0),
         (fields.is_wide, _IS_WIDE, 0),
-        (fields.columns, _COLUMNS, 0),
+        ("columns" if fields.has_columns else "", _COLUMNS, 0),
         *((name, _SIZE, axis) for axis, name in enumerate(fields.shape)),
         *((name, _STRIDE, axis) for axis, name in enumerate(fields.strides)),
     ):

@@ -1,6 +1,6 @@
 """What the extension and the reference both do. Each mode of the kernel is a method, and none checks its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,11 +10,10 @@ from torch import Tensor
 from trt_sampler.layout import Acceptance, DraftKind, Ties
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
-from trt_sampler.step.tensors import VocabularyMap
+from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutputs
 
-Serve = Callable[[EngineInputs, EngineOutputs], None]
-"""Draws and verifies for an engine, which keeps the state."""
+EngineLaunch = Callable[[EngineInputs, EngineOutputs], None]
+"""Draws and verifies for an engine, which keeps the state. Mode.ENGINE_PROPOSE writes only the tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,16 +86,11 @@ class Backend(Protocol):
         outside the set, in their own dtype.
         """
 
-    def prepare_to_serve(
-        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
-    ) -> Serve:
-        """For steps on the current stream that differ from this one only in columns, `num_slots` and addresses."""
+    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
+        """For steps of this form, whose `drafts` have this type."""
 
-    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
-        """Draws each entry's draft into int64 `tokens`, after the slot's earlier ones. A column gives its depth."""
-
-    def current_stream(self) -> tuple[int, bool]:
-        """Its handle, and whether a graph is being captured from it."""
+    def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
+        """What stands for their shapes, strides, dtypes and devices; the current stream; and whether it is captured."""
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
 

@@ -1,9 +1,9 @@
-"""`EngineSampler` itself: its options, and the checks and the launch of a step."""
+"""`EngineSampler` itself: its options, and the calls that an engine makes."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,20 +11,18 @@ from torch import Tensor
 from trt_sampler import sampling_utils
 from trt_sampler.args import Args, largest
 from trt_sampler.backends import BackendConfig, make_backend, resolve_device
-from trt_sampler.backends.protocol import Serve
 from trt_sampler.common import checks
-from trt_sampler.common.constants import MAX_SORTED, MAX_VOCAB_SIZE
+from trt_sampler.common.constants import MAX_VOCAB_SIZE
+from trt_sampler.engine.checks import INDEX_DTYPES, StepChecker
 from trt_sampler.engine.extras import DEFAULT_MAX_IDS, ExtraLimits, Extras
-from trt_sampler.engine.outputs import Shapes, allocate, output_shapes
+from trt_sampler.engine.prepared import PreparedSteps
 from trt_sampler.engine.state import EngineState, bind_columns
-from trt_sampler.features import Flag
 from trt_sampler.features.scores import MODES
 from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
-from trt_sampler.step.checks import check_bitmask, check_logits, check_processed
 from trt_sampler.step.draft_vocabulary import DraftVocabulary
-from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs, TreeDrafts
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineForm, EngineInputs, EngineOutputs, TreeDrafts
 
 _MODES = {
     **MODES,
@@ -32,9 +30,6 @@ _MODES = {
     "raw_logits": int(Score.LOGITS),
     "processed_logits": int(Score.PROCESSED | Score.LOGITS),
 }
-_INDEX_DTYPES = (torch.int32, torch.int64)
-_SAMPLE_IS_SLOT = columns.slot_number("sample")
-_MOST_FORMS = 4096
 _SEED_STEP = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio, so that the steps of nearby seeds never meet
 
 
@@ -50,19 +45,6 @@ class Binding:
     num_slots: int
     columns: columns.Columns
     records: Tensor | None = None
-
-
-@dataclass(slots=True)
-class _Prepared:
-    """All that follows from a step's form: its options, its stream, and its tensors' shapes, strides and dtypes."""
-
-    launch: Serve
-    shapes: Shapes
-    score_columns: columns.Columns
-    length_column: Callable[[int], columns.Columns]
-    copies_logits: bool
-    least_slots: int
-    most_slots: int
 
 
 class EngineSampler:
@@ -104,7 +86,7 @@ class EngineSampler:
         self.vocab_size = checks.integer("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
         self.max_slots = checks.integer("max_slots", max_slots, 1, largest("max_num_sequences"))
         self.max_drafts = checks.integer("max_drafts", max_drafts, 0, largest("max_draft_len"))
-        self._logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
+        logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
         self._top_p_base = checks.choice("top_p_base", top_p_base, BASES)
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
         self._max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
@@ -120,7 +102,7 @@ class EngineSampler:
         self.device = resolve_device(Args(vocab_size=1, device=device).device)
         with torch.inference_mode(False):
             self._backend = make_backend(config, self.device)
-            self._draft_vocabulary = (
+            draft_vocabulary = (
                 None if draft_to_target is None else DraftVocabulary(draft_to_target, self.vocab_size, self.device)
             )
             # The kernel counts in the host's memory, so that reading the counts never waits.
@@ -129,10 +111,12 @@ class EngineSampler:
         if self.max_drafts:
             self._backend.keep_proposals()
         self._failure_counts = self._failures.numpy().data
-        self._prepared: dict[Any, _Prepared] = {}
-        self._latest: _Prepared | None = None
-        self._repeats = 0  # steps in a row that have had its form
-        self._spare: list[EngineOutputs] = []
+        checker = StepChecker(
+            self._backend, config, self.device, EngineForm(self._failures), logprob_flags, draft_vocabulary
+        )
+        self._steps, self._drafts, self._scores = (
+            PreparedSteps(self._backend, self.device, check) for check in (checker.step, checker.draft, checker.score)
+        )
 
     def __del__(self) -> None:
         if hasattr(self, "_failures"):
@@ -208,58 +192,24 @@ class EngineSampler:
         A bad row (NaN, +inf, or nothing left to draw) fails alone: see `EngineOutputs.errors`.
         Raises ValueError before the launch on a wrong shape, dtype or device.
         """
-        tensors: tuple[Any, ...] = logits, lengths, positions, slots, bitmask, processed_logits, processed_rows
-        stream, is_captured = self._backend.current_stream()
-        records = (binding if type(binding) is Binding else checks.instance("binding", binding, Binding)).records
-        form: Any
-        try:
-            options: tuple[Any, ...] = logprobs, named_logprobs, max_kept_ids, flat, split_logprobs, records is None
-            if isinstance(drafts, TreeDrafts):
-                tensors += drafts.input_ids, drafts.first_children, drafts.next_siblings
-                options += (drafts.max_tokens,)
-            elif drafts is not None:
-                tensors += drafts.first_rows, drafts.input_ids, drafts.input_indices, drafts.logits
-            layouts = [
-                None if each is None else (each.shape, each.stride(), each.dtype, each.device) for each in tensors
-            ]
-            form = (stream, is_captured, options, *layouts)
-            prepared = self._prepared.get(form)
-        except (AttributeError, TypeError):  # the checks say what is wrong
-            form = prepared = None
+        if type(binding) is not Binding:
+            checks.instance("binding", binding, Binding)
+        counts = positions if lengths is None else lengths if positions is None else None
         inputs = EngineInputs(
-            logits, b"", slots, 0, lengths is None, drafts, bitmask, processed_logits, processed_rows, self._failures
+            logits,
+            binding.num_slots,
+            binding.columns,
+            binding.records,
+            counts,
+            slots,
+            bitmask,
+            processed_logits,
+            processed_rows,
+            drafts,
         )
-        inputs.records, inputs.splits_logprobs = records, split_logprobs
-        if prepared is None:
-            prepared = self._prepare(inputs, lengths, positions, logprobs, named_logprobs, max_kept_ids, flat)
-            if len(self._prepared) == _MOST_FORMS:
-                self._prepared.clear()
-            self._prepared[form] = prepared
-
-        if prepared.least_slots > binding.num_slots:
-            raise ValueError(
-                f"the step has {prepared.least_slots} entries, and the state and max_slots allow {binding.num_slots}"
-            )
-        if prepared.copies_logits:
-            inputs.logits = logits.contiguous()
-        inputs.num_slots = min(binding.num_slots, prepared.most_slots)
-        counts = tensors[1 if positions is None else 2]
-        inputs.columns = binding.columns + prepared.length_column(counts.data_ptr()) + prepared.score_columns
         if binding.state.seeds is None:
-            if is_captured:
-                raise ValueError("a graph would repeat its noise: give the state `seeds`")
-            self._seed = (self._seed + _SEED_STEP) % 2**64
-            inputs.columns += columns.constant("seed", self._seed) + _SAMPLE_IS_SLOT
-
-        # The longer a form has lasted, the more steps' outputs are allocated at once. A graph's must be its own.
-        if prepared is not self._latest:
-            self._latest, self._repeats, self._spare = prepared, 0, []
-        self._repeats += not is_captured
-        if not self._spare:
-            self._spare = allocate(prepared.shapes, self.device, self._repeats if self._repeats > 3 else 1)
-        out = self._spare.pop()
-        prepared.launch(inputs, out)
-        return out
+            self._seed = inputs.seed = (self._seed + _SEED_STEP + 2**63) % 2**64 - 2**63
+        return self._steps.run(inputs, (lengths is None, logprobs, named_logprobs, max_kept_ids, flat, split_logprobs))
 
     def draft(
         self,
@@ -284,32 +234,15 @@ class EngineSampler:
 
         Padding, a bad row and an unfinished prefill draft token 0.
         """
-        device, narrow = self.device, self._draft_vocabulary
         if not self.max_drafts or checks.instance("binding", binding, Binding).state.seeds is None:
             raise ValueError("drawing drafts needs a sampler with max_drafts, and a state with seeds")
-        counts = self._check_lengths(lengths, positions)
-        size = counts.shape[0]
-        logits = check_logits(logits, size, self.vocab_size if narrow is None else 0, device)
-        if narrow is not None:
-            narrow.check_width("logits", logits)
-        if slots is not None:
-            checks.tensor("slots", slots, (size,), device, _INDEX_DTYPES)
-        if bitmask is not None:
-            check_bitmask(bitmask, size, self.vocab_size, device)
-        bound = binding.columns + columns.values_by_entry("length", counts)(counts.data_ptr())
+        counts = positions if lengths is None else lengths if positions is None else None
+        inputs = EngineInputs(logits, binding.num_slots, binding.columns, binding.records, counts, slots, bitmask)
         if isinstance(depth, Tensor):
-            depth = depth.reshape(-1)
-            checks.tensor("depth", depth, (1 if len(depth) == 1 else size,), device, _INDEX_DTYPES, contiguous=False)
-            bound += columns.values_by_entry("draft_depth", depth)(depth.data_ptr())
+            inputs.depth = depth if depth.ndim == 1 else depth.reshape(-1)
         else:
-            bound += columns.constant("draft_depth", checks.integer("depth", depth, 0, self.max_drafts - 1))
-        inputs = EngineInputs(
-            logits, bound, slots, binding.num_slots, lengths is None, None, bitmask, None, None, self._failures
-        )
-        inputs.records = binding.records
-        tokens = torch.empty(size, dtype=torch.int64, device=device)
-        self._backend.propose_for_engine(inputs, tokens, None if narrow is None else narrow.map)
-        return tokens
+            inputs.depth = checks.integer("depth", depth, 0, self.max_drafts - 1)
+        return self._drafts.run(inputs, (lengths is None,)).tokens
 
     def score(self, logits: Tensor, token_ids: Tensor, *, logprobs: int = 0) -> EngineOutputs:
         """Scores given tokens, such as a prompt's, in one launch and with the code that scores a step's.
@@ -318,81 +251,9 @@ class EngineSampler:
         token_ids: [rows] int32 or int64. An id outside the vocabulary scores -inf, and ranks behind every token.
         logprobs:  how many of the best tokens to report too.
         """
-        device = self.device
-        checks.tensor("token_ids", token_ids, (None,), device, _INDEX_DTYPES, contiguous=False)
+        checks.tensor("token_ids", token_ids, (None,), self.device, INDEX_DTYPES, contiguous=False)
         size = token_ids.shape[0]
-        logits = check_logits(logits, size, self.vocab_size, device)
-        num_top = checks.integer("logprobs", logprobs, 0, min(MAX_SORTED, self.vocab_size))
-        flags = self._logprob_flags & (Score.LOGPROBS | Score.LOGITS)
-        bound = columns.constant("flags", Flag.SCORES) + columns.constant("score_flags", flags)
-        bound += columns.constant("num_top", num_top)
-        inputs = EngineInputs(logits, bound, None, size, 0, None, None, None, None, self._failures)
-        inputs.given = token_ids.int().contiguous()
-        (out,) = allocate(output_shapes(size, None, size, num_top, None, self.vocab_size), device)
-        self._backend.prepare_to_serve(inputs, size, 1, num_top, None)(inputs, out)
-        return out
-
-    def _check_lengths(self, lengths: Tensor | None, positions: Tensor | None) -> Tensor:
-        """Returns the one that was given."""
-        counts = positions if lengths is None else lengths
-        if counts is None or (lengths is not None and positions is not None):
-            raise ValueError("give either lengths or positions")
-        name = "positions" if lengths is None else "lengths"
-        checks.tensor(name, counts, (None,), self.device, _INDEX_DTYPES, contiguous=False)
-        return counts
-
-    def _prepare(
-        self,
-        inputs: EngineInputs,
-        lengths: Tensor | None,
-        positions: Tensor | None,
-        logprobs: int | None,
-        named_logprobs: int,
-        max_kept_ids: int | None,
-        flat: bool,
-    ) -> _Prepared:
-        """Checks a step of a form that is new."""
-        device, vocab_size, drafts = self.device, self.vocab_size, inputs.drafts
-        counts = self._check_lengths(lengths, positions)
-        size, given = counts.shape[0], inputs.logits
-        inputs.logits = check_logits(given, size if drafts is None else None, vocab_size, device)
-        rows = given.shape[0]
-        if inputs.slots is not None:
-            checks.tensor("slots", inputs.slots, (size,), device, _INDEX_DTYPES)
-        most_slots, nodes = self.max_slots, 1
-        if isinstance(drafts, TreeDrafts):
-            nodes = self._check_tree(drafts, size, rows)
-            inputs.length_bias += nodes - 1  # to the length of a chain's last row
-        elif drafts is not None:
-            most_slots, nodes = self._check_drafts(drafts, size, rows), 1 + self.max_drafts
-        if inputs.bitmask is not None:
-            check_bitmask(inputs.bitmask, rows, vocab_size, device)
-        check_processed(inputs.processed_logits, inputs.processed_rows, rows, vocab_size, device)
-        if flat and drafts is not None:
-            raise ValueError("a step with drafts cannot give flat tokens")
-
-        flags, num_top, width = 0, 0, None
-        if logprobs is not None or named_logprobs:
-            flags = self._logprob_flags
-            num_top = checks.integer("logprobs", logprobs or 0, 0, min(MAX_SORTED, vocab_size))
-            width = max(num_top, checks.integer("named_logprobs", named_logprobs))
-        if max_kept_ids is not None:
-            flags, max_kept_ids = flags | Score.KEPT_IDS, checks.integer("max_kept_ids", max_kept_ids, 1, MAX_SORTED)
-        shapes = output_shapes(size, None if flat else nodes, rows, width, max_kept_ids, vocab_size)
-        if inputs.splits_logprobs and width is not None:
-            shapes |= {name: ((rows * (1 + width),), shapes[name][1]) for name in ("logprob_ids", "logprobs")}
-        if isinstance(drafts, TreeDrafts):
-            emitted = checks.integer("max_tokens", drafts.max_tokens or nodes, 1, nodes)
-            shapes |= {"row_tokens": ((rows,), torch.int32), "emitted_rows": ((size, emitted), torch.int32)}
-        return _Prepared(
-            self._backend.prepare_to_serve(inputs, size, nodes, width, max_kept_ids),
-            shapes,
-            columns.constant("score_flags", flags) + columns.constant("num_top", num_top) if flags else b"",
-            columns.values_by_entry("length", counts),
-            inputs.logits is not given,
-            size if inputs.slots is None else 0,
-            most_slots,
-        )
+        return self._scores.run(EngineInputs(logits, size, given=token_ids.int().contiguous()), (size, logprobs))
 
     def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
         """Returns their records."""
@@ -406,37 +267,3 @@ class EngineSampler:
         if self._max_seq_len and state.tokens is not None and state.tokens.shape[1] > self._max_seq_len:
             raise ValueError(f"tokens has {state.tokens.shape[1]} columns, more than max_seq_len={self._max_seq_len}")
         return extras.records
-
-    def _check_tree(self, tree: TreeDrafts, size: int, rows: int) -> int:
-        """Returns its width."""
-        checks.tensor("input_ids", tree.input_ids, (size, None), self.device, _INDEX_DTYPES)
-        width = checks.integer("the width of input_ids", tree.input_ids.shape[1], 1, 1 + self.max_drafts)
-        if rows != size * width:
-            raise ValueError(f"logits must have {size * width} rows for these drafts, got {rows}")
-        if tree.first_children is not None or tree.next_siblings is not None:
-            for name in ("first_children", "next_siblings"):
-                checks.tensor(name, getattr(tree, name), (size, width), self.device, (torch.int64,))
-        return width
-
-    def _check_drafts(self, drafts: ChainDrafts, size: int, rows: int) -> int:
-        """Returns how many slots they can serve."""
-        checks.tensor("first_rows", checks.instance("drafts", drafts, ChainDrafts).first_rows, (size + 1,), self.device)
-        checks.tensor("input_ids", drafts.input_ids, (None,), self.device)
-        if drafts.input_indices is not None:
-            checks.tensor("input_indices", drafts.input_indices, (rows,), self.device, (torch.int64,))
-        if drafts.logits is None:
-            return self.max_slots
-        checks.tensor(
-            "drafts.logits",
-            drafts.logits,
-            (None, self.max_drafts, None),
-            self.device,
-            checks.FLOAT_DTYPES,
-            contiguous=False,
-        )
-        if drafts.logits.stride(2) != 1 or not 0 < drafts.logits.shape[2] <= self.vocab_size:
-            raise ValueError(
-                f"drafts.logits must have 1 to {self.vocab_size} adjacent columns, "
-                f"got shape {list(drafts.logits.shape)} and strides {drafts.logits.stride()}"
-            )
-        return drafts.logits.shape[0]

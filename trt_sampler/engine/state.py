@@ -1,6 +1,7 @@
 """An engine's state by slot, and the columns through which the kernel reads it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -116,7 +117,8 @@ def bind_columns(
     """Checks the state. Returns its columns, and how many slots all of its tensors have."""
     given = {name: tensor for name in EngineState.__slots__ if (tensor := getattr(state, name)) is not None}
     least_widths = {"output_counts": vocab_size, "prompt_bitmask": bitmask_width(vocab_size)}
-    bound = b"".join([_column(name, tensor, device, least_widths.get(name, 0)) for name, tensor in given.items()])
+    for name, tensor in given.items():
+        _check(name, tensor, device, least_widths.get(name, 0))
 
     flags = Flag.TEMPERATURE | Flag.SCORES
     for name in given.keys() & WARPERS.keys():
@@ -132,35 +134,27 @@ def bind_columns(
     if min(ids, vocab_size) > max_list_ids:
         raise ValueError(f"the state's lists can name {ids} tokens, more than max_list_ids={max_list_ids}")
 
+    fields: dict[str, Any] = {"temperature": 1.0, "repetition_penalty": 1.0 if "output_counts" in given else None}
+    fields |= {_FIELDS.get(name, name): tensor for name, tensor in given.items()}
+    fields |= {"tokens_width": widths.get("tokens"), "bad_tokens_width": widths.get("bad_tokens")}
+    if top_p_base != MassBase.FILTERED and "top_p" in given:
+        flags |= NAMED["top_p_base"].flag
+        fields["top_p_base"] = top_p_base
+    bound = columns.of(flags=flags, **fields) + (b"" if "seeds" in given else columns.SAMPLE_IS_SLOT)
     for count in given.keys() & _COUNTED.keys():
         width = min([widths.get(name, max_list_ids) for name in _COUNTED[count]])
         bound += columns.limit(count, max(width - (count == "num_bad_words"), 0))  # a word takes two offsets
-    for name in given.keys() & {"tokens", "bad_tokens"}:
-        bound += columns.constant(f"{name}_width", widths[name])
-    if "temperature" not in given:
-        bound += columns.constant("temperature", 1.0)
-    if "output_counts" in given and "repetition_penalty" not in given:
-        bound += columns.constant("repetition_penalty", 1.0)
-    if top_p_base != MassBase.FILTERED and "top_p" in given:
-        flags |= NAMED["top_p_base"].flag
-        bound += columns.constant("top_p_base", top_p_base)
-    num_slots = min([tensor.shape[0] for tensor in given.values()], default=checks.INT32_MAX)
-    return bound + columns.constant("flags", flags), num_slots
+    return bound, min([tensor.shape[0] for tensor in given.values()], default=checks.INT32_MAX)
 
 
-def _column(name: str, tensor: Tensor, device: torch.device, least_width: int) -> columns.Columns:
-    field = _FIELDS.get(name, name)
-    kind = FIELD_TYPES[field]
+def _check(name: str, tensor: Tensor, device: torch.device, least_width: int) -> None:
+    kind = FIELD_TYPES[_FIELDS.get(name, name)]
     if kind is LIST and name not in _GROUPS["bad_words"][0] and getattr(tensor, "dtype", None) is torch.int64:
-        checks.tensor(f"{name}, as addresses,", tensor, (None,), device, (torch.int64,), contiguous=False)
-        return columns.values(field, tensor)
+        return checks.tensor(f"{name}, as addresses,", tensor, (None,), device, (torch.int64,), contiguous=False)
     dtype = torch.float32 if kind is FLOAT or name == "biases" else torch.int64 if name == "seeds" else torch.int32
     checks.tensor(name, tensor, (None, None) if kind is LIST else (None,), device, (dtype,), contiguous=False)
-    if kind is not LIST:
-        return columns.values(field, tensor)
-    if tensor.shape[1] < least_width or (tensor.shape[1] > 1 and tensor.stride(1) != 1):
+    if kind is LIST and (tensor.shape[1] < least_width or (tensor.shape[1] > 1 and tensor.stride(1) != 1)):
         raise ValueError(
             f"{name} must have {least_width} or more adjacent columns, "
             f"got shape {list(tensor.shape)} and strides {tensor.stride()}"
         )
-    return columns.rows(field, tensor)

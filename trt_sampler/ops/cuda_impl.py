@@ -85,9 +85,7 @@ def _fused_filter(
     for_draw: ForDraw | None = None,
 ) -> Tensor:
     logits, (temperature, top_k, top_p) = logits if logits.stride(1) == 1 else logits.contiguous(), filters
-    fields += columns.of(
-        temperature=temperature, top_k=0 if top_k is None else top_k, top_p=1 if top_p is None else top_p
-    )
+    fields += columns.of(temperature=temperature, top_k=top_k, top_p=1 if top_p is None else top_p)
     out = torch.empty_like(logits, dtype=torch.float32 if as_probs else None, memory_format=torch.contiguous_format)
     backend_for(logits.device, logits.shape[1]).filter_rows(logits, fields, out, ties, as_probs, for_draw)
     return out

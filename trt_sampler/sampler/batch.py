@@ -14,7 +14,8 @@ import torch
 from trt_sampler.common.transfer import upload
 from trt_sampler.request import Request
 from trt_sampler.sampler.request_index import RequestIndex
-from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
+from trt_sampler.step import StepOutputs
+from trt_sampler.step.outputs import OutputLayout, step_layout
 
 _CARRIED_FROM = 384  # a smaller batch is as quickly laid out afresh
 _MOST_GONE_IN = 16  # and so is one that more than one entry in so many has left
@@ -60,8 +61,8 @@ class Batch:
             self._lay_out(index, device)
         self.layout = self.layout_for(1)
 
-    def layout_for(self, nodes: int) -> OutputBuffer:
-        return output_buffer(len(self.host_slots), nodes, self.wants_scores, *self._widths, bool(self.beams))
+    def layout_for(self, nodes: int) -> OutputLayout[StepOutputs]:
+        return step_layout(len(self.host_slots), nodes, self.wants_scores, *self._widths, bool(self.beams))
 
     @cached_property
     def entry_of_slot(self) -> dict[int, int]:

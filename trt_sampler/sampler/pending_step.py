@@ -15,7 +15,7 @@ from trt_sampler.request.beam_log import BeamStep
 from trt_sampler.sampler.batch import Batch
 from trt_sampler.sampler.request_index import RequestIndex
 from trt_sampler.step import StepOutputs
-from trt_sampler.step.output_buffer import OutputBuffer
+from trt_sampler.step.outputs import OutputLayout
 
 Results = dict[str, np.ndarray]
 Appends = Iterator[None]  # lazy calls of list methods
@@ -38,7 +38,12 @@ class PendingStep:
     _outcome: tuple[list[Request], Ended] | None = None
 
     def __init__(
-        self, batch: Batch, buffer: OutputBuffer, mailbox: Mailbox, failures: dict[int, str], before: Tensor | None
+        self,
+        batch: Batch,
+        buffer: OutputLayout[StepOutputs],
+        mailbox: Mailbox,
+        failures: dict[int, str],
+        before: Tensor | None,
     ) -> None:
         self.batch, self._buffer, self._mailbox, self.failures, self.before = batch, buffer, mailbox, failures, before
         self.dropped: set[int] = set()

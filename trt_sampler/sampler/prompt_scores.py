@@ -7,12 +7,12 @@ from trt_sampler.backends import Backend
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
 from trt_sampler.common.transfer import upload
+from trt_sampler.features import Flag
 from trt_sampler.layout import Score
 from trt_sampler.request import Request
-from trt_sampler.stateless import scoring_columns
-from trt_sampler.step import StepOutputs
+from trt_sampler.step import StepOutputs, columns
 from trt_sampler.step.checks import check_logits
-from trt_sampler.step.output_buffer import output_buffer
+from trt_sampler.step.outputs import step_layout
 
 
 def score_prompt(
@@ -31,10 +31,13 @@ def score_prompt(
     checks.in_vocabulary("prompt_ids", prompt.max(initial=0), vocab_size)
     tokens = upload(prompt[start + 1 : start + 1 + len(logits)], device)
     tempered = params.logprobs_mode != "raw" and not params.greedy
-    columns = scoring_columns(
-        params.temperature or 1.0, Score.LOGPROBS | Score.TEMPERED * tempered, params.prompt_logprobs
+    settings = columns.of(
+        flags=Flag.TEMPERATURE | Flag.SCORES,
+        temperature=params.temperature or 1.0,
+        score_flags=Score.LOGPROBS | Score.TEMPERED * tempered,
+        num_top=params.prompt_logprobs,
     )
-    out = output_buffer(len(tokens), 1, True, params.prompt_logprobs, 0, 0, False).allocate(device)[1]
-    backend.sample_rows(logits[: len(tokens)], columns, out, tokens)
+    out = step_layout(len(tokens), 1, True, params.prompt_logprobs, 0, 0, False).allocate(device)[1]
+    backend.sample_rows(logits[: len(tokens)], settings, out, tokens)
     request.internals.prompt_scores.add(start + 1, out)
     return out

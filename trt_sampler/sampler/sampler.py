@@ -26,7 +26,7 @@ from trt_sampler.sampler.prompt_scores import score_prompt
 from trt_sampler.sampler.rows import attach_rows, taking_part
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import check_bitmask, check_inputs, check_logits
-from trt_sampler.step.output_buffer import OutputBuffer, output_buffer
+from trt_sampler.step.outputs import OutputLayout, step_layout
 
 
 class TorchSampler:
@@ -259,10 +259,10 @@ class TorchSampler:
     def _sample(self, inputs: StepInputs, out: StepOutputs) -> None:
         self.core.sample(inputs, out)
 
-    def _largest_outputs(self, size: int, num_drafts: int, scores: bool = True) -> OutputBuffer:
+    def _largest_outputs(self, size: int, num_drafts: int, scores: bool = True) -> OutputLayout[StepOutputs]:
         args = self.args
         widths = (args.max_logprobs, args.max_logprob_token_ids, args.max_kept_ids) if scores else (0, 0, 0)
-        return output_buffer(size, 1 + num_drafts, scores, *widths, True)
+        return step_layout(size, 1 + num_drafts, scores, *widths, True)
 
     def _check_candidates(self, batch: StepInputs, candidates: Tensor, shards: tuple[None, ...]) -> None:
         checks.tensor("candidates", candidates, (*shards, len(batch.slots) * batch.num_nodes, None, 2), self.device)

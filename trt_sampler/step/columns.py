@@ -7,10 +7,9 @@ keeps its tensor alive.
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from trt_sampler.features import FIELD_TYPES, Header
@@ -33,51 +32,50 @@ class FieldSource(NamedTuple):
 COLUMN_FORMAT = "QiHH"
 _COLUMN = struct.Struct(f"={COLUMN_FORMAT}")
 _FLOAT_COLUMN = struct.Struct("=f8xHH")
-_LOADS, _BY_ENTRY = int(ColumnKind.LOADS), int(ColumnKind.BY_ENTRY)
-_PLACES = {
+_LOADS, _NARROWS = int(ColumnKind.LOADS), int(ColumnKind.NARROWS)
+
+PLACES = {
     name: (getattr(Header, name).offset, ColumnKind.WIDE * (ctypes.sizeof(kind) == 8))
     for name, kind in FIELD_TYPES.items()
 }
+"""The `to` and `kind` of each field's constant column."""
 
 
-def constant(field: str, value: float) -> Columns:
-    if FIELD_TYPES[field] is FLOAT:
-        return _FLOAT_COLUMN.pack(value, *_PLACES[field])
-    return _COLUMN.pack(int(value) % 2**64, 0, *_PLACES[field])
+def of(*, by_entry: bool = False, **fields: float | Tensor | None) -> Columns:
+    """A column for each field that is not None.
+
+    A number is a constant. A vector gives the slot's value, or its only one, and a table the address of the slot's row.
+    With `by_entry` a tensor goes by the step's entries, and not by their slots.
+    """
+    joined, index = b"", ColumnKind.BY_ENTRY if by_entry else 0
+    for name, value in fields.items():
+        to, kind = PLACES[name]
+        if isinstance(value, Tensor):
+            size = value.element_size()
+            if value.ndim == 1:
+                kind |= _LOADS | (_NARROWS if size == 8 and not kind else 0)
+            joined += _COLUMN.pack(value.data_ptr(), _stride_of(value) * size, to, kind | index)
+        elif value is not None:
+            is_float = FIELD_TYPES[name] is FLOAT
+            joined += _FLOAT_COLUMN.pack(value, to, kind) if is_float else _COLUMN.pack(int(value) % 2**64, 0, to, kind)
+    return joined
 
 
-def of(**fields: float | Tensor) -> Columns:
-    """Each field from a number, or from a tensor's value for the slot."""
-    return b"".join([(values if isinstance(each, Tensor) else constant)(name, each) for name, each in fields.items()])  # type: ignore[arg-type]
-
-
-def values(field: str, tensor: Tensor, *, skip: int | None = None) -> Columns:
-    """`tensor[slot]`, or the only value of a tensor that has one. With `skip`, the bytes of it from there on."""
-    to, kind = _PLACES[field]
-    if skip is None and not kind and tensor.dtype is torch.int64:
-        kind = ColumnKind.NARROWS
-    return _COLUMN.pack(tensor.data_ptr() + (skip or 0), _stride_of(tensor), to, kind | _LOADS)
-
-
-def values_by_entry(field: str, like: Tensor) -> Callable[[int], Columns]:
-    """From the address of a tensor with this one's layout to the column of `tensor[entry]`, or of its only value."""
-    to, kind = _PLACES[field]
-    stride, kind = _stride_of(like), kind | _LOADS | _BY_ENTRY
-    return lambda address: _COLUMN.pack(address, stride, to, kind)
-
-
-def rows(field: str, tensor: Tensor) -> Columns:
-    """For a list: the address of `tensor[slot]`."""
-    return _COLUMN.pack(tensor.data_ptr(), tensor.stride(0) * tensor.element_size(), *_PLACES[field])
+def halves(low: str, high: str, vector: Tensor) -> Columns:
+    """Two fields from the two halves of an int64."""
+    address, stride = vector.data_ptr(), 8 * _stride_of(vector)
+    return _COLUMN.pack(address, stride, PLACES[low][0], _LOADS) + _COLUMN.pack(
+        address + 4, stride, PLACES[high][0], _LOADS
+    )
 
 
 def limit(field: str, most: int) -> Columns:
     """Fails a row whose field, which an earlier column fills, is greater. A call's limits must be adjacent."""
-    return _COLUMN.pack(most, 0, _PLACES[field][0], ColumnKind.LIMIT)
+    return _COLUMN.pack(most, 0, PLACES[field][0], ColumnKind.LIMIT)
 
 
-def slot_number(field: str) -> Columns:
-    return _COLUMN.pack(0, 1, *_PLACES[field])
+SAMPLE_IS_SLOT = _COLUMN.pack(0, 1, *PLACES["sample"])
+"""Gives the rows that share a seed different noise."""
 
 
 def unpack(columns: Columns) -> Iterator[FieldSource]:
@@ -85,4 +83,4 @@ def unpack(columns: Columns) -> Iterator[FieldSource]:
 
 
 def _stride_of(tensor: Tensor) -> int:
-    return tensor.stride(0) * tensor.element_size() if tensor.shape[0] > 1 else 0
+    return tensor.stride(0) if tensor.shape[0] > 1 else 0

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from trt_sampler.layout import Mode
 from trt_sampler.step.columns import Columns
+from trt_sampler.step.tensors import VocabularyMap
 
 
 @dataclass(slots=True)
@@ -87,27 +89,48 @@ class TreeDrafts:
 
 
 @dataclass(slots=True)
-class EngineInputs:
-    """A checked step, as the backends take it.
+class EngineForm:
+    """What all of an engine's steps of one form share.
 
-    num_slots:   a slot from here on is padding.
-    length_bias: what turns the column of lengths into a count of tokens.
-    failures:    int32 in memory that both sides can reach, a count for each `RowError`.
-    records:     int32 [slots, width] with rows aligned to 16 bytes, if any slot has extra settings. A row starts from
-                 its slot's header, and its columns go over that. The kernel writes only the thinking budget's memo.
-    given:       int32 [rows], tokens to score in place of draws.
+    failures:        int32 in memory that both sides can reach, a count for each `RowError`.
+    size, nodes:     the entries, and the most rows of one.
+    length_bias:     what turns `EngineInputs.lengths` into a count of tokens.
+    logprobs_width:  the columns of `EngineOutputs.logprobs`, before any split.
+    narrow:          the drafter's own vocabulary, in which the logits then are.
+    """
+
+    failures: Tensor
+    mode: Mode = Mode.ENGINE
+    size: int = 0
+    nodes: int = 1
+    length_bias: int = 0
+    columns: Columns = b""
+    logprobs_width: int = 0
+    splits_logprobs: bool = False
+    narrow: VocabularyMap | None = None
+
+
+@dataclass(slots=True)
+class EngineInputs:
+    """What changes from step to step. `lengths`, `seed` and `depth` become columns, behind the others.
+
+    num_slots: a slot from here on is padding.
+    records:   int32 [slots, width] with rows aligned to 16 bytes, if any slot has extra settings. A row starts from
+               its slot's header, and its columns go over that. The kernel writes only the thinking budget's memo.
+    seed:      an int64 for all slots, where the state has no seeds.
+    given:     int32 [rows], tokens to score in place of draws.
     """
 
     logits: Tensor
-    columns: Columns
-    slots: Tensor | None
     num_slots: int
-    length_bias: int
-    drafts: ChainDrafts | TreeDrafts | None
-    bitmask: Tensor | None
-    processed_logits: Tensor | None
-    processed_rows: Tensor | None
-    failures: Tensor
+    columns: Columns = b""
     records: Tensor | None = None
+    lengths: Tensor | None = None
+    slots: Tensor | None = None
+    bitmask: Tensor | None = None
+    processed_logits: Tensor | None = None
+    processed_rows: Tensor | None = None
+    drafts: ChainDrafts | TreeDrafts | None = None
+    seed: int | None = None
+    depth: int | Tensor | None = None
     given: Tensor | None = None
-    splits_logprobs: bool = False

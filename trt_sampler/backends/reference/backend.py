@@ -1,6 +1,6 @@
 """Runs each mode of the step on the CPU, one entry after another."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_int64
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.protocol import BackendConfig, ForDraw, Serve
+from trt_sampler.backends.protocol import BackendConfig, EngineLaunch, ForDraw
 from trt_sampler.backends.reference import beams, engine, filtered, shards, verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
@@ -21,11 +21,10 @@ from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN, NUMBERS_PER_DRAW
 from trt_sampler.features import HEADER_INTS, Flag
-from trt_sampler.layout import BeamColumn, DraftKind, FinishReason, RowError, StatusRow, Ties
+from trt_sampler.layout import BeamColumn, DraftKind, FinishReason, Mode, RowError, StatusRow, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineInputs
-from trt_sampler.step.tensors import VocabularyMap
+from trt_sampler.step.engine_tensors import EngineForm
 
 _PROPOSED_UNDER = {DraftKind.TEMPERED: Flag.TEMPERATURE, DraftKind.FILTERED: filtered.FILTERED_UNDER}
 
@@ -126,17 +125,12 @@ class ReferenceBackend:
                 for_draw.is_bad[row] = not is_good
                 for_draw.first_numbers[row : row + 1] = c_int64(node.slot.header.seed * NUMBERS_PER_DRAW).value
 
-    def prepare_to_serve(
-        self, inputs: EngineInputs, size: int, nodes: int, num_logprobs: int | None, max_kept_ids: int | None
-    ) -> Serve:
-        config, bias = self._config, inputs.length_bias
-        return lambda inputs, out: engine.serve(config, self.proposals, nodes, replace(inputs, length_bias=bias), out)
+    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
+        return partial(engine.serve if form.mode is Mode.ENGINE else engine.propose, self._config, self.proposals, form)
 
-    def propose_for_engine(self, inputs: EngineInputs, tokens: Tensor, narrow: VocabularyMap | None) -> None:
-        engine.propose(self._config, self.proposals, replace(inputs, logits=widened(inputs.logits, narrow)), tokens)
-
-    def current_stream(self) -> tuple[int, bool]:
-        return 0, False
+    def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
+        layouts = ((t.shape, t.stride(), t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in tensors)
+        return tuple(layouts), 0, False
 
     @torch.inference_mode()
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:

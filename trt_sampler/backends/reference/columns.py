@@ -5,7 +5,6 @@ import ctypes
 from torch import Tensor
 
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.common.checks import INT32_MAX
 from trt_sampler.features import FEATURES, Flag, Header, Use
 from trt_sampler.layout import ColumnKind
 from trt_sampler.step.columns import Columns, unpack
@@ -25,7 +24,7 @@ def read_slot(columns: Columns, entry: int, slot: int, vocab_size: int, records:
         )
         value = ctypes.string_at(place, size) if kind & ColumnKind.LOADS else place.to_bytes(8, "little")
         if kind & ColumnKind.NARROWS:
-            number = min(max(ctypes.c_int64.from_address(place).value, -INT32_MAX - 1), INT32_MAX)
+            number = min(max(ctypes.c_int64.from_address(place).value, -(2**30)), 2**30)
             value = number.to_bytes(4, "little", signed=True)
         ctypes.memmove(ctypes.addressof(header) + to, value, size)
 

@@ -12,27 +12,30 @@ from trt_sampler.backends.reference import verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow, best_first
 from trt_sampler.backends.reference.draw import Kept, keep_all
-from trt_sampler.backends.reference.node import Node, Rows
+from trt_sampler.backends.reference.node import Node, Rows, widened
 from trt_sampler.backends.reference.proposals import Proposals
 from trt_sampler.backends.reference.scores import unprocessed_logprobs
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.features import NAMED, WARPERS, Flag, Use
 from trt_sampler.layout import DraftKind, Score
-from trt_sampler.step.engine_tensors import ChainDrafts, EngineInputs, EngineOutputs, TreeDrafts
+from trt_sampler.step import columns
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineForm, EngineInputs, EngineOutputs, TreeDrafts
 
 
 @torch.inference_mode()
-def serve(config: BackendConfig, proposals: Proposals, width: int, inputs: EngineInputs, out: EngineOutputs) -> None:
-    size = len(out.tokens)
+def serve(
+    config: BackendConfig, proposals: Proposals, form: EngineForm, inputs: EngineInputs, out: EngineOutputs
+) -> None:
+    size, width, inputs = form.size, form.nodes, _with_all_columns(form, inputs)
     out, verifier = replace(out, tokens=out.tokens.view(size, width)), verify.Verifier(config, proposals, size)
-    flat = [out.logprob_ids, out.logprobs] if inputs.splits_logprobs else []
+    flat = [out.logprob_ids, out.logprobs] if form.splits_logprobs else []
     if flat:
         ids, values = (each.new_empty(each.shape).view(len(inputs.logits), -1) for each in flat if each is not None)
         out = replace(out, logprob_ids=ids, logprobs=values)
     _clear(out, config.vocab_size)
     for entry, slot in _running(inputs, size):
         rows = _rows_of(inputs, entry)
-        if (tree := _tree(config, inputs, entry, slot, rows, width)) is None:
+        if (tree := _tree(config, form, inputs, entry, slot, rows)) is None:
             continue
         count = 0
         try:
@@ -41,7 +44,7 @@ def serve(config: BackendConfig, proposals: Proposals, width: int, inputs: Engin
                 _emit(out, entry, count, tree.nodes[index].row, token)
                 count += 1
         except BadRow as bad:  # an engine cannot go without a token, so it gets token 0
-            inputs.failures[bad.error] += 1
+            form.failures[bad.error] += 1
             if out.kept_counts is not None and out.kept_ids is not None:
                 out.kept_counts[entry * width + count], out.kept_ids[entry * width + count, 0] = 1, 0
             _emit(out, entry, count, bad.row, 0)
@@ -60,16 +63,23 @@ def _emit(out: EngineOutputs, entry: int, depth: int, row: int, token: int) -> N
 
 
 @torch.inference_mode()
-def propose(config: BackendConfig, proposals: Proposals, inputs: EngineInputs, tokens: Tensor) -> None:
-    tokens.zero_()
-    rows = Rows(config.vocab_size, inputs.logits, inputs.bitmask)
+def propose(
+    config: BackendConfig, proposals: Proposals, form: EngineForm, inputs: EngineInputs, out: EngineOutputs
+) -> None:
+    tokens, inputs = out.tokens.zero_(), _with_all_columns(form, inputs)
+    rows = Rows(config.vocab_size, widened(inputs.logits, form.narrow), inputs.bitmask)
     for entry, index in _running(inputs, len(tokens)):
         slot = read_slot(inputs.columns, entry, index, config.vocab_size, inputs.records)
         header, depth = slot.header, slot.header.draft_depth
-        _set_length(slot, inputs.length_bias - depth)
+        _set_length(slot, form.length_bias - depth)
         if 0 <= depth < config.max_drafts and header.length > header.prefill_length:
             node = Node(rows, slot, proposals.path(index, depth), entry, entry)
             tokens[entry], _ = proposals.draw(DraftKind.FITTED, index, node)
+
+
+def _with_all_columns(form: EngineForm, inputs: EngineInputs) -> EngineInputs:
+    own = columns.of(by_entry=True, length=inputs.lengths, seed=inputs.seed, draft_depth=inputs.depth)
+    return replace(inputs, columns=form.columns + inputs.columns + own)
 
 
 def _running(inputs: EngineInputs, size: int) -> list[tuple[int, int]]:
@@ -106,17 +116,17 @@ def _rows_of(inputs: EngineInputs, entry: int) -> range:
 
 
 def _tree(
-    config: BackendConfig, inputs: EngineInputs, entry: int, index: int, rows: range, width: int
+    config: BackendConfig, form: EngineForm, inputs: EngineInputs, entry: int, index: int, rows: range
 ) -> verify.Tree | None:
     """None for a chunk of an unfinished prefill. Drafts that come with a prefill's last chunk are placeholders."""
     slot = read_slot(inputs.columns, entry, index, config.vocab_size, inputs.records)
-    header = slot.header
-    if header.length + inputs.length_bias < header.prefill_length:
+    header, width = slot.header, form.nodes
+    if header.length + form.length_bias < header.prefill_length:
         return None
-    _set_length(slot, inputs.length_bias - len(rows[1:]))
+    _set_length(slot, form.length_bias - len(rows[1:]))
     drafts = []
     if isinstance(inputs.drafts, TreeDrafts):
-        drafts = inputs.drafts.input_ids[entry, 1:].int().tolist()
+        drafts = inputs.drafts.input_ids[entry, 1:].tolist()
     elif inputs.drafts is not None:
         ids, indices = inputs.drafts.input_ids.tolist(), inputs.drafts.input_indices
         places = (row if indices is None else int(indices[row]) for row in rows[1:width])

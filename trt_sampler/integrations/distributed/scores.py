@@ -9,10 +9,12 @@ import math
 import torch
 from torch import Tensor
 
+from trt_sampler.backends.slotless import backend_for
+from trt_sampler.features import Flag
 from trt_sampler.integrations.distributed.collective import Collective
 from trt_sampler.layout import Score, ScoreColumn
-from trt_sampler.stateless import score_rows
-from trt_sampler.step import StepOutputs
+from trt_sampler.step import StepOutputs, columns
+from trt_sampler.step.outputs import step_layout
 
 _FLAGS = Score.LOGPROBS | Score.TEMPERED | Score.RAW_LOGPROB | Score.ENTROPY
 
@@ -60,7 +62,12 @@ def write_shard_scores(
 def _summarize(shard: Tensor, offset: int, ids: Tensor, temperature: Tensor, num_top: int) -> Tensor:
     """One fp32 row of statistics for each row. Ids have 20 bits, so fp32 holds them exactly."""
     best = shard.argmax(1)
-    own = score_rows(shard, best.int(), temperature, _FLAGS, num_top)
+    buffer, own = step_layout(len(shard), 1, True, num_top, 0, 0, False).allocate(shard.device)
+    buffer.fill_(-1)  # a failed row keeps it, which is NaN as a float
+    fields = columns.of(
+        flags=Flag.TEMPERATURE | Flag.SCORES, temperature=temperature, score_flags=_FLAGS, num_top=num_top
+    )
+    backend_for(shard.device, shard.shape[1]).sample_rows(shard, fields, own, best.int())
     assert own.scores is not None
     # The best token's logprob is minus the log-sum. A shard with no finite logit has NaN, and no mass.
     raw_logprobs = own.scores.view(torch.float32)[:, ScoreColumn.RAW_LOGPROB]
@@ -78,7 +85,7 @@ def _summarize(shard: Tensor, offset: int, ids: Tensor, temperature: Tensor, num
     )
 
 
-def _pick(shard: Tensor, columns: Tensor) -> Tensor:
+def _pick(shard: Tensor, places: Tensor) -> Tensor:
     """The logits at these columns, and -inf outside the shard. Adding 0 makes -0 tie with 0 in a sort."""
-    inside = columns.clamp(0, shard.shape[1] - 1)
-    return (shard.gather(1, inside).float() + 0.0).where(inside == columns, -math.inf)
+    inside = places.clamp(0, shard.shape[1] - 1)
+    return (shard.gather(1, inside).float() + 0.0).where(inside == places, -math.inf)

@@ -10,7 +10,7 @@ from trt_sampler.request import Request
 from trt_sampler.rl.rollout import Rollout, with_scores
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.output_buffer import output_buffer
+from trt_sampler.step.outputs import step_layout
 
 
 class SamplerSteps:
@@ -36,7 +36,7 @@ class SamplerSteps:
             inputs.logits, inputs.processed_logits = raw, inputs.logits.float().contiguous()
             inputs.processed_rows = torch.arange(len(raw), dtype=torch.int32, device=device)
         widths = params.logprobs or 0, len(params.logprob_token_ids or ()), self._num_kept
-        _, out = output_buffer(len(self.slots), 1 + len(drafts), params.wants_scores, *widths, False).allocate(device)
+        _, out = step_layout(len(self.slots), 1 + len(drafts), params.wants_scores, *widths, False).allocate(device)
         self._sampler.step(inputs, out)
         return out, logits
 
