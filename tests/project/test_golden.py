@@ -130,9 +130,11 @@ def result_types(value):
     return held + [word for member in members.values() for word in result_types(member)]
 
 
-def import_or_skip(name):
+def exports_or_skip(name):
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
+        defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == name]
+        return {each: getattr(module, each) for each in getattr(module, "__all__", defined)}
     except ImportError as error:
         missing = error.__cause__ or error
         if not isinstance(missing, ModuleNotFoundError) or (missing.name or PACKAGE).startswith(PACKAGE):
@@ -142,13 +144,11 @@ def import_or_skip(name):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_public_api(compare, name):
-    module = import_or_skip(name)
-    defined = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == name]
-    exported = getattr(module, "__all__", [each for each in defined if not each.startswith("_")])
-    names = [each for each in exported if each in WORDS]
+    exports = exports_or_skip(name)
+    names = [each for each in exports if each in WORDS]
     for each in names:  # the list grows
-        names += set(result_types(getattr(module, each))).intersection(exported).difference(names)
-    compare(f"api/{name}", [line for each in sorted(names) for line in describe(each, getattr(module, each))])
+        names += set(result_types(exports[each])).intersection(exports).difference(names)
+    compare(f"api/{name}", [line for each in sorted(names) for line in describe(each, exports[each])])
 
 
 def test_no_module_has_left_the_manual():

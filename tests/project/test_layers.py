@@ -42,13 +42,9 @@ def part_of(module):
 
 
 def imports_of(path):
-    """The package's own modules that a file imports, inside functions too, but not for annotations alone."""
+    """The package's own modules that a file imports, also inside functions or for annotations alone."""
     found = set()
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    tree.body = [
-        node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
-    ]
-    for node in ast.walk(tree):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
