@@ -12,11 +12,12 @@ from trt_sampler.integrations.plug_in import VLLM
 require_engine(VLLM)
 
 from vllm.exceptions import VLLMValidationError  # noqa: E402
+from vllm.reasoning import ReasoningParser, ReasoningParserManager  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from vllm.v1.engine.input_processor import InputProcessor  # noqa: E402
 
 from tests.engines.vllm_comparison import compare, generate, on  # noqa: E402
-from tests.engines.vllm_engines import VOCAB_SIZE, worker_of  # noqa: E402
+from tests.engines.vllm_engines import END, VOCAB_SIZE, worker_of  # noqa: E402
 from tests.toy_engine import Entry, with_random_extras  # noqa: E402
 from trt_sampler import Request, SamplingParams, StepInputs  # noqa: E402
 from trt_sampler.engine import EXTRA_SETTINGS  # noqa: E402
@@ -104,6 +105,20 @@ def test_a_forced_end_that_closes_no_block_is_left_to_vllm(llm, set_tags):
     set_tags(START, [1], [3, 4])
     (output,), _ = compare(llm, [(START, {"max_tokens": 4, "thinking_token_budget": 0})], "raw_logprobs")
     assert output.token_ids == [3, 4, 3, 4]
+
+
+@on("plain")
+def test_a_budget_forces_nothing_into_a_tool_call_or_a_later_turn(llm, set_tags, monkeypatch):
+    class Parser(ReasoningParser):
+        implicit_reasoning_end_token_ids = frozenset([5])
+
+    Parser.__abstractmethods__ = frozenset()
+    monkeypatch.setitem(ReasoningParserManager.reasoning_parsers, "toy", Parser)
+    monkeypatch.setattr(worker_of(llm).vllm_config.reasoning_config, "reasoning_parser", "toy")
+    set_tags(START, NATURAL_END, FORCED_END)
+    settings = {"max_tokens": 1, "thinking_token_budget": 0, "logit_bias": {9: 50}}
+    outputs = generate(llm, [([*START, token], settings) for token in (4, 5, END)])
+    assert [output.token_ids for output in outputs] == [FORCED_END[:1], [9], [9]]
 
 
 @on("plain", "ngram")

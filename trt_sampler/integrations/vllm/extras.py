@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm import SamplingParams as VllmParams
+from vllm.reasoning import ReasoningParserManager
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_SORTED
@@ -40,6 +42,7 @@ class ExtraReader:
     def __init__(self, config: Any, key: int | None) -> None:
         model = config.model_config
         self.key, self.tags = key, _tags_of(config.reasoning_config)
+        self._exits = _exits_of(config) if self.tags else ()
         self.unknown_fields = VLLM.unknown_fields(known.NAMES, VllmParams)
         self._limits = ExtraLimits(vocab_size=model.get_vocab_size(), max_seq_len=model.max_model_len)
         self._scores_follow_settings = model.logprobs_mode.startswith("processed")
@@ -65,6 +68,8 @@ class ExtraReader:
             tags = {name: fields[name] for name in _TAGS if name in fields} or self.tags
             if tags:
                 fields |= {"thinking_token_budget": min(budget, checks.INT32_MAX), **tags}
+                end = () if request.eos_token_id is None else (request.eos_token_id,)  # it ends an earlier turn
+                fields["thinking_exit_ids"] = (*fields.get("thinking_exit_ids", self._exits), *end) or None
         fields |= self._watermark(request, fields)
         return SamplingParams(**fields) if fields else None
 
@@ -146,3 +151,13 @@ def _tags_of(reasoning: Any) -> dict[str, tuple[int, ...]]:
     except ValueError:
         return {}
     return tags
+
+
+def _exits_of(config: Any) -> tuple[int, ...]:
+    """The tokens with which the reasoning parser ends a thought without its end tag, such as a tool call's first."""
+    if not (name := config.reasoning_config.reasoning_parser):
+        return ()
+    if plug_in := config.structured_outputs_config.reasoning_parser_plugin:  # no worker has loaded it
+        ReasoningParserManager.import_reasoning_parser(plug_in)
+    parser = ReasoningParserManager.get_reasoning_parser(name)(cached_tokenizer_from_config(config.model_config))
+    return tuple(sorted(parser.implicit_reasoning_end_token_ids))
