@@ -84,6 +84,8 @@ class Worker(gpu_worker.Worker):
         self.reinstall("raw_logprobs")
 
     def uninstall(self):
+        for finished in list(self.model_runner.req_states.req_id_to_index):  # the next step would remove them
+            self.model_runner._remove_request(finished)
         self.model_runner.sampler, self.model_runner.rejection_sampler = self.stock
         for method in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
             vars(self.model_runner.prompt_logprobs_worker).pop(method, None)

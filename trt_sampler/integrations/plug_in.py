@@ -168,9 +168,9 @@ def survey_variables(names: Iterable[str]) -> Survey:
     return {f"environ.{name}": name in os.environ for name in names if ABOUT_SAMPLING.search(name)}
 
 
-def survey_state(owners: Iterable[Any], shared: Iterable[Any] = (), skip: Collection[str] = ()) -> Survey:
+def survey_state(owners: Sequence[Any], shared: Iterable[Any] = (), skip: Collection[str] = ()) -> Survey:
     """The members of a sampler's objects before any request. `shared` are values that any of them may merely hold."""
-    seen = {id(value) for value in shared}
+    seen = {id(value) for value in (*shared, *owners)}
     members = [(owner, name, value) for owner in owners for name, value in vars(owner).items() if name not in skip]
     return {f"{_name(owner)}.{name}": _is_in_use(value, seen) for owner, name, value in members}
 
