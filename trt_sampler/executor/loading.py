@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trt_sampler.common.extras import import_extra
-from trt_sampler.features.feature import as_ids
+from trt_sampler.features.fields import as_ids
 
 
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype | None = None) -> Any:
