@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trt_sampler.params import SamplingParams, as_ids
+from trt_sampler.features.fields import as_ids
+from trt_sampler.params import SamplingParams
 
 
 @dataclass(frozen=True)

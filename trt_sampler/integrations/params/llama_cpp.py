@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
+from trt_sampler.features.fields import as_ids
 from trt_sampler.integrations.params import llama_cpp_chain, serving
 from trt_sampler.integrations.params.source import Source, Unsupported, always, unless, unless_empty
-from trt_sampler.params import SamplingParams, Words, as_ids, logit_bias_from_json
+from trt_sampler.params import SamplingParams, Words, logit_bias_from_json
 
 # Its settings that other servers lack.
 EXTENSIONS = (

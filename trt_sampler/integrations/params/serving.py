@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from trt_sampler.common import checks
+from trt_sampler.features.fields import as_ids
 from trt_sampler.integrations.params.source import Source, Unsupported, always, lookup, unless, unless_empty
-from trt_sampler.params import SamplingParams, as_ids, logit_bias_from_json
+from trt_sampler.params import SamplingParams, logit_bias_from_json
 
 SAME_NAMES = (
     *("n", "best_of", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "allowed_token_ids"),

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
+from trt_sampler.features.fields import as_ids
 from trt_sampler.integrations.params.source import Source, Unsupported, lookup, unless, unless_empty
-from trt_sampler.params import SamplingParams, as_ids, logit_bias_from_json
+from trt_sampler.params import SamplingParams, logit_bias_from_json
 
 
 def _asks_for_a_mark(watermark: Any) -> bool:

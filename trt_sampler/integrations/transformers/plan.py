@@ -10,11 +10,12 @@ from torch import Tensor
 from trt_sampler.args import largest
 from trt_sampler.common import checks
 from trt_sampler.features import Stage
+from trt_sampler.features.fields import as_ids
 from trt_sampler.integrations.params import from_generation_config
 from trt_sampler.integrations.params.generation_config import LACKING_PROCESSORS, OUTPUT_PENALTIES, PROCESSORS
 from trt_sampler.integrations.transformers.keywords import SamplerKeywords
 from trt_sampler.integrations.transformers.penalties import OutputPenalties
-from trt_sampler.params import SamplingParams, as_ids
+from trt_sampler.params import SamplingParams
 from trt_sampler.rl.policy import Policy
 from trt_sampler.step.sizing import list_needs
 
