@@ -33,9 +33,10 @@ def record(generation: Generation) -> dict[str, Any]:
 
 
 def _output(completion: Completion) -> dict[str, Any]:
-    reason, kept = completion.finish_reason, completion.kept_sets
-    plain = {"finish_reason": reason and reason.name.lower(), "kept_sets": kept and [vars(each) for each in kept]}
-    return _present(vars(completion) | plain)
+    reason, fields = completion.finish_reason, dict(vars(completion))
+    if completion.kept_sets is not None:
+        fields["kept_sets"] = [vars(each) for each in completion.kept_sets]
+    return _present(fields | {"finish_reason": reason and reason.name.lower()})
 
 
 def dumps(value: dict[str, Any]) -> str:
