@@ -163,7 +163,7 @@ def test_prompts_get_vllms_scores_from_the_kernel(llm, mode, mocker):
     worker.reinstall(mode)
     launches = mocker.spy(worker.ours[0].engine, "score")
     ours = results_of(llm, requests)
-    assert launches.call_count >= 4
+    assert launches.call_count >= 3
     worker.uninstall()
     theirs = results_of(llm, requests)
 

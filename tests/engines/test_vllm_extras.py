@@ -224,7 +224,7 @@ def test_the_servers_key_marks_every_request_that_samples_and_is_in_no_log(llm, 
     assert str(key) not in line
     assert hex(key) not in line
 
-    sampled = {"temperature": 3.0, "seed": 1, "max_tokens": 8}
+    sampled = {"temperature": 2.0, "seed": 1, "max_tokens": 8}
     settings = [SamplingParams(**sampled), SamplingParams(**sampled, typical_p=0.9), SamplingParams(max_tokens=3)]
     requests = [([1], {"temperature": 0} | as_vllm(params)) for params in settings]
     *outputs, own_key = generate(llm, [*requests, ([1], {"extra_args": {"watermark_key": 5}})])
