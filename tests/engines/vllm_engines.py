@@ -80,6 +80,8 @@ def running(model, **options):
     with (
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn"),
         mock.patch.object(gpu_worker, "kernel_warmup"),  # it builds kernels for other attention backends
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()),  # 12 s a model class
+        mock.patch.object(gc, "collect", gc.collect if torch.cuda.is_available() else mock.Mock()),  # 10 s an engine
     ):
         llm = None
         try:
