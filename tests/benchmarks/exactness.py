@@ -2,7 +2,8 @@
 
 Each draw has a seed, position and sample of its own. The row has tokens of probability 1e-7, in strips with
 likely tokens and in strips without. Neighbours along each of the three must be independent. Each filter,
-and the watermark with a key for each sequence, then gets a tenth as many draws. Writes exactness.json.
+and the watermark with a key for each sequence, then gets a tenth as many draws. So does an engine whose drafts the
+sampler draws: its whole outputs are held to their enumerated probabilities. Writes exactness.json.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 
 from tests.benchmarks.options import make_parser, parse
 from tests.benchmarks.results import hardware
+from tests.speculative.drafting_engine import CASES, DraftingEngine, count_outputs
 from tests.statistics import SIGNIFICANCE, p_value
 from tests.support import add, make_sampler
 from trt_sampler import StepInputs, StepOutputs
@@ -22,6 +24,7 @@ from trt_sampler.layout import fp32
 
 STRIPS = 16
 TEMPERATURE = 0.8
+DRAFTS = 3
 AXES = ("positions", "seeds", "samples")
 CLASSES = 12  # for pairs of draws: each of the likeliest tokens, and all others as one
 VARIANTS = {
@@ -150,9 +153,23 @@ def examine(row, device, shape, wanted, deadline):
     return record, found
 
 
+def examine_drafts(device, size, wanted, deadline):
+    """The cases share the draws, each of which is a token of an output. Each case makes at least one round."""
+    start, record, found = time.monotonic(), {"draws": 0, "whole outputs": 0}, {}
+    for name, (case, length) in CASES.items():
+        engine = DraftingEngine(case, size, DRAFTS, device)
+        counts = count_outputs(engine, length, 1)
+        while counts.sum() * length * len(CASES) < wanted and time.monotonic() < deadline:
+            counts += count_outputs(engine, length, 1)
+        found[name] = p_value(counts, case.exact(length))
+        record["draws"] += int(counts.sum()) * length
+        record["whole outputs"] += int(counts.sum())
+    return record | {"seconds": round(time.monotonic() - start, 1)}, found
+
+
 def main(argv):
     parser = make_parser(__doc__)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, "drafts"], default=[*VARIANTS, "drafts"])
     parser.add_argument("--draws", type=float, default=1e9, help="for the plain variant")
     parser.add_argument("--rare", type=float, default=1e-7, help="the rare tokens' probability")
     parser.add_argument("--shape", nargs=3, type=int, default=[128, 1024, 32], metavar=AXES, help="of a round")
@@ -161,13 +178,16 @@ def main(argv):
     print(saved["hardware"])
     for variant in options.variants:
         wanted = options.draws if variant == "plain" else options.draws / 10
-        record, found = examine(Row(options.rare, variant), options.device, options.shape, wanted, deadline)
+        if variant == "drafts":
+            record, found = examine_drafts(options.device, options.shape[1] * options.shape[2], wanted, deadline)
+        else:
+            record, found = examine(Row(options.rare, variant), options.device, options.shape, wanted, deadline)
         saved[variant] = {**record, "p": found}
         (options.out / "exactness.json").write_text(json.dumps(saved, indent=1))
         print(f"{variant}: " + "; ".join(f"{name}: {value}" for name, value in record.items()))
         for name, chance in found.items():
             failed |= chance <= SIGNIFICANCE
-            if variant == "plain" or chance == min(found.values()) or chance <= SIGNIFICANCE:
+            if variant in ("plain", "drafts") or chance == min(found.values()) or chance <= SIGNIFICANCE:
                 print(f"  {'passed' if chance > SIGNIFICANCE else 'FAILED'}: {name}, p = {chance:.3g}", flush=True)
     return int(failed)
 
