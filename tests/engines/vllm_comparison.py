@@ -4,7 +4,9 @@ The two have different noise. So vLLM's draw is checked against ours and then re
 code scores our tokens.
 """
 
+import os
 from collections import Counter
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from tests.engines import vllm_engines
+from trt_sampler.integrations.plug_in import ENGINE_DRAFTS
 from trt_sampler.integrations.vllm import install
 
 LIKELY = 24  # the first tokens are so likely that sequences repeat them, and penalties and bad words matter
@@ -29,6 +32,7 @@ def on(*kinds):
     return pytest.mark.parametrize("llm", kinds, indirect=True)
 
 
+@contextmanager
 def running(kind, model):
     options = {
         "plain": {"async_scheduling": True, "num_gpu_blocks_override": 10},
@@ -38,9 +42,9 @@ def running(kind, model):
     if kind == "drafter" and HAS_DRAFT_SCALE:
         options["speculative_config"]["draft_temperature_scale"] = 0.5
     options |= {"worker_cls": f"{__name__}.Worker", "logits_processors": [SetLogits]}
-    return vllm_engines.running(
-        model, **vllm_engines.EVERY_STATE, **options, max_logprobs=-1, max_num_batched_tokens=32
-    )
+    options |= vllm_engines.EVERY_STATE | {"max_logprobs": -1, "max_num_batched_tokens": 32}
+    with mock.patch.dict(os.environ, {ENGINE_DRAFTS: "1"}), vllm_engines.running(model, **options) as llm:
+        yield llm
 
 
 def generate(llm, requests):

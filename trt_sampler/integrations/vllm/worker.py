@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.sample import sampler as stock
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler as stock_rejection
 
 from trt_sampler.integrations.plug_in import VLLM
-from trt_sampler.integrations.vllm import extras, failures, known, samplers, scheduler, scores, self_check
+from trt_sampler.integrations.vllm import drafts, extras, failures, known, samplers, scheduler, scores, self_check
 
 _RULES = {"standard": "rejection", "block": "block"}
 _START_UP = ("determine_available_memory", "compile_or_warm_up_model")
@@ -27,6 +27,7 @@ class Worker(gpu_worker.Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         VLLM.require_flashinfer()  # ahead of the weights, which may take minutes
+        drafts.forgo_dense_rows(self.model_runner)
         super().load_model(*args, **kwargs)
         install(self)
 
@@ -72,6 +73,8 @@ def install(worker: Any) -> None:
     runner.rejection_sampler = None if verifier is None else samplers.RejectionSampler(verifier, sampler)
 
     notes = [] if key is None else ["It marks all sampled text with the server's watermark key."]
+    if runner.speculator is not None:
+        notes.append(drafts.take_over(runner, sampler.engine, sampler.bound))
     scheduler.logger.info(" ".join([VLLM.greeting(sampler.engine.device), *notes]))
 
 
