@@ -3,7 +3,7 @@
     python -m tests.engines.sglang_environment FOLDER [RELEASE] && . FOLDER/env.sh
 
 SGLang's wheel pins another torch and gigabytes of GPU libraries, so only its Python and what that imports are
-unpacked. Of its models only GPT-2 and Llama are switched on.
+unpacked. Of its models only GPT-2, Llama and its EAGLE head are switched on.
 """
 
 import shlex
@@ -23,13 +23,14 @@ partial-json-parser==0.2.1.1.post7 pillow==12.0.0 propcache==0.5.4 psutil==7.2.2
 python-multipart==0.0.37 pyzmq==27.3.0 sentencepiece==0.2.1 setproctitle==1.3.8 sniffio==1.3.1 soundfile==0.13.1
 starlette==0.47.3 uvicorn==0.58.0 uvloop==0.24.0 xxhash==4.1.0 yarl==1.25.1
 """
-MODELS = {"gpt2", "llama"}  # importing the hundreds of others would slow every start
+MODELS = {"gpt2", "llama", "llama_eagle"}  # importing the hundreds of others would slow every start
 SETTINGS = """\
 export PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}
 export SGLANG_USE_CPU_ENGINE=1 SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1
 export SGLANG_DISABLED_MODEL_ARCHS={other_models}
 export OMP_NUM_THREADS=1       # an engine is several processes, whose threads would spin on each other's cores
 export TORCH_COMPILE_DISABLE=1 # compiling SGLang's small helpers takes longer than the tests do
+export TRITON_INTERPRET=1
 unset PYTHONDONTWRITEBYTECODE  # or each of an engine's processes would parse all of SGLang again
 """
 

@@ -6,6 +6,8 @@ Importing this skips the importing test module where SGLang is not installed.
 import contextlib
 import json
 from array import array
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,12 +20,14 @@ require_engine(SGLANG)
 
 from sglang.srt import runtime_context  # noqa: E402
 from sglang.srt.distributed import parallel_state  # noqa: E402
+from sglang.srt.layers.sampler import Sampler  # noqa: E402
 from sglang.srt.managers.req import Req  # noqa: E402
 from sglang.srt.plugins import load_plugins  # noqa: E402
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool  # noqa: E402
+from sglang.srt.sampling.sampling_pipeline import SamplingPipeline  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
 
 VOCAB = 3001
 CONFIG = {
@@ -39,7 +43,7 @@ CONFIG = {
 
 @contextlib.contextmanager
 def scheduler_process(folder):
-    """Gives a function that starts up as a scheduler does, as far as its sampler, with these server arguments."""
+    """Gives a function that starts up as a scheduler does, up to its process groups, with these server arguments."""
     (folder / "config.json").write_text(json.dumps(CONFIG))
     add_plug_in(folder)
 
@@ -69,22 +73,30 @@ def scheduler_process(folder):
             runtime_context.reset_context()
 
 
-def make_request(mask=None, top=0, named=None, **settings):
+def installed():
+    """Installs the plug-in in a stand-in for a scheduler that has no drafter.
+
+    Gives SGLang's pipeline as `theirs`, the plug-in's as `ours`, their `pool`, and the `line` for the log.
+    """
+    from trt_sampler.integrations.sglang.install import install
+
+    pool = SamplingParamsPool(128, VOCAB, runtime_context.get_device().device)
+    theirs = SamplingPipeline(sampler=Sampler(), watermark=None)
+    scheduler = mock.Mock()
+    scheduler.spec_algorithm = SpeculativeAlgorithm.from_string(runtime_context.get_spec().speculative_algorithm)
+    scheduler.tp_worker.random_seed = runtime_context.get_device().random_seed
+    runner = SimpleNamespace(sampler=theirs.sampler, sampling_pipeline=theirs, sampling_params_pool=pool)
+    scheduler.tp_worker.model_runner = runner
+    _, line = install(scheduler)
+    return SimpleNamespace(theirs=theirs, ours=runner.sampling_pipeline, pool=pool, line=line)
+
+
+def make_request(mask=None, top=0, named=None, output=(), logprobs=True, **settings):
     """mask: None, or which logprobs come with its kept set, "selected" or "support"."""
     params = SamplingParams(**settings)
     params.verify(VOCAB)
     masks = {"return_sampling_mask": True, "sampling_logprobs_mode": mask} if mask else {}
-    return Req("", "", array("q", [1]), params, True, top, token_ids_logprob=named, **masks)
-
-
-def admit(requests, device):
-    """The `SamplingBatchInfo` that the scheduler builds for these requests."""
-    pool = SamplingParamsPool(1 + len(requests), VOCAB, device)
-    slots = torch.arange(len(requests), 0, -1)
-    for request, slot in zip(requests, slots.tolist(), strict=True):
-        request.kv.req_pool_idx = slot
-    if requests:
-        pool.admit(requests)
-    info = SamplingBatchInfo(vocab_size=VOCAB, device=device)
-    info.set_launch_state(requests, pool.gather(slots.to(device), slots), num_prefill_rows=0)
-    return info
+    request = Req("", "", array("q", [1]), params, logprobs, top, token_ids_logprob=named, **masks)
+    request.tokenizer = SimpleNamespace(additional_stop_token_ids=None, eos_token_id=None)
+    request.output_ids.extend(output)
+    return request

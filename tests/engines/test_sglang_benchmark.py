@@ -1,27 +1,27 @@
-"""The benchmark's dry run, which is also the test of the backend under `sglang.Engine`."""
+"""The benchmark's dry run."""
 
 import json
 
-from tests.benchmarks import in_sglang
+import torch
+
+from tests.benchmarks import in_sglang, pairs
 from tests.support import require_engine
 from trt_sampler.integrations.plug_in import SGLANG
 
 require_engine(SGLANG)
 
+import sglang.srt.entrypoints.engine  # noqa: E402, F401  (once, for all the engines that are forked)
 
-def test_a_dry_run_checks_who_draws_and_times_both_samplers(tmp_path, capfd):
-    status = in_sglang.main(["--device=cpu", "--budget=400", f"--out={tmp_path}"])
-    printed = capfd.readouterr()
-    assert status == 0, printed.err
-    assert "seeded tokens are those of trt_sampler's reference" in printed.out
-    results = [json.loads(line) for line in (tmp_path / "sglang.jsonl").read_text().splitlines()]
-    assert [(each["workload"], each["batch"]) for each in results] == [
-        (workload, batch) for workload in in_sglang.WORKLOADS for batch in (1, 3)
-    ]
-    for side in (each[name] for each in results for name in ("stock", "ours")):
+
+def test_a_dry_run_replays_one_place_for_both_models_and_times_both_verifiers(tmp_path):
+    """Both roles are certain of the same token at each place, so every draft must stand."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.rand(64, 512, generator=generator).argsort(1)[:, : pairs.RANKS].int()
+    rows = (torch.arange(pairs.RANKS).clamp(max=1) * -40.0).expand(64, -1).half(), ids
+    torch.save(dict.fromkeys(pairs.MODELS, rows), tmp_path / "pairs.pt")
+    options = ["--device=cpu", "--parts=verify", "--rounds=1", f"--pairs={tmp_path / 'pairs.pt'}", f"--out={tmp_path}"]
+    assert in_sglang.main(options) == 0
+    (result,) = map(json.loads, (tmp_path / "sglang.jsonl").read_text().splitlines())
+    for side in (result["stock"], result["ours"]):
         assert min(side["host_us"], side["gpu_us"], *side["tokens_a_second"]) > 0
-
-
-def test_the_budget_ends_a_run(tmp_path, capfd):
-    assert in_sglang.main(["--device=cpu", "--budget=0.5", f"--out={tmp_path}"]) == 1
-    assert "the budget of 0.5 s ended" in capfd.readouterr().err
+        assert side["tokens_a_step"] == 4

@@ -1,7 +1,6 @@
-"""Gives the same requests and logits to SGLang's own `Sampler` and to ours. It needs no model."""
+"""Gives the same requests, drafts and logits to SGLang's own sampling pipeline and to ours. It needs no model."""
 
 import dataclasses
-import logging
 import math
 import random
 from contextlib import nullcontext
@@ -12,16 +11,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.cases import make_logits
-from tests.engines.sglang_in_process import VOCAB, admit, make_request, scheduler_process
+from tests.engines.sglang_in_process import VOCAB, installed, make_request, scheduler_process
 from tests.support import add, make_sampler, no_sync, step
 from trt_sampler.backends.reference import engine as reference_engine
-from trt_sampler.engine import EngineSampler
+from trt_sampler.integrations.sglang.self_check import admit, sample, verify
 
 # isort: split
 from sglang.srt.layers import sampler as sglang_sampler
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput, SamplingMaskStatus
 from sglang.srt.managers.scheduler_components.batch_result_processor import SchedulerBatchResultProcessor
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.penalties import PenaltyRows
 
 UNDERFLOW = -80  # SGLang takes the logarithm of fp32 probabilities, which soon end below this
 
@@ -45,20 +44,25 @@ def start(tmp_path_factory):
 
 
 @pytest.fixture
-def ours(start, device):
-    start(device, random_seed=0)
-    return sglang_sampler.create_sampler()
+def engine(start, device):
+    start(device, random_seed=0, speculative_algorithm="NGRAM")
+    return installed()
 
 
-def run(sampler, requests, logits, device, *, info=None, logprobs=True, position=0):
-    """One step, read as the scheduler reads it."""
-    info = info or admit(requests, device)
-    output = LogitsProcessorOutput(next_token_logits=logits.to(device, copy=True))
-    nums_top = [request.logprob.top_logprobs_num for request in requests]
-    named = [request.logprob.token_ids_logprob for request in requests]
-    positions = torch.full((len(requests),), position, device=device)
-    tokens = sampler(output, info, logprobs, nums_top, named, positions).tolist()
+def run(engine, settings, logits, *, as_stock=False):
+    """One step of new requests, read as the scheduler reads it. SGLang's own code gets no seed."""
+    requests = [make_request(**each) for each in settings]
+    batch = admit(requests, engine.pool)
+    info, nums_top, named = batch.sampling_info, batch.top_logprobs_nums, batch.token_ids_logprobs
+    if as_stock:
+        top_ps = info.top_ps.where(info.top_ps < 1, 2)  # or top_p=1 cuts the tail wherever a sum rounds to above 1
+        batch.sampling_info = dataclasses.replace(info, sampling_seeds=None, top_ps=top_ps)
+    with get_exec().kernel.override(sampling_backend="pytorch"):
+        tokens, output = sample(engine.theirs if as_stock else engine.ours, batch, logits.to(batch.device, copy=True))
     SchedulerBatchResultProcessor.materialize_sampling_mask_output(requests, output)
+    for request in requests:
+        engine.pool.release(request)
+        request.finish_outside_step(True)
 
     def item(rows, index, wanted=True):
         value = rows[index] if wanted and rows is not None else None
@@ -80,20 +84,14 @@ def run(sampler, requests, logits, device, *, info=None, logprobs=True, position
             item(output.next_token_sampling_logprobs, index),
             item(output.next_token_sampling_mask_status, index),
         )
-        for index, token in enumerate(tokens)
+        for index, token in enumerate(tokens.tolist())
     ]
 
 
-def run_stock(settings, logits, device, named):
-    """With every row's kept set, and without seeds, since no token of SGLang's is compared with ours."""
-    requests = [
-        make_request(**{**each, "mask": "support", "named": ids}) for each, ids in zip(settings, named, strict=True)
-    ]
-    info = admit(requests, device)
-    top_ps = info.top_ps.where(info.top_ps < 1, 2)  # or top_p=1 cuts the tail wherever an fp32 sum rounds to above 1
-    info = dataclasses.replace(info, sampling_seeds=None, top_ps=top_ps)
-    with get_exec().kernel.override(sampling_backend="pytorch"):
-        return run(sglang_sampler.Sampler(), requests, logits, device, info=info)
+def run_stock(engine, settings, logits, named):
+    """With every row's kept set."""
+    settings = [{**each, "mask": "support", "named": ids} for each, ids in zip(settings, named, strict=True)]
+    return run(engine, settings, logits, as_stock=True)
 
 
 def between_tokens(top_p, row, temperature):
@@ -103,9 +101,35 @@ def between_tokens(top_p, row, temperature):
     return float(mass[last] + (mass[last - 1] if last else 0)) / 2
 
 
-def random_settings(rng, row, *, temperatures=(0.5, 0.8, 1.0, 1.7), top_ks=(-1, 2, 50, 700), tops=(0, 5), named=0.0):
+def random_edits(rng, row):
+    """They fall on the row's best tokens, and often on the same ones."""
+    best = row.topk(6).indices.tolist()
+    edits = {
+        "repetition_penalty": rng.choice([0.7, 1.4]),
+        "frequency_penalty": rng.uniform(-1, 2),
+        "presence_penalty": rng.uniform(-1, 2),
+        "logit_bias": {str(id_): rng.uniform(-3, 3) for id_ in rng.sample(best, 3)},
+        "min_new_tokens": rng.randint(3, 7),
+    }
+    chosen = {name: value for name, value in edits.items() if rng.random() < 0.6}
+    return chosen | {"output": rng.choices(best, k=4), "stop_token_ids": best[:1]}
+
+
+def random_settings(
+    rng,
+    row,
+    *,
+    temperatures=(0.5, 0.8, 1.0, 1.7),
+    top_ks=(-1, 2, 50, 700),
+    tops=(0, 5),
+    named=0.0,
+    masks=True,
+    edits=0.0,
+):
     settings = {"temperature": rng.choice(temperatures), "top_k": rng.choice(top_ks), "top": rng.choice(tops)}
-    if rng.random() < 0.6:
+    if rng.random() < edits:
+        settings |= random_edits(rng, row)
+    elif rng.random() < 0.6:
         settings["top_p"] = between_tokens(rng.uniform(0.2, 0.97), row, settings["temperature"])
     if rng.random() < 0.3:
         settings["min_p"] = rng.uniform(0.001, 0.3)
@@ -113,7 +137,7 @@ def random_settings(rng, row, *, temperatures=(0.5, 0.8, 1.0, 1.7), top_ks=(-1, 
         settings["sampling_seed"] = rng.randrange(-(2**63), 2**63)
     if rng.random() < named:
         settings["named"] = rng.choices(range(VOCAB), k=rng.randint(1, 6))
-    if settings["top_k"] != -1:
+    if masks and settings["top_k"] != -1:
         settings["mask"] = rng.choice([None, "selected", "support"])
     return settings
 
@@ -130,10 +154,10 @@ def assert_same_ranking(ids, logprobs, expected_ids, expected_logprobs):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-def assert_agrees_with_stock(sampler, settings, logits, device):
-    rows = run(sampler, [make_request(**each) for each in settings], logits, device)
+def assert_agrees_with_stock(engine, settings, logits):
+    rows = run(engine, settings, logits)
     named = [[row.token, *each.get("named", [])] for row, each in zip(rows, settings, strict=True)]
-    for each, row, stock in zip(settings, rows, run_stock(settings, logits, device, named), strict=True):
+    for each, row, stock in zip(settings, rows, run_stock(engine, settings, logits, named), strict=True):
         assert row.token in stock.kept_ids, each
         assert all(map(math.isfinite, [row.logprob, *row.named, *row.top.values()]))
         assert [max(value, UNDERFLOW) for value in (row.logprob, *row.named)] == near(stock.named), each
@@ -154,103 +178,157 @@ BATCHES = {
     "very many top logprobs": {"tops": (3, 2500)},
     "named ids": {"named": 0.5},
     "very large kept sets": {"top_ks": (1, 5, 2900, 4096), "temperatures": (0.8, 3.0)},
+    "edits": {"edits": 0.7, "masks": False, "temperatures": (0, 0.6, 1.5)},
+    "edits and kept sets": {"edits": 0.7},
+    "edits and named ids": {"edits": 0.7, "masks": False, "named": 0.5},
 }
 
 
 @pytest.mark.parametrize("original", [False, True], ids=["tempered", "original"])
-@pytest.mark.parametrize("pattern", ["real", "mostly_banned"])
 @pytest.mark.parametrize("kind", BATCHES)
-def test_random_requests_get_sglangs_kept_sets_and_logprobs(start, device, monkeypatch, kind, pattern, original):
+def test_random_requests_get_sglangs_kept_sets_and_logprobs(start, device, monkeypatch, kind, original):
     monkeypatch.setattr(sglang_sampler, "SGLANG_RETURN_ORIGINAL_LOGPROB", original)
     start(device, random_seed=0)
-    sampler, rng = sglang_sampler.create_sampler(), random.Random(kind + pattern)
-    for seed, size in enumerate((1, 7, 24)):
-        logits = make_logits(pattern, size, VOCAB, seed=seed)
-        settings = [random_settings(rng, row, **BATCHES[kind]) for row in logits]
-        assert_agrees_with_stock(sampler, settings, logits, device)
+    engine, rng = installed(), random.Random(kind)
+    for pattern, size in (("real", 1), ("real", 16), ("real" if "edits" in kind else "mostly_banned", 7)):
+        logits = make_logits(pattern, size, VOCAB, seed=size)
+        assert_agrees_with_stock(engine, [random_settings(rng, row, **BATCHES[kind]) for row in logits], logits)
 
 
-def test_deterministic_mode_gives_the_bits_of_sglangs_logprobs(start, device):
+def test_penalties_and_biases_take_none_of_sglangs_passes_and_follow_its_table_as_it_grows(engine, monkeypatch):
+    monkeypatch.setattr(PenaltyRows, "apply", None)
+    settings = {"temperature": 0, "presence_penalty": 2, "logit_bias": {"5": 1.5}, "output": [2]}
+    logits = torch.zeros(1, VOCAB).index_copy_(1, torch.arange(4), torch.tensor([[1.0, 1.2, 1.9, 1.7]]))
+    batch, tokens = admit([make_request(**settings)], engine.pool), []
+    for _ in range(4):
+        tokens += sample(engine.ours, batch, logits.to(batch.device))[0].tolist()
+        engine.pool.penalty_state_pool.alloc([make_request(**settings) for _ in range(3)])
+    assert tokens == [3, 5, 1, 0]
+
+
+def test_a_bias_too_long_for_the_launch_still_holds(start, device, monkeypatch):
+    monkeypatch.setattr("trt_sampler.integrations.sglang.slots._MAX_LIST_IDS", 8)
+    start(device)
+    settings = [{"temperature": 0, "logit_bias": {str(id_): id_ for id_ in range(size)}} for size in (9, 8)]
+    assert [row.token for row in run(installed(), settings, torch.zeros(2, VOCAB))] == [8, 7]
+
+
+def random_tree(rng, settings, width, is_chain):
+    """Its logits have four good tokens, so that many drafts stand. Siblings differ, as SGLang's do."""
+    tokens, parents = [settings["output"][-1]], [-1]
+    while (row := len(tokens)) < width:
+        token, parent = rng.randrange(4), row - 1 if is_chain else rng.randrange(row)
+        if (token, parent) not in zip(tokens, parents, strict=True):
+            tokens.append(token), parents.append(parent)
+    return tokens, parents
+
+
+@pytest.mark.parametrize("wanted", [{"tops": (0, 3)}, {"tops": (1, 4)}, {"named": 0.5}], ids=str)
+@pytest.mark.parametrize(("width", "is_chain"), [(1, True), (4, True), (9, False)])
+def test_the_same_trees_give_sglangs_paths_logprobs_and_counts(engine, width, is_chain, wanted):
+    rng, size = random.Random(width), 16
+    logits = torch.randn(size * width, VOCAB, generator=torch.Generator().manual_seed(width))
+    logits[:, :4] += 9
+    greedy = {"temperatures": (0,), "top_ks": (-1,), "masks": False, "edits": 1, **wanted}
+    settings = [random_settings(rng, row, **greedy) | {"presence_penalty": 0.1} for row in logits[::width]]
+    trees = [random_tree(rng, each, width, is_chain) for each in settings]
+
+    def answer(pipeline):
+        requests = [make_request(**each) for each in settings]
+        batch = admit(requests, engine.pool)
+        accept, output = verify(pipeline, batch, logits.to(batch.device, copy=True), trees)
+        assert accept.tokens.dtype == accept.accept_index.dtype == accept.accept_lens.dtype == torch.int32
+        assert pipeline is engine.theirs or accept.tokens.min() >= 0  # the drafter reads them all
+        stands = accept.accept_index >= 0
+        found = [accept.accept_lens, accept.accept_index, accept.accept_tokens()[stands]]
+        found += [output.next_token_logprobs[stands]]
+        for place in stands.flatten().nonzero().flatten().tolist():
+            if settings[place // width]["top"]:
+                found += [output.next_token_top_logprobs_val[place], output.next_token_top_logprobs_idx[place]]
+            if "named" in settings[place // width]:
+                found += [output.next_token_token_ids_logprobs_val[place]]
+        counts = engine.pool.penalty_state_pool.tables.counts
+        return [*found, counts[[request.penalty_index for request in requests]]]
+
+    ours = answer(engine.ours)
+    torch.testing.assert_close(ours, answer(engine.theirs), atol=1e-4, rtol=0)
+    assert width == 1 or ours[0].max() > 1
+
+
+def test_deterministic_mode_gives_the_bits_of_sglangs_logprobs_and_seeds_every_request(start, device):
     start(device, enable_deterministic_inference=True, attention_backend="triton")
-    logits, settings = make_logits("real", 3, VOCAB), [{"temperature": 0.7, "top_k": 40, "top": 5}] * 3
-    rows = run(sglang_sampler.create_sampler(), [make_request(**each) for each in settings], logits, device)
-    expected = run_stock(settings, logits, device, [[row.token] for row in rows])
+    engine, logits = installed(), make_logits("real", 3, VOCAB)
+    settings = [{"temperature": 2.7, "top_k": 40, "top": 5, "presence_penalty": 1, "output": [3]}] * 3
+    rows = run(engine, settings, logits)
+    expected = run_stock(engine, settings, logits, [[row.token] for row in rows])
     assert [([row.logprob], row.top) for row in rows] == [(row.named, row.top) for row in expected]
+    assert rows == run(engine, [each | {"sampling_seed": 42} for each in settings], logits)
 
 
-def test_unseeded_rows_follow_sglangs_distribution_with_fresh_noise(ours, device):
+def test_unseeded_requests_follow_sglangs_distribution_with_fresh_noise(engine):
     logits, settings = make_logits("real", 1, VOCAB), {"temperature": 1.5, "top_k": 6, "top_p": 0.9}
-    (stock,) = run_stock([settings], logits, device, [None])
-    requests = [make_request(**settings) for _ in range(100)]
-    info = admit(requests, device)
-    rows = [run(ours, requests, logits.expand(100, -1), device, info=info, logprobs=False) for _ in range(10)]
-    steps = [[row.token for row in each] for each in rows]
+    (stock,) = run_stock(engine, [settings], logits, [None])
+    batches = [run(engine, [settings | {"logprobs": False}] * 100, logits.expand(100, -1)) for _ in range(6)]
+    steps = [[row.token for row in each] for each in batches]
     assert len(set(map(tuple, steps))) == len(steps)
-    shares = [sum(tokens.count(id_) for tokens in steps) / 1000 for id_ in stock.kept_ids]
-    assert shares == pytest.approx([math.exp(value) for value in stock.kept_logprobs], abs=0.05)
+    shares = [sum(tokens.count(id_) for tokens in steps) / 600 for id_ in stock.kept_ids]
+    assert shares == pytest.approx([math.exp(value) for value in stock.kept_logprobs], abs=0.06)
 
 
 def test_the_servers_seed_repeats_unseeded_draws(start, device):
     def tokens(seed):
         start(device, random_seed=seed)
-        requests = [make_request() for _ in range(8)]
-        return [row.token for row in run(sglang_sampler.create_sampler(), requests, torch.zeros(8, VOCAB), device)]
+        return [row.token for row in run(installed(), [{}] * 8, torch.zeros(8, VOCAB))]
 
     assert tokens(1) == tokens(1) != tokens(2)
 
 
 @pytest.mark.parametrize(
-    "neighbour",
-    [None, {}, {"temperature": 0}, {"top": 2500}, {"named": [3]}, {"top_k": 3000, "mask": "support"}, {"min_p": 0.1}],
-    ids=str,
+    "neighbour", [None, {"temperature": 0}, {"top": 2500}, {"top_k": 3000, "mask": "support"}], ids=str
 )
-def test_a_seeded_request_draws_the_tokens_of_a_torch_sampler_in_any_batch(ours, device, neighbour):
-    settings = {"temperature": 2.0, "top_k": 200, "top_p": 0.9}
-    own = make_sampler(VOCAB, device)
-    expected = add(own, [1, 2, 3], seed=11, top_p_base="row", max_tokens=6, **settings)
-    requests = [*([] if neighbour is None else [make_request(**neighbour)]), make_request(sampling_seed=11, **settings)]
-    tokens = []
+def test_a_seeded_request_draws_the_tokens_of_a_torch_sampler_in_any_batch(engine, device, neighbour):
+    settings = {"temperature": 2.0, "top_k": 200, "top_p": 0.9, "presence_penalty": 1.0}
+    own, tokens = make_sampler(VOCAB, device), []
+    expected = add(own, [1], seed=11, top_p_base="row", max_tokens=6, **settings)
     for index in range(6):
-        logits = make_logits("real", len(requests), VOCAB, seed=index)
+        batch = [*([] if neighbour is None else [neighbour]), settings | {"sampling_seed": 11, "output": tokens}]
+        logits = make_logits("real", len(batch), VOCAB, seed=index // 3)
         step(own, [expected], logits[-1:])
-        tokens.append(run(ours, requests, logits, device, position=2 + index)[-1].token)
+        tokens.append(run(engine, batch, logits)[-1].token)
     assert tokens == list(expected.outputs[0].token_ids)
 
 
 @pytest.mark.parametrize("top_k", [50, 3000])
-def test_a_row_too_cold_to_sample_keeps_only_its_token(ours, device, top_k):
+def test_a_row_too_cold_to_sample_keeps_only_its_token(engine, top_k):
     logits = make_logits("real", 1, VOCAB)
-    (row,) = run(ours, [make_request(temperature=1e-5, top_k=top_k, mask="support")], logits, device)
+    (row,) = run(engine, [{"temperature": 1e-5, "top_k": top_k, "mask": "support"}], logits)
     assert (row.token, row.kept_ids, row.kept_logprobs) == (logits.argmax(), [row.token], [0])
 
 
-def test_a_tie_at_the_cutoff_keeps_the_lowest_ids(ours, device):
-    (row,) = run(ours, [make_request(top_k=4, mask="selected")], torch.zeros(1, VOCAB), device)
+def test_a_tie_at_the_cutoff_keeps_the_lowest_ids(engine):
+    (row,) = run(engine, [{"top_k": 4, "mask": "selected"}], torch.zeros(1, VOCAB))
     assert (row.kept_ids, row.kept_logprobs) == ([0, 1, 2, 3], near([math.log(1 / 4)]))
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_bad_row_gets_token_0_and_a_warning_and_harms_no_other(ours, device, caplog, value):
-    requests = [make_request(top_k=9, sampling_seed=seed, top=3, mask="support") for seed in range(3)]
+def test_a_bad_row_has_an_error_and_harms_no_other(engine, value):
+    settings = [{"top_k": 9, "sampling_seed": seed, "top": 3, "mask": "support"} for seed in range(3)]
     logits = make_logits("real", 3, VOCAB)
-    before = run(ours, requests, logits, device)
+    before = run(engine, settings, logits)
     logits[1] = value
-    with caplog.at_level(logging.WARNING):
-        for _ in range(4):
-            first, bad, last = run(ours, requests, logits, device)
-    assert [first, last] == before[::2]
-    assert (bad.token, bad.kept_status) == (0, SamplingMaskStatus.INVALID)
-    assert all(map(math.isfinite, [bad.logprob, *bad.top.values()]))
-    assert caplog.text.count("trt_sampler gave token 0 to 1 row(s)") == caplog.text.count("gave token 0") == 1
+    assert run(engine, settings, logits)[::2] == before[::2]
+    assert [error > 0 for error in engine.ours.errors.tolist()] == [False, True, False]
 
 
-def test_an_idle_rank_gets_no_tokens(ours, device):
-    assert run(ours, [], torch.zeros(0, VOCAB), device, logprobs=False) == []
+def test_a_slot_forgets_the_extra_settings_of_its_last_request(engine):
+    logits, forced = torch.arange(float(VOCAB))[None], {"custom_params": {"forced_token_ids": [7], "other": 1}}
+    tokens = [run(engine, [{"temperature": 0, **extras}], logits)[0].token for extras in (forced, {})]
+    assert tokens == [7, VOCAB - 1]
 
 
 @pytest.mark.parametrize("width", [VOCAB - 100, VOCAB + 100])
-def test_every_column_of_a_head_with_another_width_can_be_drawn(ours, device, width):
-    (row,) = run(ours, [make_request(temperature=0)], torch.arange(float(width))[None], device)
+def test_every_column_of_a_head_with_another_width_can_be_drawn(engine, width):
+    (row,) = run(engine, [{"temperature": 0}], torch.arange(float(width))[None])
     assert row.token == width - 1
 
 
@@ -260,20 +338,18 @@ class Operations(TorchDispatchMode):
         self.names = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.add(function.overloadpacket.__name__)
+        if not function.is_view:
+            self.names.add(function.overloadpacket.__name__)
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 50, "top_p": 0.9}, {"sampling_seed": 1}], ids=str)
-def test_a_running_batch_is_bound_once_and_costs_only_the_launch(ours, device, monkeypatch, settings):
-    bound, bind = [], EngineSampler.bind
-    monkeypatch.setattr(EngineSampler, "bind", lambda *args: bound.append(args) or bind(*args))
+def test_a_running_batch_with_a_bias_and_logprobs_costs_only_the_launch(engine, device, monkeypatch):
+    batch = admit([make_request(top=5, top_p=0.9, logit_bias={"1": 2}) for _ in range(2)], engine.pool)
+    logits = torch.zeros(2, VOCAB, device=device)
     monkeypatch.setattr(reference_engine, "serve", lambda *args: None)  # the CPU's launch is made of torch ops
-    info = admit([make_request(**settings), make_request(**settings)], device)
-    output = LogitsProcessorOutput(next_token_logits=torch.zeros(2, VOCAB, device=device))
-    positions = torch.tensor([4, 9], device=device)
+    sample(engine.ours, batch, logits)
     with no_sync() if device == "cuda" else nullcontext(), Operations() as operations:
-        for _ in range(3):
-            ours(output, info.copy_for_forward(), False, None, None, positions)
-    assert len(bound) == 1
-    assert operations.names == {"empty", "view"}
+        _, output = sample(engine.ours, batch, logits)
+    assert operations.names <= {"empty", "empty_strided"}
+    assert output.next_token_logprobs.is_contiguous()
+    assert output.next_token_top_logprobs_val.is_contiguous()

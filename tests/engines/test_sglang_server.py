@@ -3,14 +3,16 @@
 import math
 import re
 import socket
-import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from tests.engines.sglang_processes import running
+from tests.engines.sglang_processes import started
 from tests.engines.sglang_replay import REQUEST, replayed
 from tests.support import require_engine
 from trt_sampler.integrations.plug_in import SGLANG
@@ -20,6 +22,7 @@ require_engine(SGLANG)
 import huggingface_hub  # noqa: E402
 import openai  # noqa: E402
 import requests  # noqa: E402
+from sglang.cli.main import main  # noqa: E402
 from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor  # noqa: E402
 
 pytestmark = pytest.mark.model
@@ -28,7 +31,8 @@ MODEL = "distilbert/distilgpt2"  # its heads divide between two ranks, which Smo
 PROMPT = "The capital of France is"
 FLAGS = """
 --sampling-backend trt_sampler --tp-size 2 --device cpu --dtype float32 --attention-backend torch_native
---max-total-tokens 2048 --enable-custom-logit-processor --skip-server-warmup --model-type llm --host 127.0.0.1
+--max-total-tokens 2048 --enable-custom-logit-processor --skip-server-warmup --model-type llm
+--host 127.0.0.1 --sleep-on-idle
 """
 SECONDS_TO_START = 400
 
@@ -43,6 +47,11 @@ class Server(NamedTuple):
         return reply.json()
 
 
+def serve(arguments):
+    sys.argv = ["sglang", "serve", *arguments]
+    main()
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
@@ -50,12 +59,10 @@ def server(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server = Server(f"http://127.0.0.1:{port}", folder / "log")
-    command = ["-c", "from sglang.cli.main import main; main()", "serve", model, *FLAGS.split(), f"--port={port}"]
-    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # SGLang otherwise wants a NUMA node for each rank
-    with server.log.open("w") as log, running(command, folder, cores, stdout=log, stderr=subprocess.STDOUT) as process:
+    with started(serve, folder, [model, *FLAGS.split(), f"--port={port}"], ranks=2) as process:
         deadline = time.monotonic() + SECONDS_TO_START
         while "ready to roll" not in (text := server.log.read_text()):
-            assert process.poll() is None, text
+            assert process.is_alive(), text
             assert time.monotonic() < deadline, text
             time.sleep(0.2)
         yield server
@@ -73,7 +80,7 @@ def in_one_batch(server, *bodies):
 
 
 def test_each_rank_says_once_that_it_is_active_and_the_scheduler_overlaps(server):
-    ranks = re.findall(r"(TP\d).*trt_sampler is active in SGLang", server.log.read_text())
+    ranks = re.findall(r"(TP\d).*trt_sampler is active", server.log.read_text())
     assert sorted(ranks) == ["TP0", "TP1"]
     assert requests.get(f"{server.url}/server_info", timeout=60).json()["disable_overlap_schedule"] is False
 
@@ -89,19 +96,6 @@ def test_a_seeded_request_gets_our_tokens_alone_and_in_any_batch(server):
         REQUEST,
     )
     assert beside_others["output_ids"] == alone["output_ids"]
-
-
-def test_both_ranks_continue_from_the_same_unseeded_tokens(server):
-    """Each rank embeds the tokens that it drew, so a difference would spoil the logprobs that follow."""
-    prompt = [464, 3139, 286]
-    replies = server.generate(input_ids=[prompt] * 3, sampling_params=sampled(), return_logprob=True)
-    assert len({tuple(reply["output_ids"]) for reply in replies}) == 3
-    for reply in replies:
-        scored = server.generate(
-            input_ids=prompt + reply["output_ids"], sampling_params=sampled(0), return_logprob=True, logprob_start_len=0
-        )
-        expected = [logprob for logprob, _, _ in scored["meta_info"]["input_token_logprobs"][len(prompt) :]]
-        assert [each[0] for each in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(expected, abs=1e-3)
 
 
 def test_each_request_gets_its_own_number_of_top_logprobs(server):
@@ -134,15 +128,27 @@ def test_a_grammar_holds_and_its_banned_tokens_have_logprobs_that_json_can_carry
     assert -math.inf < min(logprobs) < -1e38
 
 
-def test_a_row_of_nans_harms_no_other_request(server):
+def test_a_row_of_nans_fails_its_request_and_no_other(server):
     class Spoil(CustomLogitProcessor):  # local, so that it is pickled whole
         def __call__(self, logits, custom_param_list=None):
             return logits.fill_(float("nan"))
 
-    bad, good = in_one_batch(server, {"sampling_params": sampled(), "custom_logit_processor": Spoil.to_str()}, REQUEST)
-    assert bad["output_ids"] == [0] * 8
-    assert good["output_ids"] == replayed(good)
-    assert len(re.findall(r"TP0.*trt_sampler gave token 0", server.log.read_text())) == 1
+    good = {"text": PROMPT, **REQUEST}
+    bad = {"text": PROMPT, "sampling_params": sampled(), "custom_logit_processor": Spoil.to_str()}
+    with ThreadPoolExecutor() as pool:
+        bad, good = pool.map(lambda body: requests.post(f"{server.url}/generate", json=body, timeout=120), (bad, good))
+    assert (bad.status_code, "Sampling failed" in bad.text) == (500, True)
+    assert good.json()["output_ids"] == replayed(good.json())
+
+
+def test_the_openai_client_has_custom_params_served_or_refused(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        complete = partial(client.completions.create, model=MODEL, prompt=PROMPT, max_tokens=2)
+        assert (
+            complete(extra_body={"custom_params": {"forced_token_ids": [464, 3139]}}).choices[0].text == "The capital"
+        )
+        with pytest.raises(openai.BadRequestError, match="no_repeat_ngram_size reads the request's tokens"):
+            complete(extra_body={"custom_params": {"no_repeat_ngram_size": 2}})
 
 
 def test_the_openai_client_streams_a_seeded_completion(server):

@@ -64,18 +64,21 @@ def try_vllm(folder):
 
 
 def try_sglang(folder):
-    from tests.engines.sglang_in_process import scheduler_process
+    from tests.engines.sglang_in_process import installed, scheduler_process
 
     # isort: split
-    from sglang.srt.layers.sampler import Sampler, create_sampler
+    from sglang.srt.layers.sampler import Sampler
     from sglang.srt.runtime_context import get_context
+    from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 
-    from trt_sampler.integrations.sglang import known
+    from trt_sampler.integrations.sglang import interfaces, known
 
     with scheduler_process(folder) as start:
         start(sampling_backend=None)
-        survey = known.survey_settings(get_context().server_args) | known.survey_sampler(Sampler())
-        return survey, refusal_of(lambda: (start(), create_sampler()))
+        survey = known.survey_settings(get_context().server_args)
+        survey |= known.survey_sampler(Sampler(), SamplingParamsPool(2, 2, "cpu"))
+        steps = (lambda: start(speculative_algorithm="NGRAM"), installed, interfaces.DRAFTING.require)
+        return survey, refusal_of(lambda: [step() for step in steps])
 
 
 def refusal_of(start):
