@@ -226,7 +226,7 @@ def test_it_compiles_into_one_graph_for_any_batch(device, scores):
         assert derived.equal(expected[1])
 
 
-@pytest.mark.parametrize("scores", [(0, 0), (1, 2), (Score.KEPT_IDS.value, 0, 8)], ids=str)
+@pytest.mark.parametrize("scores", [(0, 0, 0), (1, 2, 0), (Score.KEPT_IDS.value, 0, 8)], ids=str)
 def test_the_operator_passes_opcheck(device, scores):
     temperatures = mixed(device)["temperature"]
     settings = (

@@ -122,10 +122,12 @@ def sample_logits(
     per_row = [_per_row(name, value, logits) for name, value in given.items()]
     numbers = [_number(name, value) for name, value in given.items()]
     seed, offset = _randomness(logits, generator, seed, offset)
-    # The dispatcher takes longer than the kernel, so only a compiled call goes through it.
-    run = _operator if torch.compiler.is_compiling() else _sample
     scores = flags | mode if flags else 0, num_top, num_kept
-    out = _layout(logits, *scores).view(run(logits, " ".join(given), per_row, numbers, seed, offset, *scores))
+    arguments = logits, " ".join(given), per_row, numbers, seed, offset, *scores
+    if torch.compiler.is_compiling():
+        out = _layout(new_step_layout, logits, *scores).view(_operator(*arguments))
+    else:  # the dispatcher takes longer than the kernel
+        _, out = _sample(*arguments)
     if logprobs is None:
         result = Sampled(out.new_tokens, out.errors)
     else:
@@ -147,9 +149,9 @@ def _sample(
     offset: Tensor,
     score_flags: int,
     num_top: int,
-    num_kept: int = 0,
-) -> Tensor:
-    """Returns the outputs' buffer. A schema has no unions, so each setting comes as a tensor or None, and a number."""
+    num_kept: int,
+) -> tuple[Tensor, StepOutputs]:
+    """A schema has no unions, so each named setting comes as a tensor or None, and as a number."""
     fields: dict[str, Any] = {"flags": Flag.SCORES, "score_flags": score_flags, "num_top": num_top, "seed": seed}
     for name, values, number in zip(names.split(), per_row, numbers, strict=True):
         fields["flags"] |= NAMED[name].flag if name in NAMED else 0
@@ -157,28 +159,30 @@ def _sample(
     settings = columns.of(**fields) + columns.halves("length", "epoch", offset)
     if seed.shape[0] == 1:
         settings += columns.SAMPLE_IS_SLOT
-    buffer, out = _layout(logits, score_flags, num_top, num_kept).allocate(logits.device)
+    buffer, out = _layout(step_layout, logits, score_flags, num_top, num_kept).allocate(logits.device)
     if score_flags:
         buffer.fill_(-1)  # a failed row keeps it, which is NaN as a float
     if len(logits):
         logits = logits if logits.stride(1) == 1 else logits.contiguous()
         backend_for(logits.device, logits.shape[1]).sample_rows(logits, settings, out)
-    return buffer
+    return buffer, out
 
 
-_operator = torch.library.custom_op("trt_sampler::sample_logits", _sample, mutates_args=())
+def _layout(make: Any, logits: Tensor, score_flags: int, num_top: int, num_kept: int) -> OutputLayout[StepOutputs]:
+    """`make` is `step_layout`, or under a compiler, whose sizes cannot be a cache's keys, `new_step_layout`."""
+    return make(logits.shape[0], 1, score_flags != 0, num_top, 0, num_kept, False)
 
 
-@_operator.register_fake
-def _(logits: Tensor, names: str, per_row: Any, numbers: Any, seed: Tensor, offset: Tensor, *scores: int) -> Tensor:
-    return logits.new_empty(_layout(logits, *scores).size, dtype=torch.int32)
-
-
-def _layout(logits: Tensor, score_flags: int, num_top: int, num_kept: int = 0) -> OutputLayout[StepOutputs]:
-    """A size that a compiler traces cannot be a cache's key."""
-    size = logits.shape[0]
-    make = step_layout if type(size) is int and not torch.compiler.is_compiling() else new_step_layout
-    return make(size, 1, score_flags != 0, num_top, 0, num_kept, False)
+_operator = torch.library.custom_op(
+    "trt_sampler::sample_logits",
+    lambda *arguments: _sample(*arguments)[0],
+    mutates_args=(),
+    schema="(Tensor logits, str names, Tensor?[] per_row, float[] numbers, Tensor seed, Tensor offset, "
+    "SymInt score_flags, SymInt num_top, SymInt num_kept) -> Tensor",
+)
+_operator.register_fake(
+    lambda logits, *others: logits.new_empty(_layout(new_step_layout, logits, *others[-3:]).size, dtype=torch.int32)
+)
 
 
 def _per_row(name: str, value: Any, logits: Tensor) -> Tensor | None:

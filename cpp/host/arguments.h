@@ -43,7 +43,7 @@ inline FieldSource column_by_entry(const Argument& from, u16 to, u16 kind) {
 
 // Writes one property of one argument into one field. An argument that is absent or lacks it leaves the field alone.
 struct Rule {
-  enum Property : u8 { kInteger, kReal, kAddress, kDtype, kIsWide, kSize, kStride, kColumns, kColumn, kCount };
+  enum Property : u8 { kInteger, kReal, kAddress, kDtype, kIsWide, kSize, kStride, kColumns, kColumn, kEnd, kCount };
   u8 argument, property;
   u16 axis, size, to;  // `to` counts bytes into the struct. kColumn has its `to` and `kind` in the other two.
 
@@ -68,14 +68,11 @@ struct Rule {
   }
 };
 
-// `in[0]` is a prepared launch: a struct of `size` bytes, and then its rules for the arguments that follow.
+// `in[0]` is the address of a prepared launch: a struct of `size` bytes, and then rules for the arguments that follow.
 inline void fill(void* target, size_t size, const Argument* in, int count) {
-  const auto [data, end] = in[0].bytes();
-  std::memcpy(target, data, size);
-  for (size_t at = size; at < end; at += sizeof(Rule)) {
-    const Rule& rule = *reinterpret_cast<const Rule*>(data + at);
-    if (1 + rule.argument < count) rule.apply(in[1 + rule.argument], static_cast<char*>(target));
-  }
+  std::memcpy(target, in[0].as<char*>(), size);
+  for (auto* rule = reinterpret_cast<const Rule*>(in[0].as<char*>() + size); rule->property != Rule::kEnd; ++rule)
+    if (1 + rule->argument < count) rule->apply(in[1 + rule->argument], static_cast<char*>(target));
 }
 
 // A hash of all that Python's checks look at: each argument's kind, and a tensor's dtype, device, shape and strides.

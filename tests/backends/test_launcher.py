@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -21,13 +22,13 @@ def launches(mocker):
     """Receives each launch's struct, in place of the GPU."""
     extension, structs = load_extension(), []
 
-    def call(_, function, *arguments):
+    def call(function, *arguments):
         if not function.same_as(extension.configure):
             structs.append(extension.Guard() if function.same_as(extension.guard) else extension.Call())
             extension.fill(ctypes.addressof(structs[-1]), ctypes.sizeof(structs[-1]), *arguments)
 
     mocker.patch.object(launcher, "_raw_stream", return_value=0)
-    mocker.patch.object(launcher.Launcher, "call", call)
+    mocker.patch.object(launcher.Launcher, "bind", lambda _, function, first: partial(call, function, first))
     mocker.patch(
         "torch.cuda.is_current_stream_capturing", return_value=True
     )  # the backend then launches nothing itself
@@ -108,8 +109,8 @@ def test_each_step_of_a_form_launches_with_its_own_tensors(engine, launches, siz
     for struct, (logits, positions, slots, out) in zip(launches, steps, strict=True):
         assert_fields(struct, logits_data=logits, batch_slots=slots, engine_slots_are_wide=dtype is torch.int64)
         assert_fields(struct, engine_tokens=out.tokens, engine_errors=out.errors, batch_size=size, engine_length_bias=1)
-        seeds.add(seed := list(columns.unpack(columns_of(struct)))[-1].source)
-        assert columns_of(struct) == binding.columns + columns.of(by_entry=True, length=positions, seed=seed)
+        seeds.add(seed := list(columns.unpack(columns_of(struct)))[-2].source)
+        assert columns_of(struct) == binding.columns + columns.of(by_entry=True, seed=seed, length=positions)
     assert len(seeds) == len(steps)
 
 

@@ -13,12 +13,12 @@ from trt_sampler.backends.arguments import BY_ATTRIBUTE, fields_by_attribute, fi
 from trt_sampler.backends.launcher import Fields, Launcher, PreparedLaunch
 from trt_sampler.backends.library import DTYPES
 from trt_sampler.backends.mailbox import CudaMailbox
-from trt_sampler.backends.protocol import BackendConfig, EngineLaunch, ForDraw
+from trt_sampler.backends.protocol import BackendConfig, ForDraw
 from trt_sampler.common.transfer import upload
 from trt_sampler.layout import DraftKind, Mode, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutputs
+from trt_sampler.step.engine_tensors import ENGINE_ARGUMENTS, EngineForm, EngineInputs, EngineOutputs
 from trt_sampler.step.tensors import VocabularyMap
 
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -30,6 +30,7 @@ SHARED_MEMORY_LIMIT = 0
 
 # A launch, and what reads its arguments from each of the step's parts.
 _Prepared = tuple[PreparedLaunch, list[attrgetter]]
+_SAMPLE, _USUAL_STEP = int(Mode.SAMPLE), (StepInputs, StepOutputs, "overrides_tokens")  # it skips `_launch`'s work
 _NO_OVERRIDES = {"overrides_bitmask": 0, "overrides_processed_rows": 0}
 
 
@@ -57,7 +58,7 @@ class CudaBackend:
             base.table_records, base.table_record_ints = table.records.data_ptr(), table.records.shape[1]
             base.table_beam_parents, base.table_beam_steps = table.beam_parents.data_ptr(), table.beam_parents.shape[1]
             base.counts_max_history = table.max_seq_len
-        launcher.call(extension.configure, addressof(base))
+        launcher.bind(extension.configure, addressof(base))()
         if table is not None:
             self._counts = torch.empty(config.num_slots, base.counts_slot_bytes, dtype=torch.uint8, device=device)
             base.counts_memory = self._counts.data_ptr()
@@ -70,8 +71,10 @@ class CudaBackend:
             self._prove(table)
 
     def sample(self, inputs: StepInputs, out: StepOutputs, given: Tensor | None = None) -> None:
-        drafts = {} if inputs.draft_ids is None else self._distributions(inputs)
-        self._launch(Mode.SAMPLE, inputs, out, overrides_tokens=given, **drafts)
+        if inputs.draft_ids is not None:
+            return self._launch(Mode.SAMPLE, inputs, out, overrides_tokens=given, **self._distributions(inputs))
+        launch, (read_inputs, read_outputs) = self._prepared.get(_USUAL_STEP) or self._prepare(_USUAL_STEP)
+        launch(_SAMPLE, *read_inputs(inputs), *read_outputs(out), given)
 
     def propose(self, kind: DraftKind, inputs: StepInputs, tokens: Tensor, probs: Tensor | None = None) -> None:
         fields = _narrow(inputs.logits_map)
@@ -104,7 +107,7 @@ class CudaBackend:
             filtered.update(filtered_is_bad=for_draw.is_bad, first_numbers=for_draw.first_numbers)
         self._launch(Mode.FILTER, **_rows(logits, columns), **filtered)
 
-    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
+    def prepare_for_engine(self, form: EngineForm) -> PreparedLaunch:
         constants = {
             "batch_mode": form.mode,
             "batch_size": form.size,
@@ -121,11 +124,10 @@ class CudaBackend:
             **_narrow(form.narrow),
         }
         base = self._launcher.filled(self._base, tuple(map(fields_by_keyword, constants)), *constants.values())
-        of_drafts = {f"drafts.{name}": fields for name, fields in fields_by_attribute(drafts).items()}
-        of_inputs, of_outputs = BY_ATTRIBUTE[EngineInputs] | of_drafts, BY_ATTRIBUTE[EngineOutputs]
-        launch = self._launcher.prepare(self._extension.launch, base, (*of_inputs.values(), *of_outputs.values()))
-        read_inputs, read_outputs = attrgetter(*of_inputs), attrgetter(*of_outputs)
-        return lambda inputs, out: launch(*read_inputs(inputs), *read_outputs(out))
+        arguments = [BY_ATTRIBUTE[EngineOutputs][name] for name in form.outputs]
+        arguments += [BY_ATTRIBUTE[EngineInputs][name] for name in ENGINE_ARGUMENTS]
+        arguments += fields_by_attribute(form.drafts).values()
+        return self._launcher.prepare(self._extension.launch, base, tuple(arguments))
 
     def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
         return self._form_of(*tensors), _raw_stream(self._index), _is_capturing()
@@ -144,7 +146,7 @@ class CudaBackend:
 
     def _launch(self, mode: Mode, *parts: object, **others: object) -> None:
         """The parts' attributes, and then the others, fill in the call: see `backends.arguments`."""
-        signature = *map(type, parts), *others
+        signature: tuple[Any, ...] = *map(type, parts), *others
         launch, readers = self._prepared.get(signature) or self._prepare(signature)
         arguments: list[object] = [mode]
         for read, part in zip(readers, parts):  # noqa: B905  a keyword is felt here

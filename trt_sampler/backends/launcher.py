@@ -6,7 +6,7 @@ Reading a tensor's address, shape and strides there costs a fraction of what it 
 import ctypes
 import struct
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ PreparedLaunch = Callable[..., None]
 _raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 _RULE = struct.Struct("=BBHHH")  # the `Rule` of cpp/host/arguments.h, and its properties
-_INTEGER, _REAL, _ADDRESS, _DTYPE, _IS_WIDE, _SIZE, _STRIDE, _COLUMNS, _COLUMN = range(RULE_PROPERTIES)
+_INTEGER, _REAL, _ADDRESS, _DTYPE, _IS_WIDE, _SIZE, _STRIDE, _COLUMNS, _COLUMN, _END = range(RULE_PROPERTIES)
 
 
 class Fields(NamedTuple):
@@ -56,21 +56,34 @@ class Launcher:
 
     def prepare(self, function: Any, base: ctypes.Structure, arguments: tuple[Fields, ...] = ()) -> PreparedLaunch:
         """Each call of the result fills in a copy of `base`, as it is now, from its arguments, and launches."""
-        return partial(self.call, function, bytes(base) + _all_rules(type(base), arguments))
+        prepared = _with_rules(base, arguments)
+        launch = self.bind(function, ctypes.addressof(prepared))
+        launch.prepared = prepared  # type: ignore[attr-defined]  # it must outlive its address
+        return launch
 
     def filled(self, base: ctypes.Structure, arguments: tuple[Fields, ...], *values: object) -> ctypes.Structure:
         """The struct that such a call would launch with."""
-        copy, prepared = type(base)(), bytes(base) + _all_rules(type(base), arguments)
-        self.extension.fill(ctypes.addressof(copy), ctypes.sizeof(copy), prepared, *values)
+        copy, prepared = type(base)(), _with_rules(base, arguments)
+        self.extension.fill(ctypes.addressof(copy), ctypes.sizeof(copy), ctypes.addressof(prepared), *values)
         return copy
 
-    def call(self, function: Any, *arguments: object) -> None:
-        stream = _raw_stream(self._device)
-        if stream != self._own_stream:
-            self.used_other_streams = True
-        if error := function(self._device, stream, *arguments):
-            name = torch.cuda.get_device_name(self._device)
-            raise RuntimeError(f"the CUDA extension failed on {name}: {self.extension.explain(error)}")
+    def bind(self, function: Any, first: int) -> PreparedLaunch:
+        """The function with its first argument given. The result raises RuntimeError where CUDA fails."""
+        device, own_stream = self._device, self._own_stream
+
+        def call(*arguments: object) -> None:
+            stream = _raw_stream(device)
+            if stream != own_stream:
+                self.used_other_streams = True
+            if error := function(device, stream, first, *arguments):
+                name = torch.cuda.get_device_name(device)
+                raise RuntimeError(f"the CUDA extension failed on {name}: {self.extension.explain(error)}")
+
+        return call
+
+
+def _with_rules(base: ctypes.Structure, arguments: tuple[Fields, ...]) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(bytes(base) + _all_rules(type(base), arguments) + _RULE.pack(0, _END, 0, 0, 0))
 
 
 @cache

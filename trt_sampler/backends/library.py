@@ -20,7 +20,7 @@ from trt_sampler.step.columns import COLUMN_FORMAT, MAX_COLUMNS, FieldSource
 
 LIBRARY = Path(__file__).with_name("libtrt_sampler.so")
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-RULE_PROPERTIES = 9  # how many kinds of rule `backends.launcher` makes
+RULE_PROPERTIES = 10  # how many kinds of rule `backends.launcher` makes
 CONSTANTS = {
     "kRuleProperties": RULE_PROPERTIES,
     "kBfloat16": DTYPES[torch.bfloat16],

@@ -17,17 +17,16 @@ class CudaMailbox:
         self._is_due = False
         for arrived in [arrived for arrived in list(_ABANDONED) if arrived.query()]:
             _ABANDONED.pop(arrived, None)
-        self._launcher = Launcher(device.index)
-        self._post = self._launcher.extension.post
         self._memory = torch.zeros(size, dtype=torch.int32, device="cpu", pin_memory=True)
         self._array = self._memory.numpy()
         self._arrived = torch.cuda.Event()
         self._arrived.record(torch.cuda.current_stream(device))  # torch makes the event when it is first recorded
-        self._addresses = self._arrived.cuda_event, self._memory.data_ptr()
+        launcher, self._address = Launcher(device.index), self._memory.data_ptr()
+        self._post = launcher.bind(launcher.extension.post, self._arrived.cuda_event)
 
     def post(self, buffer: Tensor) -> None:
         self._is_due = True
-        self._launcher.call(self._post, *self._addresses, buffer)
+        self._post(self._address, buffer)
 
     def collect(self) -> np.ndarray:
         self._arrived.synchronize()

@@ -10,10 +10,7 @@ from torch import Tensor
 from trt_sampler.layout import Acceptance, DraftKind, Ties
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutputs
-
-EngineLaunch = Callable[[EngineInputs, EngineOutputs], None]
-"""Draws and verifies for an engine, which keeps the state. Mode.ENGINE_PROPOSE writes only the tokens."""
+from trt_sampler.step.engine_tensors import EngineForm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +83,11 @@ class Backend(Protocol):
         outside the set, in their own dtype.
         """
 
-    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
-        """For steps of this form, whose `drafts` have this type."""
+    def prepare_for_engine(self, form: EngineForm) -> Callable[..., None]:
+        """Draws and verifies for an engine, which keeps the state. Mode.ENGINE_PROPOSE writes only the tokens.
+
+        The result takes the form's outputs, and then what `EngineInputs.of` does.
+        """
 
     def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
         """What stands for their shapes, strides, dtypes and devices; the current stream; and whether it is captured."""

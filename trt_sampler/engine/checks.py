@@ -50,6 +50,7 @@ class StepChecker:
         max_kept_ids: int | None,
         flat: bool,
         split_logprobs: bool,
+        max_tokens: int | None,
     ) -> PreparedStep:
         vocab_size, drafts = self.config.vocab_size, inputs.drafts
         form = self._check_rows(inputs, has_positions, vocab_size)
@@ -60,7 +61,7 @@ class StepChecker:
             form.nodes = self._check_tree(drafts, size, rows)
             form.length_bias += form.nodes - 1  # to the length of a chain's last row
             shapes["row_tokens"] = (rows,)
-            shapes["emitted_rows"] = size, checks.integer("max_tokens", drafts.max_tokens or form.nodes, 1, form.nodes)
+            shapes["emitted_rows"] = size, checks.integer("max_tokens", max_tokens or form.nodes, 1, form.nodes)
         elif drafts is not None:
             most_slots, form.nodes = self._check_chains(drafts, size, rows), 1 + self.config.max_drafts
         if flat and drafts is not None:
@@ -92,8 +93,8 @@ class StepChecker:
             checks.tensor("depth", depth, shape, self.device, INDEX_DTYPES, contiguous=False)
         return self._prepare(form, inputs, {"tokens": (form.size,)}, self.config.num_slots)
 
-    def score(self, inputs: EngineInputs, size: int, logprobs: int) -> PreparedStep:
-        num_top = self._check_num_top(logprobs)
+    def score(self, inputs: EngineInputs, logprobs: int) -> PreparedStep:
+        size, num_top = inputs.num_slots, self._check_num_top(logprobs)
         check_logits(inputs.logits, size, self.config.vocab_size, self.device)
         flags = self.logprob_flags & (Score.LOGPROBS | Score.LOGITS)
         fields = columns.of(flags=Flag.SCORES, score_flags=flags, num_top=num_top)
@@ -106,8 +107,9 @@ class StepChecker:
         if width:
             shapes["logprob_ids"] = shapes["logprobs"] = (rows * width,) if form.splits_logprobs else (rows, width)
             shapes["ranks"] = (rows,)
+        form.outputs, form.drafts = tuple(shapes), type(inputs.drafts)
         return PreparedStep(
-            self.backend.prepare_for_engine(form, type(inputs.drafts)),
+            self.backend.prepare_for_engine(form),
             OutputLayout(EngineOutputs, shapes, _OUTPUT_DTYPES, _ALIGNMENT),
             inputs.logits.stride(1) != 1,
             form.size if inputs.slots is None else 0,
@@ -146,7 +148,7 @@ class StepChecker:
 
     def _check_chains(self, drafts: ChainDrafts, size: int, rows: int) -> int:
         """Returns how many slots they can serve."""
-        device, config, logits = self.device, self.config, checks.instance("drafts", drafts, ChainDrafts).logits
+        device, config, logits = self.device, self.config, drafts.logits
         checks.tensor("first_rows", drafts.first_rows, (size + 1,), device)
         checks.tensor("input_ids", drafts.input_ids, (None,), device)
         if drafts.input_indices is not None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trt_sampler.backends import Backend
-from trt_sampler.backends.protocol import EngineLaunch
-from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs, TreeDrafts
+from trt_sampler.step.columns import Columns
+from trt_sampler.step.engine_tensors import EngineInputs, EngineOutputs
 from trt_sampler.step.outputs import OutputLayout
 
 _MOST_FORMS = 4096
@@ -26,7 +27,7 @@ class PreparedStep:
     most_slots:  a slot from here on is padding.
     """
 
-    launch: EngineLaunch
+    launch: Callable[..., None]
     outputs: OutputLayout[EngineOutputs]
     copies_logits: bool
     least_slots: int
@@ -41,38 +42,41 @@ class PreparedSteps:
         self._by_form: dict[Hashable, PreparedStep] = {}
         self._latest: PreparedStep | None = None
         self._repeats = 0  # steps in a row that have had its form
-        self._spare: list[EngineOutputs] = []
+        self._spare: list[tuple[EngineOutputs, tuple[Tensor, ...]]] = []
 
-    def run(self, inputs: EngineInputs, options: tuple[Any, ...]) -> EngineOutputs:
-        drafts, max_tokens = inputs.drafts, None
-        tensors: tuple[Any, ...] = inputs.logits, inputs.lengths, inputs.slots, inputs.depth
-        tensors += inputs.bitmask, inputs.processed_logits, inputs.processed_rows
+    def run(
+        self,
+        options: tuple[Any, ...],
+        drafts: type,
+        num_slots: int,
+        columns: Columns,
+        records: Tensor | None,
+        seed: int | None,
+        *tensors: Any,
+    ) -> EngineOutputs:
+        """The arguments after `options` are those of `EngineInputs.of`."""
         try:
-            if isinstance(drafts, TreeDrafts):
-                tensors += drafts.input_ids, drafts.first_children, drafts.next_siblings
-                max_tokens = drafts.max_tokens
-            elif drafts is not None:
-                tensors += drafts.first_rows, drafts.input_ids, drafts.input_indices, drafts.logits
             layouts, stream, is_captured = self._form_of(*tensors)
-            prepared = self._by_form.get(form := (layouts, stream, is_captured, options, max_tokens))
-        except Exception:
-            self._prepare(inputs, *options)  # its checks say better what is wrong
+            prepared = self._by_form.get(form := (layouts, stream, is_captured, options))
+        except Exception:  # the checks may say better what is wrong
+            self._prepare(EngineInputs.of(drafts, num_slots, columns, records, seed, *tensors), *options)
             raise
         if prepared is None:
             if len(self._by_form) == _MOST_FORMS:
                 self._by_form.clear()
+            inputs = EngineInputs.of(drafts, num_slots, columns, records, seed, *tensors)
             prepared = self._by_form[form] = self._prepare(inputs, *options)
 
-        if prepared.least_slots > inputs.num_slots:
+        if prepared.least_slots > num_slots:
             raise ValueError(
-                f"the step has {prepared.least_slots} entries, and the state and max_slots allow {inputs.num_slots}"
+                f"the step has {prepared.least_slots} entries, and the state and max_slots allow {num_slots}"
             )
-        if is_captured and inputs.seed is not None:
+        if is_captured and seed is not None:
             raise ValueError("a graph would repeat its noise: give the state `seeds`")
-        if prepared.most_slots < inputs.num_slots:
-            inputs.num_slots = prepared.most_slots
+        if prepared.most_slots < num_slots:
+            num_slots = prepared.most_slots
         if prepared.copies_logits:
-            inputs.logits = inputs.logits.contiguous()
+            tensors = tensors[0].contiguous(), *tensors[1:]
 
         # The longer a form has lasted, the more steps' outputs are allocated at once. A graph's must be its own.
         if prepared is not self._latest:
@@ -80,6 +84,6 @@ class PreparedSteps:
         self._repeats += not is_captured
         if not self._spare:
             self._spare = prepared.outputs.allocate_several(self._device, self._repeats if self._repeats > 3 else 1)
-        out = self._spare.pop()
-        prepared.launch(inputs, out)
+        out, outputs = self._spare.pop()
+        prepared.launch(*outputs, num_slots, columns, records, seed, *tensors)
         return out

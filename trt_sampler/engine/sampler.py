@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from types import NoneType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
 from trt_sampler.step.draft_vocabulary import DraftVocabulary
-from trt_sampler.step.engine_tensors import ChainDrafts, EngineForm, EngineInputs, EngineOutputs, TreeDrafts
+from trt_sampler.step.engine_tensors import ChainDrafts, EngineForm, EngineOutputs, TreeDrafts
 
 _MODES = {
     **MODES,
@@ -195,21 +196,21 @@ class EngineSampler:
         if type(binding) is not Binding:
             checks.instance("binding", binding, Binding)
         counts = positions if lengths is None else lengths if positions is None else None
-        inputs = EngineInputs(
-            logits,
-            binding.num_slots,
-            binding.columns,
-            binding.records,
-            counts,
-            slots,
-            bitmask,
-            processed_logits,
-            processed_rows,
-            drafts,
-        )
+        tensors: tuple[Any, ...] = logits, counts, slots, bitmask, processed_logits, processed_rows, None, None
+        seed = max_tokens = None
+        if isinstance(drafts, TreeDrafts):
+            tensors += drafts.input_ids, drafts.first_children, drafts.next_siblings
+            max_tokens = drafts.max_tokens
+        elif isinstance(drafts, ChainDrafts):
+            tensors += drafts.first_rows, drafts.input_ids, drafts.input_indices, drafts.logits
+        elif drafts is not None:
+            raise checks.wrong_type("drafts", drafts, "a ChainDrafts or a TreeDrafts")
         if binding.state.seeds is None:
-            self._seed = inputs.seed = (self._seed + _SEED_STEP + 2**63) % 2**64 - 2**63
-        return self._steps.run(inputs, (lengths is None, logprobs, named_logprobs, max_kept_ids, flat, split_logprobs))
+            self._seed = seed = (self._seed + _SEED_STEP + 2**63) % 2**64 - 2**63
+        options = lengths is None, logprobs, named_logprobs, max_kept_ids, flat, split_logprobs, max_tokens
+        return self._steps.run(
+            options, type(drafts), binding.num_slots, binding.columns, binding.records, seed, *tensors
+        )
 
     def draft(
         self,
@@ -237,12 +238,13 @@ class EngineSampler:
         if not self.max_drafts or checks.instance("binding", binding, Binding).state.seeds is None:
             raise ValueError("drawing drafts needs a sampler with max_drafts, and a state with seeds")
         counts = positions if lengths is None else lengths if positions is None else None
-        inputs = EngineInputs(logits, binding.num_slots, binding.columns, binding.records, counts, slots, bitmask)
-        if isinstance(depth, Tensor):
-            inputs.depth = depth if depth.ndim == 1 else depth.reshape(-1)
-        else:
-            inputs.depth = checks.integer("depth", depth, 0, self.max_drafts - 1)
-        return self._drafts.run(inputs, (lengths is None,)).tokens
+        if not isinstance(depth, Tensor):
+            depth = checks.integer("depth", depth, 0, self.max_drafts - 1)
+        elif depth.ndim != 1:
+            depth = depth.reshape(-1)
+        state = binding.num_slots, binding.columns, binding.records, None
+        tensors = logits, counts, slots, bitmask, None, None, depth, None
+        return self._drafts.run((lengths is None,), NoneType, *state, *tensors).tokens
 
     def score(self, logits: Tensor, token_ids: Tensor, *, logprobs: int = 0) -> EngineOutputs:
         """Scores given tokens, such as a prompt's, in one launch and with the code that scores a step's.
@@ -253,7 +255,8 @@ class EngineSampler:
         """
         checks.tensor("token_ids", token_ids, (None,), self.device, INDEX_DTYPES, contiguous=False)
         size = token_ids.shape[0]
-        return self._scores.run(EngineInputs(logits, size, given=token_ids.int().contiguous()), (size, logprobs))
+        tensors = logits, None, None, None, None, None, None, token_ids.int().contiguous()
+        return self._scores.run((logprobs,), NoneType, size, b"", None, None, *tensors)
 
     def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
         """Returns their records."""

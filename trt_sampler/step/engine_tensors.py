@@ -1,6 +1,8 @@
 """The tensors of an engine's step: see `trt_sampler.engine`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from types import NoneType
+from typing import Any
 
 from torch import Tensor
 
@@ -93,6 +95,7 @@ class EngineForm:
     """What all of an engine's steps of one form share.
 
     failures:        int32 in memory that both sides can reach, a count for each `RowError`.
+    outputs, drafts: the names of the `EngineOutputs` that it has, and the class of its drafts.
     size, nodes:     the entries, and the most rows of one.
     length_bias:     what turns `EngineInputs.lengths` into a count of tokens.
     logprobs_width:  the columns of `EngineOutputs.logprobs`, before any split.
@@ -101,6 +104,8 @@ class EngineForm:
 
     failures: Tensor
     mode: Mode = Mode.ENGINE
+    outputs: tuple[str, ...] = ()
+    drafts: type = NoneType
     size: int = 0
     nodes: int = 1
     length_bias: int = 0
@@ -121,16 +126,30 @@ class EngineInputs:
     given:     int32 [rows], tokens to score in place of draws.
     """
 
-    logits: Tensor
     num_slots: int
-    columns: Columns = b""
-    records: Tensor | None = None
-    lengths: Tensor | None = None
-    slots: Tensor | None = None
-    bitmask: Tensor | None = None
-    processed_logits: Tensor | None = None
-    processed_rows: Tensor | None = None
+    columns: Columns
+    records: Tensor | None
+    seed: int | None
+    logits: Tensor
+    lengths: Tensor | None
+    slots: Tensor | None
+    bitmask: Tensor | None
+    processed_logits: Tensor | None
+    processed_rows: Tensor | None
+    depth: int | Tensor | None
+    given: Tensor | None
     drafts: ChainDrafts | TreeDrafts | None = None
-    seed: int | None = None
-    depth: int | Tensor | None = None
-    given: Tensor | None = None
+
+    @classmethod
+    def of(cls, drafts: type, *arguments: Any) -> "EngineInputs":
+        """From the values of `ENGINE_ARGUMENTS`, and then the tensors of drafts of this class, in its order.
+
+        A step passes them around like that, since building this object would be felt.
+        """
+        inputs, tensors = cls(*arguments[: len(ENGINE_ARGUMENTS)]), arguments[len(ENGINE_ARGUMENTS) :]
+        if tensors:
+            inputs.drafts = drafts(**{field.name: each for field, each in zip(fields(drafts), tensors, strict=False)})
+        return inputs
+
+
+ENGINE_ARGUMENTS = EngineInputs.__slots__[:-1]

@@ -34,7 +34,7 @@ class OutputLayout(Generic[Outputs]):
         dtypes: dict[str, torch.dtype] | None = None,
         alignment: int = 1,
     ) -> None:
-        self._make, self.size = make, 0
+        self._make, self.names, self.size = make, tuple(shapes), 0
         self._parts = []  # each one's name, dtype, shape, strides and start, the last two in its own elements
         for name, shape in shapes.items():
             dtype = (dtypes or {}).get(name, torch.int32)
@@ -46,29 +46,30 @@ class OutputLayout(Generic[Outputs]):
         buffer = torch.empty(self.size, dtype=torch.int32, device=device)
         return buffer, self.view(buffer)
 
-    def allocate_several(self, device: torch.device, steps: int) -> list[Outputs]:
-        """For this many steps, or for fewer if they are large, at a fraction of the cost of each alone."""
+    def allocate_several(self, device: torch.device, steps: int) -> list[tuple[Outputs, tuple[Tensor, ...]]]:
+        """The outputs of this many steps, or of fewer if they are large, each also as a tuple in the layout's order."""
         steps = min(steps, _MOST_STEPS, _MOST_INTS // max(self.size, 1))
-        if steps <= 1:
-            return [self.allocate(device)[1]]
-        with torch.inference_mode(False):  # a later step may be outside it
-            buffer = torch.empty(steps * self.size, dtype=torch.int32, device=device)
-            series = {
-                name: buffer.view(dtype)
-                .as_strided((steps, *shape), (4 * self.size // dtype.itemsize, *strides), start)
-                .unbind()
-                for name, dtype, shape, strides, start in self._parts
-            }
-        return [self._make(**{name: each[step] for name, each in series.items()}) for step in range(steps)]
+        series: list[tuple[Tensor, ...]]
+        if steps <= 1:  # views would take longer
+            series = [(torch.empty(shape, dtype=dtype, device=device),) for _, dtype, shape, _, _ in self._parts]
+        else:
+            with torch.inference_mode(False):  # a later step may be outside it
+                buffer = torch.empty(steps, self.size, dtype=torch.int32, device=device)
+                series = [
+                    typed.as_strided((steps, *shape), (typed.shape[1], *strides), start).unbind()
+                    for _, dtype, shape, strides, start in self._parts
+                    for typed in [buffer.view(dtype)]
+                ]
+        return [(self._make(**dict(zip(self.names, each))), each) for each in zip(*series)]  # noqa: B905
 
     def view(self, buffer: Tensor) -> Outputs:
-        parts = {}
-        for name, dtype, shape, strides, start in self._parts:
-            parts[name] = (buffer if dtype is torch.int32 else buffer.view(dtype)).as_strided(shape, strides, start)
-        return self._make(**parts)
+        """The outputs in a buffer, if all are int32."""
+        return self._make(
+            **{name: buffer.as_strided(shape, strides, at) for name, _, shape, strides, at in self._parts}
+        )
 
     def split(self, host: np.ndarray) -> dict[str, np.ndarray]:
-        """The outputs in a copy of the buffer, if all are int32."""
+        """The same in a copy of the buffer on the host."""
         return {name: host[start : start + math.prod(shape)].reshape(shape) for name, _, shape, _, start in self._parts}
 
 

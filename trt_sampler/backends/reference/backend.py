@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from ctypes import c_int64
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trt_sampler.backends.protocol import BackendConfig, EngineLaunch, ForDraw
+from trt_sampler.backends.protocol import BackendConfig, ForDraw
 from trt_sampler.backends.reference import beams, engine, filtered, shards, verify
 from trt_sampler.backends.reference.columns import read_slot
 from trt_sampler.backends.reference.context import BadRow
@@ -24,7 +25,7 @@ from trt_sampler.features import HEADER_INTS, Flag
 from trt_sampler.layout import BeamColumn, DraftKind, FinishReason, Mode, RowError, StatusRow, Ties
 from trt_sampler.step import SlotTable, StepInputs, StepOutputs
 from trt_sampler.step.columns import Columns
-from trt_sampler.step.engine_tensors import EngineForm
+from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutputs
 
 _PROPOSED_UNDER = {DraftKind.TEMPERED: Flag.TEMPERATURE, DraftKind.FILTERED: filtered.FILTERED_UNDER}
 
@@ -125,12 +126,18 @@ class ReferenceBackend:
                 for_draw.is_bad[row] = not is_good
                 for_draw.first_numbers[row : row + 1] = c_int64(node.slot.header.seed * NUMBERS_PER_DRAW).value
 
-    def prepare_for_engine(self, form: EngineForm, drafts: type) -> EngineLaunch:
-        return partial(engine.serve if form.mode is Mode.ENGINE else engine.propose, self._config, self.proposals, form)
+    def prepare_for_engine(self, form: EngineForm) -> Callable[..., None]:
+        run, count = engine.serve if form.mode is Mode.ENGINE else engine.propose, len(form.outputs)
+
+        def launch(*arguments: Any) -> None:
+            out = EngineOutputs(**dict(zip(form.outputs, arguments, strict=False)))
+            run(self._config, self.proposals, form, EngineInputs.of(form.drafts, *arguments[count:]), out)
+
+        return launch
 
     def form_of(self, *tensors: object) -> tuple[Hashable, int, bool]:
         layouts = ((t.shape, t.stride(), t.dtype, t.device) if isinstance(t, Tensor) else type(t) for t in tensors)
-        return tuple(layouts), 0, False
+        return cast(Hashable, tuple(layouts)), 0, False
 
     @torch.inference_mode()
     def trace_beams(self, slots: Tensor, out: Tensor) -> None:
