@@ -127,7 +127,7 @@ def test_overflowed_sets_give_the_gradient_and_entropy_of_trls_own_head(make, se
 
 
 def test_the_copies_of_a_prompt_differ_though_the_model_has_a_seed(make):
-    trainer = make(generation_kwargs={"min_new_tokens": 8})
+    trainer = make(max_completion_length=21, generation_kwargs={"min_tokens": 21})
     trainer.model.generation_config.seed = 1
     assert len(grpo.generate_batch(trainer)["completion_ids"].unique(dim=0)) == 8
 

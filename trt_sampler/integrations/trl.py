@@ -81,10 +81,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._takes_positions = _takes_positions(self.model)
         # transformers adds the model's own config only when it generates, so the first batch is checked again.
         asked = {name: getattr(self.generation_config, name) for name in ("do_sample", "top_k", "typical_p")}
-        self._set_policy(Policy(replace(from_generation_config(asked), **self._own)))
+        self._set_policy(Policy(replace(from_generation_config(asked), **{"max_tokens": None} | self._own)))
 
     def _set_policy(self, policy: Policy) -> None:
-        top_k = policy.params.top_k or 0
+        top_k = 1 if policy.params.greedy else policy.params.top_k or 0
         can_overflow = min(top_k if top_k > 0 else self._vocab_size, self._vocab_size) > self._width
         if self.replay:
             policy.require_replayable(self._width if can_overflow else None, ", or set replay=False")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -155,7 +156,7 @@ def with_scores(rollout: Rollout, scores: Tensor, kept_ids: Tensor | None) -> Ro
         mask = real.reshape(real.shape + (1,) * (values.dim() - 1))
         return values.reshape(real.shape + values.shape[1:]).where(mask, padding)
 
-    fields: dict[str, Tensor] = {}
+    fields: dict[str, Any] = {}
     if params.wants_logprobs:
         fields.update(logprobs=padded(out.logprobs), ranks=padded(out.ranks))
     if params.logprobs:

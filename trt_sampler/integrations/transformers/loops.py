@@ -47,7 +47,7 @@ def sample(
             steps.keep_scores(out, node)
             if plan.wants_scores:
                 runner.record("scores", _warped(runner, logits[node :: 1 + len(drafts)], tokens, plan))
-            if plan.pads and not running.all():
+            if plan.pad_id is not None and plan.pads and not running.all():
                 tokens = tokens.masked_fill(upload(~running, tokens.device, torch.bool), plan.pad_id)
             runner.append(tokens)
             lengths += running
