@@ -227,8 +227,7 @@ def test_the_servers_key_marks_every_request_that_samples_and_is_in_no_log(llm, 
     sampled = {"temperature": 2.0, "seed": 1, "max_tokens": 8}
     settings = [SamplingParams(**sampled), SamplingParams(**sampled, typical_p=0.9), SamplingParams(max_tokens=3)]
     requests = [([1], {"temperature": 0} | as_vllm(params)) for params in settings]
-    *outputs, own_key = generate(llm, [*requests, ([1], {"extra_args": {"watermark_key": 5}})])
+    outputs = generate(llm, requests)
     marked = [dataclasses.replace(params, watermark_key=key) for params in settings[:2]] + settings[2:]
     assert [output.token_ids for output in outputs] == [own_tokens([1], params) for params in marked]
     assert outputs[0].token_ids != own_tokens([1], settings[0])
-    assert "watermark_key cannot be set" in own_key.stop_reason

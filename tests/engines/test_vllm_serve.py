@@ -52,8 +52,8 @@ def client(log):
         try:
             deadline = time.monotonic() + 400
             while "Application startup complete" not in log.read_text():
-                assert server.poll() is None, log.read_text()
-                assert time.monotonic() < deadline, log.read_text()
+                assert server.poll() is None, log.read_text()[-8000:]
+                assert time.monotonic() < deadline, log.read_text()[-8000:]
                 time.sleep(0.5)
             yield openai.OpenAI(base_url=f"http://{host}:{port}/v1", api_key="none", timeout=120, max_retries=0)
         finally:

@@ -1,5 +1,8 @@
 """A vLLM plug-in that lets its GPU worker run on a CPU. As a plug-in it reaches each of vLLM's processes."""
 
+import dataclasses
+from types import SimpleNamespace
+
 import torch
 
 
@@ -43,6 +46,18 @@ def install():
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     InterpreterBuilder.binary_op = binary_op
+    _quicken_interpreter()
+
+
+def _quicken_interpreter():
+    """Most of its time goes to patching Triton's language anew for each call, and to checks for integer overflow."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda kernel: interpreter._LangPatchScope()
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _attend(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **_):

@@ -9,12 +9,16 @@ from fnmatch import fnmatch
 from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).parents[2]
 _PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 26, 27, 28, 31, 34)]
 
 
 def unpack(requirements, into, *, keep=("*",), skip=(), python=None):
     """`keep` and `skip` are patterns of file names. `python` is the version to fetch them for."""
+    if not requirements:
+        return
     with tempfile.TemporaryDirectory() as downloads:
         options = ["-qq", "--no-deps", "--only-binary=:all:", "--platform=manylinux2014_x86_64", *_PLATFORMS]
         version = python or "{}.{}".format(*sys.version_info)
@@ -35,6 +39,18 @@ def newest_release(name):
 
 def not_installed(requirements):
     return [each for each in requirements if not any(metadata.distributions(name=each.partition("==")[0]))]
+
+
+def still_required(name, folder, but):
+    """What the distribution in this folder requires, and neither the folder nor this interpreter has."""
+    path = [str(folder), *sys.path]
+    required = map(Requirement, next(iter(metadata.distributions(name=name, path=path))).requires)
+    return [
+        f"{each.name}{each.specifier}"
+        for each in required
+        if each.name not in but and (each.marker is None or each.marker.evaluate({"extra": ""}))
+        if not any(metadata.distributions(name=each.name, path=path))
+    ]
 
 
 def add_plug_in(folder):
