@@ -7,9 +7,9 @@ import torch
 
 from tests.cases import marked_unless_greedy
 from trt_sampler import SamplingParams
+from trt_sampler.common.bitmask import pack_bitmask
 from trt_sampler.engine import EXTRA_SETTINGS, ChainDrafts, EngineState
 from trt_sampler.features.top_p import round_down
-from trt_sampler.layout import pack_bitmask
 from trt_sampler.params import as_ids
 
 MAX_SEQ_LEN = 4096

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.features import FEATURES, SETTINGS
 from trt_sampler.features import Stage as Pipeline
-from trt_sampler.layout import bitmask_width
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler

@@ -1,12 +1,9 @@
-"""The enums and small formats that the host, the reference and the kernel share. cpp/abi/ is the other side.
+"""The enums that the host, the reference and the kernel share. cpp/abi/ is the other side.
 
 Loading the extension checks that both sides agree.
 """
 
-import ctypes
 from enum import IntEnum
-
-import numpy as np
 
 
 class FinishReason(IntEnum):
@@ -171,26 +168,3 @@ class BeamColumn(IntEnum):
     ENDED_CUMULATIVE = 5
     ENDED_LOGPROB = 6
     ENDED_SCORE = 7
-
-
-def fp32(value: float) -> float:
-    return ctypes.c_float(value).value
-
-
-def top_k_or_off(top_k: int | None, vocab_size: int) -> int:
-    """`top_k`, or 0 where it is unset, below 1, or cuts nothing."""
-    return top_k if top_k is not None and 0 < top_k < vocab_size else 0
-
-
-def bitmask_width(vocab_size: int) -> int:
-    return (vocab_size + 31) // 32
-
-
-bitmask_words = bitmask_width  # its name in the first release
-
-
-def pack_bitmask(allowed: np.ndarray) -> np.ndarray:
-    """From a bool for each token to int32: bit `id % 32` of entry `id // 32`."""
-    packed = np.zeros(4 * bitmask_width(len(allowed)), np.uint8)
-    packed[: (len(allowed) + 7) // 8] = np.packbits(allowed, bitorder="little")
-    return packed.view(np.int32)

@@ -20,7 +20,7 @@ from tests.support import add, make_sampler
 from trt_sampler import StepInputs, StepOutputs
 from trt_sampler.common.constants import STRIP
 from trt_sampler.features import Header
-from trt_sampler.layout import fp32
+from trt_sampler.features.feature import fp32
 
 STRIPS = 16
 TEMPERATURE = 0.8

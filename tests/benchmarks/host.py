@@ -250,7 +250,7 @@ class Stopwatch:
 
 
 class StubBackend:
-    """Launches nothing, and is its own mailbox: each entry emits token 1000 at once."""
+    """Launches nothing, and is its own host buffer: each entry emits token 1000 at once."""
 
     def __init__(self, *_):
         self._results = {}
@@ -258,7 +258,7 @@ class StubBackend:
     def sample(self, inputs, out, given=None):
         self._size = out.new_tokens.shape[0]
 
-    def make_mailbox(self, size):
+    def make_host_buffer(self, size):
         self._room = size
         return self
 

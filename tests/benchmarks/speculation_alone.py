@@ -2,8 +2,8 @@
 
 import torch
 
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
-from trt_sampler.layout import bitmask_width
 
 SCALES = [2 ** (step / 4) for step in range(-8, 9)]
 TRAINING_BATCH = 32

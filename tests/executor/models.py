@@ -8,8 +8,8 @@ import torch
 
 from tests.support import MODEL
 from trt_sampler import SamplingParams
+from trt_sampler.common.bitmask import pack_bitmask
 from trt_sampler.executor import Executor, load_model, load_tokenizer
-from trt_sampler.layout import pack_bitmask
 from trt_sampler.text import Vocabulary
 
 PROMPTS = (

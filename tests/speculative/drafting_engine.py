@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from trt_sampler.common.bitmask import pack_bitmask
 from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
-from trt_sampler.layout import pack_bitmask
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import torch
 
 from trt_sampler.backends.cuda import CudaBackend
 from trt_sampler.backends.library import load_extension
-from trt_sampler.backends.protocol import Backend, BackendConfig, Mailbox
+from trt_sampler.backends.protocol import Backend, BackendConfig, HostBuffer
 from trt_sampler.backends.reference import ReferenceBackend
 from trt_sampler.step import SlotTable
 
-__all__ = ["Backend", "BackendConfig", "Mailbox", "load_extension", "make_backend", "resolve_device"]
+__all__ = ["Backend", "BackendConfig", "HostBuffer", "load_extension", "make_backend", "resolve_device"]
 
 
 def resolve_device(name: str | torch.device) -> torch.device:

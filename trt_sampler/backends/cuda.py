@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from trt_sampler.backends.arguments import BY_ATTRIBUTE, fields_by_attribute, fields_by_keyword
+from trt_sampler.backends.host_buffer import CudaHostBuffer
 from trt_sampler.backends.launcher import Fields, Launcher, PreparedLaunch
 from trt_sampler.backends.library import DTYPES
-from trt_sampler.backends.mailbox import CudaMailbox
 from trt_sampler.backends.protocol import BackendConfig, ForDraw
 from trt_sampler.common.transfer import upload
 from trt_sampler.layout import DraftKind, Mode, Ties
@@ -136,8 +136,8 @@ class CudaBackend:
         arguments = Fields(), BY_ATTRIBUTE[StepInputs]["slots"]
         self._launcher.prepare(self._extension.trace_beams, self._base, arguments)(out, slots)
 
-    def make_mailbox(self, size: int) -> CudaMailbox:
-        return CudaMailbox(size, self._device)
+    def make_host_buffer(self, size: int) -> CudaHostBuffer:
+        return CudaHostBuffer(size, self._device)
 
     def wait_for_launches(self, *, own_stream: bool) -> None:
         if (own_stream or self._launcher.used_other_streams) and not torch.cuda.is_current_stream_capturing():

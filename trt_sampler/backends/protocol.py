@@ -42,7 +42,7 @@ class ForDraw(NamedTuple):
     first_numbers: Tensor
 
 
-class Mailbox(Protocol):
+class HostBuffer(Protocol):
     """Brings one step's results to the host. `post` never waits; `collect` waits for that step alone."""
 
     def post(self, buffer: Tensor) -> None: ...
@@ -94,7 +94,7 @@ class Backend(Protocol):
 
     def trace_beams(self, slots: Tensor, out: Tensor) -> None: ...
 
-    def make_mailbox(self, size: int) -> Mailbox: ...
+    def make_host_buffer(self, size: int) -> HostBuffer: ...
 
     def wait_for_launches(self, *, own_stream: bool) -> None:
         """To be called before memory that launches use is freed.

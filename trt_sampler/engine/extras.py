@@ -7,11 +7,11 @@ import torch
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.common.transfer import int_staging
 from trt_sampler.engine.state import EngineState
 from trt_sampler.features import FEATURES, HEADER_INTS, NAMED, SETTINGS, Header, Stage
 from trt_sampler.features.record import Record
-from trt_sampler.layout import bitmask_width
 from trt_sampler.params import SamplingParams
 
 DEFAULT_MAX_IDS = 4096

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.features import FIELD_TYPES, NAMED, WARPERS, Flag
 from trt_sampler.features.feature import FLOAT, LIST
-from trt_sampler.layout import MassBase, bitmask_width
+from trt_sampler.layout import MassBase
 from trt_sampler.step import columns
 
 

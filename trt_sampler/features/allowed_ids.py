@@ -4,10 +4,10 @@ from typing import Any
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.features.feature import INT, LIST, Feature, Setting, Stage
 from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
-from trt_sampler.layout import bitmask_width
 
 
 class AllowedIds(Feature):

@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.common.constants import MAX_MARKER
-from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Setting, Stage, word_tokens
+from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Setting, Stage, fp32, word_tokens
 from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.record import Record
-from trt_sampler.layout import bitmask_width, fp32
 
 _LOG_FLOAT32_MAX = 88.72
 _PART = partial(Setting, qualifies=("dry_multiplier",))

@@ -11,7 +11,6 @@ from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
-from trt_sampler.layout import fp32
 
 # The types of a feature's parameters. A list is where some int32 or fp32 items lie: see `Record.append`.
 INT, FLOAT, LIST = ctypes.c_int32, ctypes.c_float, ctypes.c_int64
@@ -162,6 +161,10 @@ class ReadOnly(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+def fp32(value: float) -> float:
+    return ctypes.c_float(value).value
 
 
 def within_fraction(value: float, rounded: float) -> float:

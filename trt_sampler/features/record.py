@@ -8,7 +8,7 @@ import numpy as np
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.layout import pack_bitmask
+from trt_sampler.common.bitmask import pack_bitmask
 
 
 class Record:

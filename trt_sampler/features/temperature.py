@@ -5,10 +5,9 @@ from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD, MAX_TEMPERATURE
-from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper
+from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper, fp32
 from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
-from trt_sampler.layout import fp32
 
 _COLDEST = fp32(GREEDY_TEMPERATURE_THRESHOLD)
 

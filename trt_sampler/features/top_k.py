@@ -4,7 +4,6 @@ from functools import partial
 
 from trt_sampler.common import checks
 from trt_sampler.features.feature import INT, Setting, Stage, Use, Warper
-from trt_sampler.layout import top_k_or_off
 
 
 class TopK(Warper):
@@ -23,7 +22,7 @@ class TopK(Warper):
     routable = suits_shards = True
 
     def use(self, value: float, vocab_size: int) -> int:
-        return Use.GREEDY if value == 1 else (top_k_or_off(int(value), vocab_size) > 0)
+        return Use.GREEDY if value == 1 else 1 < value < vocab_size
 
     def rounded(self, value: float) -> float:
         return min(value, checks.INT32_MAX)

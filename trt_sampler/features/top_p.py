@@ -1,9 +1,8 @@
 """Keeps the fewest best tokens whose share of the mass reaches p."""
 
-from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper, fraction, within_fraction
+from trt_sampler.features.feature import FLOAT, Setting, Stage, Use, Warper, fp32, fraction, within_fraction
 from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
-from trt_sampler.layout import fp32
 
 
 class TopP(Warper):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from trt_sampler.common import checks
 from trt_sampler.common.constants import MAX_TEMPERATURE
-from trt_sampler.layout import top_k_or_off
 
 TopK = int | Tensor | None
 TopP = float | Tensor | None
@@ -103,7 +102,7 @@ def _checked_top_k(top_k: int | Tensor, rows: Tensor) -> TopK:
         return checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES)
     if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
         raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {checks.shown(top_k)}")
-    return top_k_or_off(int(top_k), rows.shape[1]) or None
+    return int(top_k) if 0 < top_k < rows.shape[1] else None
 
 
 def _checked_real(name: str, value: float | Tensor, rows: Tensor, most: float) -> float | Tensor:

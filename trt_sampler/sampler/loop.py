@@ -30,9 +30,9 @@ from trt_sampler.step.table import Rewrite
 
 
 class StepLoop:
-    def __init__(self, args: Args, core: Core, mailbox_size: int) -> None:
+    def __init__(self, args: Args, core: Core, host_buffer_size: int) -> None:
         self._args, self._core, self._table, self.vocab_size = args, core, core.table, args.vocab_size
-        self._mailboxes = [core.backend.make_mailbox(mailbox_size) for _ in range(args.max_steps_in_flight)]
+        self._host_buffers = [core.backend.make_host_buffer(host_buffer_size) for _ in range(args.max_steps_in_flight)]
         self._index = RequestIndex(args.max_num_sequences)
         self._in_flight: deque[SampleState] = deque()
         self._batch: Batch | None = None
@@ -95,7 +95,7 @@ class StepLoop:
     def batch_for(self, requests: Sequence[Request]) -> Batch:
         """Also checks that another step may be launched."""
         self._core.require_consistent()
-        if len(self._in_flight) == len(self._mailboxes):
+        if len(self._in_flight) == len(self._host_buffers):
             raise RuntimeError(
                 f"max_steps_in_flight={len(self._in_flight)} steps are in flight: "
                 "call update_requests, or drain() if their states are lost"
@@ -110,18 +110,18 @@ class StepLoop:
     def launch(self, batch: Batch, inputs: StepInputs, failures: dict[int, str], run: Run) -> SampleState:
         core, layout = self._core, batch.layout if inputs.draft_ids is None else batch.layout_for(inputs.num_nodes)
         buffer, out = layout.allocate(core.device)
-        mailbox = self._mailboxes[self._num_launched % len(self._mailboxes)]
+        host_buffer = self._host_buffers[self._num_launched % len(self._host_buffers)]
         before = None
         if core.device_is_ahead:
             before = torch.stack(self._table.read(batch.slots, "length", "finish")).to("cpu", non_blocking=True)
 
         core.repair = partial(self._take_back, batch)
         run(inputs, out)
-        mailbox.post(buffer)
+        host_buffer.post(buffer)
         if not batch.is_plain:
             for request in batch.special:
                 self._note_launch(request)
-        state = SampleState(PendingStep(batch, layout, mailbox, failures, before), out)
+        state = SampleState(PendingStep(batch, layout, host_buffer, failures, before), out)
         self._num_launched += 1
         self._in_flight.append(state)
         core.repair = None

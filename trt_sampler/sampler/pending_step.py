@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trt_sampler.backends import Mailbox
+from trt_sampler.backends import HostBuffer
 from trt_sampler.layout import FinishReason, RowError, ScoreColumn, StatusRow
 from trt_sampler.request import Request
 from trt_sampler.request.beam_log import BeamStep
@@ -41,17 +41,23 @@ class PendingStep:
         self,
         batch: Batch,
         buffer: OutputLayout[StepOutputs],
-        mailbox: Mailbox,
+        host_buffer: HostBuffer,
         failures: dict[int, str],
         before: Tensor | None,
     ) -> None:
-        self.batch, self._buffer, self._mailbox, self.failures, self.before = batch, buffer, mailbox, failures, before
+        self.batch, self._buffer, self._host_buffer, self.failures, self.before = (
+            batch,
+            buffer,
+            host_buffer,
+            failures,
+            before,
+        )
         self.dropped: set[int] = set()
         self._appended: list[bool] = []
 
     def results(self) -> Results:
         """Waits for this step alone."""
-        results = self._buffer.split(self._mailbox.collect())
+        results = self._buffer.split(self._host_buffer.collect())
         if self.dropped:
             results["status"][:, self.batch.entries_in(self.dropped)] = 0
         return results
@@ -241,7 +247,7 @@ def _kept_bytes(results: Results) -> list[bytes]:
 
 
 def _beam_step(results: Results, entries: slice) -> BeamStep:
-    """Copies, because the mailbox is reused."""
+    """Copies, because the host buffer is reused."""
     status, scores = results["status"], results.get("scores")
     if scores is not None:
         scores = scores[:: len(scores) // len(results["new_tokens"])][entries].copy()

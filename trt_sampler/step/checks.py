@@ -7,8 +7,9 @@ from torch import Tensor
 
 from trt_sampler.args import Args
 from trt_sampler.common import checks
+from trt_sampler.common.bitmask import bitmask_width
 from trt_sampler.common.constants import MAX_SORTED
-from trt_sampler.layout import BeamColumn, StatusRow, bitmask_width
+from trt_sampler.layout import BeamColumn, StatusRow
 from trt_sampler.step.tensors import StepInputs, StepOutputs
 
 

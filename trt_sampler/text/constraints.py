@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.layout import bitmask_width, pack_bitmask
+from trt_sampler.common.bitmask import bitmask_width, pack_bitmask
 from trt_sampler.text.spelling import Spelling
 from trt_sampler.text.strings import Search, StringSet, searches_for
 from trt_sampler.text.vocabulary import Vocabulary

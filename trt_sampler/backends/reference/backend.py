@@ -30,7 +30,7 @@ from trt_sampler.step.engine_tensors import EngineForm, EngineInputs, EngineOutp
 _PROPOSED_UNDER = {DraftKind.TEMPERED: Flag.TEMPERATURE, DraftKind.FILTERED: filtered.FILTERED_UNDER}
 
 
-class ReferenceMailbox:
+class ReferenceHostBuffer:
     def post(self, buffer: Tensor) -> None:
         self._results = buffer.numpy().copy()
 
@@ -146,8 +146,8 @@ class ReferenceBackend:
         if self._is_beam_group(indices):
             beams.trace_beams([Slot.of(self._records[index]) for index in indices], self._beam_parents[indices], out)
 
-    def make_mailbox(self, size: int) -> ReferenceMailbox:
-        return ReferenceMailbox()
+    def make_host_buffer(self, size: int) -> ReferenceHostBuffer:
+        return ReferenceHostBuffer()
 
     def wait_for_launches(self, *, own_stream: bool) -> None:
         pass

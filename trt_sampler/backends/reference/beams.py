@@ -11,7 +11,8 @@ from trt_sampler.backends.reference.node import Node
 from trt_sampler.backends.reference.scores import write_scores
 from trt_sampler.backends.reference.slot import Slot
 from trt_sampler.common.constants import BEAM_SEARCH_PAD_TOKEN
-from trt_sampler.layout import BeamColumn, EarlyStopping, FinishReason, RowError, StatusRow, fp32
+from trt_sampler.features.feature import fp32
+from trt_sampler.layout import BeamColumn, EarlyStopping, FinishReason, RowError, StatusRow
 from trt_sampler.step import StepOutputs
 
 

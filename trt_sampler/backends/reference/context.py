@@ -8,7 +8,8 @@ from torch import Tensor
 
 from trt_sampler.backends.reference.noise import Noise
 from trt_sampler.backends.reference.slot import Slot
-from trt_sampler.layout import Purpose, RowError, bitmask_width
+from trt_sampler.common.bitmask import bitmask_width
+from trt_sampler.layout import Purpose, RowError
 
 
 class BadRow(Exception):

@@ -18,7 +18,8 @@ from trt_sampler.backends.reference.filtered import keep_with_ties
 from trt_sampler.backends.reference.node import Node
 from trt_sampler.common.constants import PROPOSAL_SIZE
 from trt_sampler.features import NAMED, Flag
-from trt_sampler.layout import DraftKind, Purpose, Ties, fp32
+from trt_sampler.features.feature import fp32
+from trt_sampler.layout import DraftKind, Purpose, Ties
 
 # What the drafter's logits may be multiplied by. The last one is as good as a greedy draft.
 SCALES = [*(fp32(2 ** (step / 4)) for step in range(-6, 9)), 256.0]

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from trt_sampler.backends.launcher import Launcher
 
-# The memory of mailboxes that were dropped with a copy on its way, by the event that follows the copy.
+# The memory of host buffers that were dropped with a copy on its way, by the event that follows the copy.
 _ABANDONED: dict[torch.cuda.Event, Tensor] = {}
 
 
-class CudaMailbox:
+class CudaHostBuffer:
     """Pinned memory for one step's results, with the event that says they have arrived."""
 
     def __init__(self, size: int, device: torch.device) -> None:
