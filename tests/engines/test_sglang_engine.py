@@ -29,10 +29,11 @@ EVERYWHERE = {
     "tree": EAGLE | {"speculative_eagle_topk": 2, "speculative_num_draft_tokens": 7},
     "standalone": CHAIN | {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "target"},
 }
-ON_A_CPU = {"ranks": EAGLE | {"tp_size": 2}, "stages": {"pp_size": 2}}
+ON_A_CPU = {"ranks": EAGLE | {"tp_size": 2}, "stages": EAGLE | {"pp_size": 2, "disable_overlap_schedule": True}}
 ON_A_GPU = {
     "eager": EAGLE | {"disable_cuda_graph": True, "disable_overlap_schedule": True},
     "verify_graphs": EAGLE,
+    "adaptive": EAGLE | {"speculative_adaptive": True},
     "ngram": {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6},
 }
 KINDS = EVERYWHERE | (ON_A_CPU if ON_CPU else ON_A_GPU)
@@ -74,6 +75,7 @@ def processes(kind):
 def generate(kind):
     """Keeps the last piece of each request's stream."""
     os.environ["SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH"] = str(int(kind == "verify_graphs"))
+    os.environ["SGLANG_ENABLE_PP_SPEC"] = str(int(kind == "stages"))
     toy.save(Path.cwd())
 
     async def stream(prompt, settings):

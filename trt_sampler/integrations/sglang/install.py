@@ -17,7 +17,8 @@ def install(scheduler: Any) -> tuple[int, str]:
     runner, parallel = scheduler.tp_worker.model_runner, get_parallel()
     algorithm = scheduler.spec_algorithm.name if scheduler.spec_algorithm.is_speculative() else None
     verifies, draws, note = _share_drafts(algorithm) if algorithm else (False, False, "")
-    drafter = scheduler.draft_worker.draft_worker if draws else None  # only a pipeline's last stage has it
+    worker = scheduler.draft_worker if draws else None  # only a pipeline's last stage has a drafter
+    drafter = None if worker is None else worker.draft_worker
 
     # The ranks that sample one batch admit the same requests, and so give them the same seeds.
     slots = Slots(
