@@ -63,20 +63,14 @@ def renorm_top_p(weights: Tensor, filters: FilterArgs) -> Tensor:
 
 
 def draw_from_probs(weights: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, check_nan: bool) -> Tensor:
-    if not len(weights):  # empty CUDA batches come here too, since FlashInfer cannot launch one
-        return weights.new_empty(0, dtype=torch.int32)
-    probs = _top_k(renorm_top_p(weights, filters), filters.as_tensors(weights)[1], 0.0)
-    uniform = torch.from_numpy(_uniforms(seed, offset, len(probs)))[:, None]
-    mass = probs.cumsum(1, dtype=torch.float64)
-    # The target lies in (0, total], so the first token to reach it has some mass of its own.
-    return (mass < (1 - uniform) * mass[:, -1:]).sum(1, dtype=torch.int32).masked_fill_(mass[:, -1] == 0, -1)
+    return _draw(_top_k(renorm_top_p(weights, filters), filters.as_tensors(weights)[1], 0.0), seed, offset)
 
 
 def draw_from_logits(
     logits: Tensor, filters: FilterArgs, ties: Ties, seed: Tensor, offset: Tensor
 ) -> tuple[Tensor, Tensor]:
     probs = compute_probs(logits, filters, ties)
-    return draw_from_probs(probs, FilterArgs(), seed, offset, True), probs
+    return _draw(probs, seed, offset), probs
 
 
 def multinomial(weights: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -84,6 +78,15 @@ def multinomial(weights: Tensor, generator: torch.Generator | None) -> Tensor:
     is_bad = are_bad(weights)
     tokens = torch.multinomial(weights.masked_fill(is_bad[:, None], 1.0), 1, generator=generator)
     return tokens[:, 0].masked_fill_(is_bad, -1)
+
+
+def _draw(probs: Tensor, seed: Tensor, offset: Tensor) -> Tensor:
+    if not len(probs):  # empty CUDA batches come here too, since FlashInfer cannot launch one
+        return probs.new_empty(0, dtype=torch.int32)
+    uniform = torch.from_numpy(_uniforms(seed, offset, len(probs)))[:, None]
+    mass = probs.cumsum(1, dtype=torch.float64)
+    # The target lies in (0, total], so the first token to reach it has some mass of its own.
+    return (mass < (1 - uniform) * mass[:, -1:]).sum(1, dtype=torch.int32).masked_fill_(mass[:, -1] == 0, -1)
 
 
 def _top_k(rows: Tensor, top_k: Tensor | None, dropped: float) -> Tensor:
