@@ -88,9 +88,9 @@ def test_given_tokens_are_scored(device):
     sampler = EngineSampler(vocab_size=4, max_slots=1, device=device, logprobs_mode="processed")
     probs = [0.1, 0.4, 0.3, 0.2]
     out = sampler.score(
-        torch.tensor([probs] * 3, device=device).log(), torch.tensor([3, 1, 7], device=device), logprobs=1
+        torch.tensor([probs] * 3, device=device).log(), torch.tensor([3, 1, 2**32 + 1], device=device), logprobs=1
     )
-    assert (out.logprob_ids.tolist(), out.ranks.tolist()) == ([[3, 1], [1, 1], [7, 1]], [3, 1, 5])
+    assert (out.logprob_ids.tolist(), out.ranks.tolist()) == ([[3, 1], [1, 1], [2**31 - 1, 1]], [3, 1, 5])
     torch.testing.assert_close(out.logprobs.exp().cpu(), torch.tensor([[0.2, 0.4], [0.4, 0.4], [0.0, 0.4]]))
 
 

@@ -22,6 +22,7 @@ from trt_sampler.features.scores import MODES
 from trt_sampler.features.top_p_base import BASES
 from trt_sampler.layout import Acceptance, RowError, Score
 from trt_sampler.step import columns
+from trt_sampler.step.checks import as_int32_ids
 from trt_sampler.step.draft_vocabulary import DraftVocabulary
 from trt_sampler.step.engine_tensors import ChainDrafts, EngineForm, EngineOutputs, TreeDrafts
 
@@ -254,9 +255,8 @@ class EngineSampler:
         logprobs:  how many of the best tokens to report too.
         """
         checks.tensor("token_ids", token_ids, (None,), self.device, INDEX_DTYPES, contiguous=False)
-        size = token_ids.shape[0]
-        tensors = logits, None, None, None, None, None, None, token_ids.int().contiguous()
-        return self._scores.run((logprobs,), NoneType, size, b"", None, None, *tensors)
+        tensors = logits, None, None, None, None, None, None, as_int32_ids(token_ids)
+        return self._scores.run((logprobs,), NoneType, token_ids.shape[0], b"", None, None, *tensors)
 
     def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
         """Returns their records."""

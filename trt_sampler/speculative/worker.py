@@ -14,7 +14,7 @@ from trt_sampler.common.nvtx import ranged
 from trt_sampler.layout import Acceptance, DraftKind
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
-from trt_sampler.step.checks import check_inputs, check_logits
+from trt_sampler.step.checks import as_int32_ids, check_inputs, check_logits
 
 DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
 """A temperature that marks a row as greedy, and is still safe to divide by."""
@@ -79,7 +79,7 @@ class SpecWorkerBase:
             logits=logits,
             slots=slots,
             bitmask=bitmask,
-            draft_ids=_as_ids(earlier_drafts),
+            draft_ids=as_int32_ids(earlier_drafts),
             logits_map=None if vocabulary is None else vocabulary.map,
         )
         if logits.shape[1] > sampler.vocab_size:
@@ -136,7 +136,7 @@ class SpecWorkerBase:
             slots=slots,
             logits_rows=logits_rows,
             bitmask=bitmask,
-            draft_ids=_as_ids(draft_tokens),
+            draft_ids=as_int32_ids(draft_tokens),
             draft_parents=draft_parents,
             draft_probs=draft_probs,
             draft_logits=draft_logits,
@@ -179,10 +179,3 @@ def _with_contexts(batch: StepInputs, num_contexts: int, device: torch.device) -
         logits_rows=entries + (entries - num_contexts).clamp(min=0) * depth,
         draft_ids=batch.draft_ids.masked_fill(entries[:, None] < num_contexts, -1),
     )
-
-
-def _as_ids(ids: Tensor | None) -> Tensor | None:
-    """Ids as the kernel takes them. Contiguous int32 ones cost no launch."""
-    if not isinstance(ids, Tensor):
-        return ids
-    return ids.clamp(-1, checks.INT32_MAX).int().contiguous() if ids.dtype == torch.int64 else ids.contiguous()

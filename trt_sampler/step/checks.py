@@ -13,6 +13,13 @@ from trt_sampler.layout import BeamColumn, StatusRow
 from trt_sampler.step.tensors import StepInputs, StepOutputs
 
 
+def as_int32_ids(ids: Tensor | None) -> Tensor | None:
+    """Ids as the kernel takes them, so that none wraps into the vocabulary. Contiguous int32 ones cost no launch."""
+    if not isinstance(ids, Tensor):
+        return ids
+    return ids.clamp(-1, checks.INT32_MAX).int().contiguous() if ids.dtype == torch.int64 else ids.contiguous()
+
+
 def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch.device) -> Tensor:
     """Returns the logits with a last stride of 1."""
     checks.tensor("logits", logits, (None, None), device, checks.FLOAT_DTYPES, contiguous=False)
