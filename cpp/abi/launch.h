@@ -49,8 +49,8 @@ struct Outputs {
 struct Drafts {
   TRT_SAMPLER_FIELDS((const int*, ids) (const int*, parents) (int, count) (int, acceptance) (int, relaxed_top_n)
                      (float, relaxed_margin) (const char*, rows) (const i64*, addresses) (const int*, columns)
-                     (i64, entry_stride) (i64, stride) (int, dtype) (int, width) (int, rows_are_logits)
-                     (int, kind) (int, keeps_proposals));
+                     (i64, entry_stride) (i64, stride) (int, dtype) (int, width) (int, rows_are_logits) (int, kind)
+                     (int, keeps_proposals));
 };
 
 struct Shards {

@@ -1,4 +1,4 @@
-// The blocks that share a row. Before sm_90 there is always one.
+// The blocks that share a row, and launches that overlap. Before sm_90 there is one block, and no overlap.
 #pragma once
 
 #include "common/primitives.cuh"
@@ -55,6 +55,31 @@ DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+#define TRY(call) \
+  if (const cudaError_t error = (call)) return error
+
+// Whether the current device has clusters, and runs code that was compiled for them.
+template <class Kernel>
+cudaError_t runs_hopper_code(Kernel kernel, int device, int& answer) {
+  cudaFuncAttributes attributes;
+  TRY(cudaDeviceGetAttribute(&answer, cudaDevAttrClusterLaunch, device));
+  TRY(cudaFuncGetAttributes(&attributes, kernel));
+  answer = answer && attributes.ptxVersion >= 90;
+  return cudaSuccess;
+}
+
+// For a kernel that calls await_previous_kernel().
+template <class Kernel, class... Arguments>
+cudaError_t launch_overlapped(Kernel kernel, cudaLaunchConfig_t config, bool is_hopper_or_later,
+                              const Arguments&... arguments) {
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {1, config.gridDim.y, 1};
+  config.attrs = attributes, config.numAttrs = is_hopper_or_later ? 1 + (config.gridDim.y > 1) : 0;
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 }  // namespace trt_sampler

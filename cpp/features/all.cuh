@@ -3,12 +3,13 @@
 
 #include <utility>
 
-#include "features/feature.cuh"
+#include "row/all.cuh"
 
 namespace trt_sampler {
 
-// A feature's place here gives it its flag, so its file is included nowhere else. It may use the features before it.
-// clang-format off
+#include "features/feature.cuh"
+
+// A feature's place here gives it its flag. It may use the features before it.
 #include "features/processors.cuh"
 #include "features/embedding_bias.cuh"
 #include "features/logit_bias.cuh"
@@ -37,7 +38,6 @@ namespace trt_sampler {
 #include "features/stops.cuh"
 #include "features/scores.cuh"
 #include "features/beams.cuh"
-// clang-format on
 
 constexpr int kNumFeatures = __COUNTER__ - kFirstCount;
 constexpr int kParametersEnd = Listed<kNumFeatures - 1>::kEnd;

@@ -10,8 +10,7 @@ struct EmbeddingBias {
 
   DEVICE Floats add_to(Floats values, u32 first) const {
     const Floats bias = Floats::load(embedding_bias, first, row().span);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values.set(i, values[i] + finite_bias(bias[i]));
+    FOR_UNROLLED (i, kVector) values.set(i, values[i] + finite_bias(bias[i]));
     return values;
   }
 };

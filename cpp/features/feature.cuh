@@ -2,13 +2,6 @@
 //
 // The stages name few features. They ask for the mask of a trait, or call a method on each feature that has the trait
 // and is switched on. A feature with no traits of its own is therefore off every shortcut, and cannot be ignored.
-#pragma once
-
-#include "row/counts.cuh"
-#include "row/history.cuh"
-#include "row/vectors.cuh"
-
-namespace trt_sampler {
 
 struct Trait {
   enum : u32 {
@@ -83,5 +76,3 @@ template <class F>
 DEVICE F& parameters(void* record = &row()) {
   return *reinterpret_cast<F*>(static_cast<char*>(record) + Place<F>::kOffset);
 }
-
-}  // namespace trt_sampler

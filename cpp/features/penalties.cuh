@@ -51,10 +51,8 @@ struct Penalties {
 #pragma unroll 1
     for (int first = start + threadIdx.x; first < end; first += kBatch * kThreads) {
       int ids[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) touch(ids[i], first + i * kThreads >= counted ? kCounted : kSeen);
+      FOR_UNROLLED (i, kBatch) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
+      FOR_UNROLLED (i, kBatch) touch(ids[i], first + i * kThreads >= counted ? kCounted : kSeen);
     }
     if (UNLIKELY(threadIdx.x < row().depth) && end + int(threadIdx.x) >= start)
       touch(row().path[threadIdx.x], kCounted);
@@ -89,8 +87,7 @@ struct Penalties {
       const u32 unsure_from = row().depth | penalties_first || !Divider::is_moderate(repetition_penalty) ? 1 : kUnsure;
       const Divider divider = Divider::by(repetition_penalty);
       const float frequency = frequency_penalty, presence = presence_penalty;
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) {
+      FOR_UNROLLED (i, kVector) {
         const bool is_unsure = (tallies.of[i] >= unsure_from) | (values[i] > 0) & !Divider::is_moderate(values[i]);
         bits |= is_unsure ? 1 << i : 0;
         values.set(i,
@@ -108,8 +105,7 @@ struct Penalties {
 #pragma unroll
       for (int i = 1; i < kVector; ++i) value = i == index ? values[i] : value;
       value = by_counts(value, first + index);
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) values.set(i, i == index ? value : values[i]);
+      FOR_UNROLLED (i, kVector) values.set(i, i == index ? value : values[i]);
     }
     return values;
   }
@@ -139,8 +135,7 @@ struct Penalties {
     const uint4 cells = __ldg(reinterpret_cast<const uint4*>(own_table().memory) + first / kVector);
     const u32 pairs[] = {cells.x, cells.y, cells.z, cells.w};
     Tallies tallies;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
+    FOR_UNROLLED (i, kVector) {
       const Occurrences found = CountTable::in_cells(pairs[i / 2] >> i % 2 * 16);
       tallies.of[i] = CountTable::is_whole(found) ? found.tally() : kUnsure;
     }
@@ -151,8 +146,7 @@ struct Penalties {
     const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
     const u32 seen = prompt_bits(first);
     Tallies tallies;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)  // -inf, past the span, is negative
+    FOR_UNROLLED (i, kVector)  // -inf, past the span, is negative
       tallies.of[i] = max(static_cast<int>(counts.regs[i]), 0) | (seen >> i & 1 ? kSeen : 0);
     return tallies;
   }

@@ -30,8 +30,7 @@ struct Thinking {
 
   // The later of `tag` and one that this token completes. A tag is twice where it begins, plus 2, or 3 for an end.
   DEVICE u32 tag_at(int at, int token, u32 tag) const {
-#pragma unroll
-    for (int is_end = 0; is_end < 2; ++is_end) {
+    FOR_UNROLLED (is_end, 2) {
       const int others = (is_end ? num_end_ids : num_start_ids) - 1, own = 2 * (at - others) + 2 + is_end;
       const int* ids = is_end ? items(closing_ids) + num_closing_ids - num_end_ids : items(start_ids);
       if (__ldg(ids + others) == token && own > int(tag) && ends_with(ids, others, 0, at)) tag = own;

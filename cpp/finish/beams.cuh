@@ -4,11 +4,6 @@
 //       row only as deep as it keeps contributing, and then moves the request on.
 // Cost: parents go into a table. Tokens are copied only for settings that read them, and then only from where the
 //       beams differ.
-#pragma once
-
-#include "finish/commit.cuh"
-
-namespace trt_sampler {
 
 constexpr int kBeamsPerThread = kMaxBeams / kThreads;
 constexpr int kCandidateBits = 11;  // of a candidate's index within its row
@@ -51,8 +46,7 @@ DEVICE int offer_candidates(const Launch& launch, int width) {
   const int sorted = sort_best(Strips::of(kAdjusted), wanted, kAnyFinite);
   const Softmax raw = row().raw;
   u32 count = 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < min(sorted, wanted); index += kThreads) {
+  FOR_BLOCK (index, min(sorted, wanted)) {
     const int token = id_of(scratch().list[index]);
     const float value = value_of(scratch().list[index]);
     const float cumulative = (row().plan.shifted || row().processed ? value : raw.logprob(value)) + search().cumulative;
@@ -69,16 +63,12 @@ DEVICE int offer_candidates(const Launch& launch, int width) {
 DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) {
   auto& [taken, offered, open] = scratch().beams;
   const int beams = search().num_beams;
-#pragma unroll 1
-  for (int beam = threadIdx.x; beam < beams; beam += kThreads) taken[beam] = 0;
+  FOR_BLOCK (beam, beams) taken[beam] = 0;
   int count = 0;
   Key floor = 0;
   while (true) {
-    __syncthreads();  // the counters were read in the round before
-    if (threadIdx.x == 0) scratch().num_picked = 0, scratch().num_listed = count;
-    __syncthreads();
-#pragma unroll 1
-    for (int beam = threadIdx.x; beam < beams; beam += kThreads)
+    update_shared([&] { scratch().num_picked = 0, scratch().num_listed = count; });
+    FOR_BLOCK (beam, beams)
       if (taken[beam] < offered[beam] &&
           (!floor || BeamGroup::key_of(group.candidate(beam, taken[beam]), beam, taken[beam]) > floor))
         open[atomicAdd(&scratch().num_picked, 1)] = beam;
@@ -86,8 +76,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
     const int num_open = scratch().num_picked;
     if (!num_open) return count;
     const int depth = min((kListCapacity - count) / num_open, width + row().header.num_stops);
-#pragma unroll 1
-    for (int item = threadIdx.x; item < num_open * depth; item += kThreads) {
+    FOR_BLOCK (item, num_open * depth) {
       const int beam = open[item / depth], index = taken[beam] + item % depth;
       if (index >= offered[beam]) continue;
       const BeamCandidate candidate = group.candidate(beam, index);
@@ -96,8 +85,7 @@ DEVICE_CALL int merge_candidates(BeamGroup group, int width, bool running_only) 
         scratch().list[atomicAdd(&scratch().num_listed, 1)] = key;
     }
     __syncthreads();
-#pragma unroll 1
-    for (int item = threadIdx.x; item < num_open; item += kThreads) taken[open[item]] += depth;
+    FOR_BLOCK (item, num_open) taken[open[item]] += depth;
     const int listed = scratch().num_listed;
     sort_list(listed);
     count = min(listed, width);
@@ -121,11 +109,8 @@ DEVICE Hypotheses update_hypotheses(BeamGroup group, const float (&ended)[kBeams
   float* scores = items(search().hypotheses, record);
   const int before = first.num_hypotheses;
   if (!any_ended) return {before, before ? scores[before - 1] : 0};
-  __syncthreads();  // the list and its counter have been read
-  if (threadIdx.x == 0) scratch().num_listed = before;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kBeamsPerThread; ++i) {
+  update_shared([&] { scratch().num_listed = before; });
+  FOR_UNROLLED (i, kBeamsPerThread) {
     const int index = threadIdx.x + i * kThreads;
     if (index < before) scratch().list[index] = make_key(scores[index], index);
     if (!isnan(ended[i])) scratch().list[atomicAdd(&scratch().num_listed, 1)] = make_key(ended[i], kMaxBeams + index);
@@ -133,8 +118,7 @@ DEVICE Hypotheses update_hypotheses(BeamGroup group, const float (&ended)[kBeams
   __syncthreads();
   const int listed = scratch().num_listed, count = min(listed, search().num_beams);
   sort_list(listed);
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads) scores[index] = value_of(scratch().list[index]);
+  FOR_BLOCK (index, count) scores[index] = value_of(scratch().list[index]);
   if (threadIdx.x == 0) first.num_hypotheses = count;
   return {count, value_of(scratch().list[count - 1])};
 }
@@ -163,8 +147,7 @@ DEVICE int inherit_tokens(BeamGroup group) {
 #pragma unroll 1
   for (int first = from; first < header.length; first += columns) {
     int tokens[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
+    FOR_UNROLLED (i, kEach) {
       const int item = threadIdx.x + i * kThreads, beam = item / columns, position = first + item % columns;
       tokens[i] = -1;
       if (beam >= beams || position >= header.length) continue;
@@ -173,8 +156,7 @@ DEVICE int inherit_tokens(BeamGroup group) {
         differing = max(differing, header.length - position);
     }
     __syncthreads();  // a slot is both a parent and a child
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
+    FOR_UNROLLED (i, kEach) {
       const int item = threadIdx.x + i * kThreads;
       if (tokens[i] >= 0) tokens_of(item / columns)[first + item % columns] = tokens[i];
     }
@@ -186,8 +168,7 @@ DEVICE int inherit_tokens(BeamGroup group) {
 // Reports the candidates among the list's first `count` that finish, and gives their scores. Returns whether any do.
 DEVICE bool report_ended(BeamGroup group, int count, float (&scores)[kBeamsPerThread]) {
   bool any = false;
-#pragma unroll
-  for (int i = 0; i < kBeamsPerThread; ++i) {
+  FOR_UNROLLED (i, kBeamsPerThread) {
     const int rank = threadIdx.x + i * kThreads;
     const BeamCandidate ended = rank < count ? group.candidate(scratch().list[rank]) : BeamCandidate{};
     scores[i] = ended.finish ? beam_score(ended.cumulative, group.step() + 1) : NAN;
@@ -207,8 +188,7 @@ DEVICE bool report_ended(BeamGroup group, int count, float (&scores)[kBeamsPerTh
 DEVICE_CALL void advance_beams(BeamGroup group, int width) {
   const Launch& launch = group.launch;
   const int beams = search().num_beams;
-#pragma unroll 1
-  for (int beam = threadIdx.x; beam < beams; beam += kThreads)
+  FOR_BLOCK (beam, beams)
     scratch().beams.offered[beam] = __ldcg(&verdicts_of(launch, group.slot(beam))->num_candidates);
   int running = merge_candidates(group, width, false);
   float ended[kBeamsPerThread];
@@ -217,8 +197,7 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
 
   BeamCandidate next[kBeamsPerThread];
   u32 best = 0;
-#pragma unroll
-  for (int i = 0; i < kBeamsPerThread; ++i) {
+  FOR_UNROLLED (i, kBeamsPerThread) {
     const int beam = threadIdx.x + i * kThreads;
     next[i] = beam < running ? group.candidate(scratch().list[beam]) : BeamCandidate{-INFINITY};
     // A dead beam follows beam 0, so that every slot holds a whole history when the width grows.
@@ -230,8 +209,7 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
       search_finish_reason(running, best_running, update_hypotheses(group, ended, any_ended), group.step() + 1);
   const int agreed = inherit_tokens(group);
 
-#pragma unroll
-  for (int i = 0; i < kBeamsPerThread; ++i) {
+  FOR_UNROLLED (i, kBeamsPerThread) {
     const int beam = threadIdx.x + i * kThreads, entry = group.first_entry + beam;
     if (beam >= beams) break;
     const int slot = group.slot(beam), parent = beam < running ? scratch().beams.chosen[beam] : kPadToken;
@@ -283,5 +261,3 @@ DEVICE_CALL void finish_beam_row(const Launch& launch) {
   }
   if (arrives_last(header_of(launch, group.slot(0)).arrivals, beams)) advance_beams(group, width);
 }
-
-}  // namespace trt_sampler

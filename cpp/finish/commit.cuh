@@ -1,9 +1,4 @@
 // Committing: the last node of an entry to finish follows the verdicts, appends the tokens and writes the outputs.
-#pragma once
-
-#include "finish/engine.cuh"
-
-namespace trt_sampler {
 
 DEVICE void set_status(const Launch& launch, int which, int entry, int value) {
   if (launch.out.status) launch.out.status[static_cast<i64>(which) * launch.out.status_stride + entry] = value;
@@ -94,8 +89,7 @@ DEVICE void commit_path(const Launch& launch) {
   const int depth = is_node ? row().depths[node] : 0, parent = depth ? row().parents[node] : 0;
   const auto read = [&](int index) {  // other blocks wrote it, so it must not come from this SM's cache
     Verdict verdict;
-#pragma unroll
-    for (int i = 0; i < sizeof(Verdict) / sizeof(int4); ++i)
+    FOR_UNROLLED (i, sizeof(Verdict) / sizeof(int4))
       reinterpret_cast<int4*>(&verdict)[i] =
           __ldcg(reinterpret_cast<const int4*>(verdicts_of(launch, row().slot) + index) + i);
     return verdict;
@@ -158,5 +152,3 @@ DEVICE void commit(const Launch& launch) {
       write_pick_scores(launch, verdict.own, row().place);
   }
 }
-
-}  // namespace trt_sampler

@@ -1,10 +1,4 @@
 // The results of Mode::ENGINE, in an engine's layout. trt_sampler/backends/reference/engine.py is the specification.
-#pragma once
-
-#include "finish/scores.cuh"
-#include "prepare/plan.cuh"
-
-namespace trt_sampler {
 
 // Split logprobs have the first column of all rows ahead of the other columns.
 DEVICE void write_engine_score(const Engine& out, int logits_row, int column, int id, float score) {
@@ -17,8 +11,7 @@ DEVICE void write_engine_score(const Engine& out, int logits_row, int column, in
 DEVICE void blank_engine_scores(const Launch& launch) {
   const Engine& out = launch.engine;
   if (!out.logprobs || row().logits_row < 0) return;
-#pragma unroll 1
-  for (int column = threadIdx.x; column < out.logprobs_width; column += kThreads)
+  FOR_BLOCK (column, out.logprobs_width)
     write_engine_score(out, row().logits_row, column, column % launch.table.vocab_size, -INFINITY);
   if (threadIdx.x == 0) out.ranks[row().logits_row] = 0;
 }
@@ -82,29 +75,22 @@ DEVICE_CALL void write_engine_kept_set(const Launch& launch) {
   if (threadIdx.x == 0) out.kept_counts[place] = count;
   if (count > out.kept_width) {
     const int bytes = (launch.table.vocab_size + kVector - 1) / kVector;
-#pragma unroll 1
-    for (int byte = threadIdx.x; byte < bytes; byte += kThreads)
+    FOR_BLOCK (byte, bytes)
       out.kept_masks[place * bytes + byte] =
           Reader(kAdjusted).eight(byte * kVector).reaching(row().kept.floor, byte * kVector);
     return;
   }
   if (!row().kept.count) list_afresh(Strips::of(kAdjusted), row().kept.floor);
   __syncthreads();  // the list has been read
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads)
-    scratch().list[index] = make_key(0.f, id_of(scratch().list[index]));
+  FOR_BLOCK (index, count) scratch().list[index] = make_key(0.f, id_of(scratch().list[index]));
   __syncthreads();
   sort_list(count);
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads)
-    out.kept_ids[place * out.kept_width + index] = id_of(scratch().list[index]);
+  FOR_BLOCK (index, count) out.kept_ids[place * out.kept_width + index] = id_of(scratch().list[index]);
 }
 
 // Brings back the best tokens that a late filter has dropped.
 DEVICE void lift_ceiling() {
-  __syncthreads();  // the ceiling has been read
-  if (threadIdx.x == 0) row().ceiling = row().kept.sorted = 0, row().tops[kAdjusted] = ordered(row().raw.top);
-  __syncthreads();
+  update_shared([&] { row().ceiling = row().kept.sorted = 0, row().tops[kAdjusted] = ordered(row().raw.top); });
 }
 
 // Scores `row().verdict`, whose draft counts too if it `may_pass`.
@@ -151,5 +137,3 @@ DEVICE void close_for_engine(const Launch& launch, int count, int error) {
     if (depth < out.emitted_width) out.emitted_rows[row().entry * out.emitted_width + depth] = -1;
   }
 }
-
-}  // namespace trt_sampler

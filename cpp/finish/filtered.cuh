@@ -3,12 +3,6 @@
 //
 // Idea: here the filters keep ties, so the set is all logits from some value on. The first block finds that value, and
 //       each block of the cluster then writes the chunks that it streamed, reading only the strips that reach it.
-#pragma once
-
-#include "finish/proposals.cuh"
-#include "select/race.cuh"
-
-namespace trt_sampler {
 
 DEVICE Key with_ties(Key floor) { return floor_at(floor >> 32); }
 
@@ -75,21 +69,17 @@ DEVICE_CALL void write_share(Cut cut, Out* out, u32 width) {
     for (u32 start = chunk * kChunk + lane() * kCount; start < (chunk + 1) * kChunk; start += kBatch * 32 * kCount) {
       Read read[kBatch];
       u32 was_read = 0;
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      FOR_UNROLLED (i, kBatch) {
         const u32 first = start + i * 32 * kCount;
         if (first < width && (reads_all || best[first / kStrip] >= least_entry))
           read[i] = *reinterpret_cast<const Read*>(logits + first), was_read |= 1 << i;
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      FOR_UNROLLED (i, kBatch) {
         const u32 first = start + i * 32 * kCount;
         Written written;
-#pragma unroll
-        for (int j = 0; j < kCount; ++j) written.at[j] = Out(kAsProbs ? 0.f : -INFINITY);
+        FOR_UNROLLED (j, kCount) written.at[j] = Out(kAsProbs ? 0.f : -INFINITY);
         if (was_read >> i & 1) {
-#pragma unroll
-          for (int j = 0; j < kCount; ++j) {
+          FOR_UNROLLED (j, kCount) {
             const float value = read[i].at[j];
             if (value >= cut.least) written.at[j] = Out(kAsProbs ? softmax.weight(value) * cut.scale : value);
           }
@@ -139,5 +129,3 @@ DEVICE_CALL void write_filtered_row(const Launch& launch) {
     write_share_as<In, In, false>(cut, launch.filtered.rows, width);
   });
 }
-
-}  // namespace trt_sampler

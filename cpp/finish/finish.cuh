@@ -1,12 +1,4 @@
 // The work of a row's first block once the tables are whole: from the draw to the commit.
-#pragma once
-
-#include "finish/beams.cuh"
-#include "finish/filtered.cuh"
-#include "finish/verdict.cuh"
-#include "select/refine.cuh"
-
-namespace trt_sampler {
 
 DEVICE_CALL void lift_min_tokens() {
   stream_again([] { row().header.flags &= ~kFlag<MinTokens>; });
@@ -88,5 +80,3 @@ DEVICE void draw_and_commit() {
   const int token = LIKELY(!is_adjusted()) ? try_draw() : kNoDraw;
   LIKELY(uniform(token != kNoDraw)) ? conclude(token) : draw_and_conclude();
 }
-
-}  // namespace trt_sampler

@@ -1,10 +1,4 @@
 // Keeping what a draft was drawn from, and reading it again to verify the draft and to fit the drafter's scale.
-#pragma once
-
-#include "row/proposals.cuh"
-#include "select/kept.cuh"
-
-namespace trt_sampler {
 
 // The list goes past the kept set, so that the fit can tell what a flatter scale would have kept.
 DEVICE_CALL void write_proposal_list(const Launch& launch) {
@@ -80,5 +74,3 @@ DEVICE_CALL void read_proposal_and_learn(const Launch& launch) {
   const float step = (overlap_with_target(q) * ScaleFit::kCertain - chance_at_draw) / max(kMemory, launch.batch.size);
   if (lane() == 0) atomicAdd(reinterpret_cast<u64*>(fit.chances + warp()), __float2ll_rn(step));
 }
-
-}  // namespace trt_sampler

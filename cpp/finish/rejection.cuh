@@ -2,12 +2,6 @@
 //
 // Each node decides from the target's kept set and the draft's probability at those tokens: it takes the draft, or
 // draws from the residual. Commit then follows the tokens, as it does under the strict rule.
-#pragma once
-
-#include "finish/proposals.cuh"
-#include "select/race.cuh"
-
-namespace trt_sampler {
 
 // The distribution that the next draft was drawn from: its proposal, or else a dense row of the caller's.
 struct DraftDistribution {
@@ -169,5 +163,3 @@ DEVICE_CALL bool is_close_enough(const Launch& launch) {
     return false;
   return count_reaching(Strips::of(kAdjusted), key + 1) < launch.drafts.relaxed_top_n;
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Logprobs, ranks, entropy and the kept set. trt_sampler/backends/reference/scores.py is the specification.
-#pragma once
-
-#include "select/kept.cuh"
-
-namespace trt_sampler {
 
 DEVICE int* scores_at(const Launch& launch, int place) {
   return launch.out.scores + static_cast<i64>(place) * launch.out.scores_width;
@@ -38,8 +33,7 @@ DEVICE_CALL int write_kept_set(const Launch& launch, int sorted) {
   if (threadIdx.x == 0) scores_at(launch, row().place)[ScoreColumn::KEPT_COUNT] = count;
   const int width = launch.out.kept_ids ? launch.out.kept_width : 0, written = min(count, width);
   if (sorted < written) sorted = sort_best(Strips::of(kAdjusted), written, kAnyFinite);
-#pragma unroll 1
-  for (int index = threadIdx.x; index < width; index += kThreads)
+  FOR_BLOCK (index, width)
     launch.out.kept_ids[static_cast<i64>(row().place) * width + index] =
         index < written ? id_of(scratch().list[index]) : -1;
   return sorted;
@@ -114,5 +108,3 @@ DEVICE_CALL void score_pick(Pick& pick, int sorted) {
     if (threadIdx.x == 0) pick.raw_logprob = raw.logprob(value_at(kRaw, token));
   }
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // A row split by vocabulary. trt_sampler/backends/reference/shards.py is the specification.
-#pragma once
-
-#include "select/draw.cuh"
-
-namespace trt_sampler {
 
 // (count, error), and then (id, logit) pairs. The error NOTHING_LEFT marks tokens that min_tokens bans, from a shard
 // that has no others. They count only if no shard has any.
@@ -36,8 +31,7 @@ DEVICE_CALL void nominate(const Launch& launch, int error) {
                              : error                         ? error
                              : has_yielded                   ? RowError::NOTHING_LEFT
                                                              : 0;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < count; index += kThreads)
+  FOR_BLOCK (index, count)
     out[2 + 2 * index] = id_of(scratch().list[index]),
                 out[3 + 2 * index] = __float_as_int(value_of(scratch().list[index]));
 }
@@ -46,15 +40,13 @@ DEVICE_CALL void nominate(const Launch& launch, int error) {
 DEVICE_CALL int elect(const Launch& launch) {
   constexpr u32 kErrorLimit = 256;
   bool has_regular = false;
-#pragma unroll 1
-  for (int index = threadIdx.x; index < launch.shards.count; index += kThreads) {
+  FOR_BLOCK (index, launch.shards.count) {
     const int* shard = nominations_of(launch, index, row().place);
     has_regular |= shard[0] > 0 && !shard[1];
   }
   has_regular = __syncthreads_or(has_regular);
   u32 first_error = 0;  // counted down from the limit, so that the least wins
-#pragma unroll 1
-  for (int item = threadIdx.x; item < launch.shards.count * launch.shards.num_candidates; item += kThreads) {
+  FOR_BLOCK (item, launch.shards.count * launch.shards.num_candidates) {
     const int* shard = nominations_of(launch, item / launch.shards.num_candidates, row().place);
     const int index = item % launch.shards.num_candidates;
     const bool has_yielded = shard[1] == RowError::NOTHING_LEFT;
@@ -72,5 +64,3 @@ DEVICE_CALL int elect(const Launch& launch) {
   sort_list(count);
   return row().plan.greedy ? id_of(scratch().list[0]) : draw_from_unfiltered_list(count);
 }
-
-}  // namespace trt_sampler

@@ -1,11 +1,4 @@
 // What one node decides: its token, and whether that ends the sequence.
-#pragma once
-
-#include "finish/commit.cuh"
-#include "finish/rejection.cuh"
-#include "finish/shards.cuh"
-
-namespace trt_sampler {
 
 DEVICE int row_error() { return row().plan.streams ? streamed_error() : row().error; }
 DEVICE bool may_pass_draft() {
@@ -68,5 +61,3 @@ DEVICE void clear_outputs(const Launch& launch) {
     EntryOutputs::of_row(launch).write(0, 0, 0, 0);
   }
 }
-
-}  // namespace trt_sampler

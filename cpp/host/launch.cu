@@ -56,22 +56,18 @@ i64 lay_out(Workspace& space, i64 num_slots) {
 
 }  // namespace
 
-#define TRY(call) \
-  if (const cudaError_t error = (call)) return error
-
 cudaError_t configure(Call& call) {
   Host& host = call.host;
   Launch& launch = call.launch;
   Workspace& space = launch.workspace;
-  int per_sm, per_block, reserved, has_clusters;
-  cudaFuncAttributes attributes;
+  int per_sm, per_block, reserved;
   TRY(cudaDeviceGetAttribute(&launch.pacing.num_sms, cudaDevAttrMultiProcessorCount, host.device));
   TRY(cudaDeviceGetAttribute(&per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, host.device));
   TRY(cudaDeviceGetAttribute(&per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin, host.device));
   TRY(cudaDeviceGetAttribute(&reserved, cudaDevAttrReservedSharedMemoryPerBlock, host.device));
-  TRY(cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, host.device));
   TRY(cudaDeviceGetAttribute(&host.l2_bytes, cudaDevAttrL2CacheSize, host.device));
-  TRY(cudaFuncGetAttributes(&attributes, fused_kernel));  // which loads it, so that no request can stall on that
+  TRY(runs_hopper_code(fused_kernel, host.device,
+                       host.is_hopper_or_later));  // which loads it, so that no request can stall on that
   TRY(cudaFuncSetAttribute(fused_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, per_block));
   const int most = host.shared_limit ? std::clamp<int>(host.shared_limit, sizeof(Fixed), per_block) : per_block;
   const int for_two = std::min(per_sm, most + reserved) / 2 - reserved;
@@ -84,7 +80,6 @@ cudaError_t configure(Call& call) {
   space.shared_edits = std::min({space.max_edits, kMaxSharedEdits, room / 4});
   host.shared_bytes = taken + 4 * space.shared_edits;
   host.lone_shared_bytes = std::max(host.shared_bytes, std::min(for_two + 1, most));
-  host.is_hopper_or_later = has_clusters && attributes.ptxVersion >= 90;
   // The portable limit. 16 would save a lone row up to 0.6 us, but cannot launch on a stream of a green context.
   host.max_cluster = host.is_hopper_or_later && space.tables_in_shared ? 8 : 1;
 
@@ -116,15 +111,9 @@ cudaError_t launch_rows(Call call) {
   launch.pacing.head_start_ns = takes_turns ? std::min(row_bytes / 26, 10000) : 0;
   launch.route = route_of(launch);
   const u32 size = cluster_size(call, rows);
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                      {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;  // see await_previous_kernel()
-  attributes[1].val.clusterDim = {1, size, 1};
-  const u32 num_attributes = call.host.is_hopper_or_later ? 1 + (size > 1) : 0;
-  const cudaLaunchConfig_t config{
-      dim3(rows, size), dim3(kThreads), static_cast<size_t>(shared_bytes_for(call, rows, size)),
-      call.host.stream, attributes,     num_attributes};
-  return cudaLaunchKernelEx(&config, fused_kernel, launch, call.columns);
+  const size_t shared_bytes = shared_bytes_for(call, rows, size);
+  return launch_overlapped(fused_kernel, {dim3(rows, size), dim3(kThreads), shared_bytes, call.host.stream},
+                           call.host.is_hopper_or_later, launch, call.columns);
 }
 
 cudaError_t launch_count_tokens(const Launch& launch, const i64* slots, int first_slot, int count,

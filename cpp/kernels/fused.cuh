@@ -6,9 +6,7 @@
 // Invariant: a row's token depends on its logits and its record alone, never on the batch or the launch shape.
 #pragma once
 
-#include "finish/finish.cuh"
-#include "prepare/open.cuh"
-#include "stream/collect.cuh"
+#include "finish/all.cuh"
 
 namespace trt_sampler {
 

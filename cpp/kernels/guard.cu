@@ -5,6 +5,9 @@
 // Invariant: the launch's shape follows the row's width alone, and sums are made in a fixed order, so a row's result
 //            never depends on its batch.
 // Cost:      one launch, one read of the rows, at most one write, and no workspace.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -22,28 +25,6 @@ constexpr float kMinTopP = 1e-20f;
 // At p = 1 its radix top-p drops the tail that an fp32 sum cannot see. Each of the three radix passes spends at most
 // twice the row's mass, so this p is never reached.
 constexpr float kTopPOff = 16.f;
-
-struct Bfloat16 {
-  static constexpr u16 kMinusInfinity = 0xff80;
-  using Bits = u16;
-  static DEVICE float widen(Bits bits) { return __uint_as_float(static_cast<u32>(bits) << 16); }
-};
-
-struct Float16 {
-  static constexpr u16 kMinusInfinity = 0xfc00;
-  using Bits = u16;
-  static DEVICE float widen(Bits bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-  }
-};
-
-struct Float32 {
-  static constexpr u32 kMinusInfinity = 0xff800000u;
-  using Bits = u32;
-  static DEVICE float widen(Bits bits) { return __uint_as_float(bits); }
-};
 
 // The row's k, or 0 where it cuts nothing.
 DEVICE i64 top_k_of(const Guard& guard, i64 row) {
@@ -66,7 +47,6 @@ DEVICE void write_limits(const Guard& guard, i64 row) {
 // A thread's part of the kTile tokens from `start` on, in pieces of kWidth adjacent ones.
 template <class Type, int kWidth>
 struct Tile {
-  using Bits = typename Type::Bits;
   template <class Element>
   struct alignas(kWidth * sizeof(Element)) Piece {
     Element at[kWidth];
@@ -74,35 +54,28 @@ struct Tile {
   static constexpr int kPieces = kHeld / kWidth;
 
   u32 width, start;
-  Piece<Bits> pieces[kPieces];
+  Piece<Type> pieces[kPieces];
 
   DEVICE u32 id_of(int piece) const { return start + (piece * kThreads + threadIdx.x) * kWidth; }
 
   // A piece past the row's end reads the last one again. With no branch around them, all loads are in flight at once.
-  DEVICE void load(const Bits* row) {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece)
-      pieces[piece] = *reinterpret_cast<const Piece<Bits>*>(row + min(id_of(piece), width - kWidth));
+  DEVICE void load(const Type* row) {
+    FOR_UNROLLED (piece, kPieces)
+      pieces[piece] = *reinterpret_cast<const Piece<Type>*>(row + min(id_of(piece), width - kWidth));
   }
 
   template <class Visit>
   DEVICE void for_each(Visit visit) const {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece)
-#pragma unroll
-      for (int index = 0; index < kWidth; ++index)
-        visit(Type::widen(pieces[piece].at[index]), id_of(piece) + index, id_of(piece) < width);
+    FOR_UNROLLED (piece, kPieces)
+      FOR_UNROLLED (index, kWidth) visit(float(pieces[piece].at[index]), id_of(piece) + index, id_of(piece) < width);
   }
 
-  // Writes `convert(bits, id)` for each token of the row.
+  // Writes `convert(value, id)` for each token of the row.
   template <class Element, class Convert>
   DEVICE void store(Element* row, Convert convert) const {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    FOR_UNROLLED (piece, kPieces) {
       Piece<Element> result;
-#pragma unroll
-      for (int index = 0; index < kWidth; ++index)
-        result.at[index] = convert(pieces[piece].at[index], id_of(piece) + index);
+      FOR_UNROLLED (index, kWidth) result.at[index] = convert(pieces[piece].at[index], id_of(piece) + index);
       if (id_of(piece) < width) *reinterpret_cast<Piece<Element>*>(row + id_of(piece)) = result;
     }
   }
@@ -111,8 +84,6 @@ struct Tile {
 // A block's share of a row: every `cluster.size`-th tile. The host gives each block at least one.
 template <class Type, int kWidth>
 struct Share {
-  using Bits = typename Type::Bits;
-
   Cluster cluster;
   Tile<Type, kWidth> tile;
 
@@ -120,7 +91,7 @@ struct Share {
 
   // Calls `visit(value, id, is_in_row)`, and leaves the last tile in the registers.
   template <class Visit>
-  DEVICE void read(const Bits* row, Visit visit) {
+  DEVICE void read(const Type* row, Visit visit) {
 #pragma unroll 1
     for (tile.start = cluster.rank * kTile;; tile.start += cluster.size * kTile) {
       tile.load(row);
@@ -131,7 +102,7 @@ struct Share {
 
   // Follows `read` of the same row, and goes back from the tile that it left.
   template <class Element, class Convert>
-  DEVICE void write(const Bits* row, Element* out, Convert convert) {
+  DEVICE void write(const Type* row, Element* out, Convert convert) {
 #pragma unroll 1
     for (bool is_held = true;; tile.start -= cluster.size * kTile, is_held = false) {
       if (!is_held) tile.load(row);
@@ -169,7 +140,7 @@ struct Share {
   }
 
   // The row's maximum. It is not finite for a bad row.
-  DEVICE float peak_of(const Bits* row) {
+  DEVICE float peak_of(const Type* row) {
     float peak = -INFINITY;
     read(row, [&](float logit, u32, bool) { peak = max_or_nan(peak, logit); });
     return unordered(greatest<0>(ordered(peak)));
@@ -180,9 +151,9 @@ struct Share {
   }
 };
 
-template <class Bits>
-DEVICE const Bits* row_of(const Guard& guard) {
-  return static_cast<const Bits*>(guard.rows) + blockIdx.x * guard.stride;
+template <class Type>
+DEVICE const Type* row_of(const Guard& guard) {
+  return static_cast<const Type*>(guard.rows) + blockIdx.x * guard.stride;
 }
 
 template <class Element>
@@ -204,10 +175,9 @@ __global__ void per_row_kernel(const __grid_constant__ Guard guard) {
 
 template <class Type, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) normalize_kernel(const __grid_constant__ Guard guard) {
-  using Bits = typename Type::Bits;
   await_previous_kernel();
   Share<Type, kWidth> share(guard);
-  const Bits* row = row_of<Bits>(guard);
+  const Type* row = row_of<Type>(guard);
   float sum = 0, least = 0;
   share.read(row, [&](float weight, u32, bool is_in_row) {
     sum += is_in_row ? weight : 0.f;
@@ -217,8 +187,8 @@ __global__ void __launch_bounds__(kThreads, 2) normalize_kernel(const __grid_con
   const bool is_good = total > 0 && total < INFINITY;
   // An exact power of two first brings the total to where its reciprocal is a normal number.
   const float lift = total < 0x1p-60f ? 0x1p64f : total > 0x1p60f ? 0x1p-64f : 1.f, inverse = 1 / (total * lift);
-  share.write(row, out_of<float>(guard), [&](Bits bits, u32 id) {
-    return is_good ? fmaf(Type::widen(bits) * lift, inverse, 0.f) : id ? 0.f : 1.f;  // adding 0 turns -0 into 0
+  share.write(row, out_of<float>(guard), [&](Type value, u32 id) {
+    return is_good ? fmaf(float(value) * lift, inverse, 0.f) : id ? 0.f : 1.f;  // adding 0 turns -0 into 0
   });
   share.leave();
   if (!threadIdx.x && !share.cluster.rank) guard.is_bad[blockIdx.x] = !is_good, write_limits(guard, blockIdx.x);
@@ -226,10 +196,9 @@ __global__ void __launch_bounds__(kThreads, 2) normalize_kernel(const __grid_con
 
 template <class Type, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) scale_kernel(const __grid_constant__ Guard guard) {
-  using Bits = typename Type::Bits;
   await_previous_kernel();
   Share<Type, kWidth> share(guard);
-  const Bits* row = row_of<Bits>(guard);
+  const Type* row = row_of<Type>(guard);
   const float temperature =
       guard.temperatures ? guard.temperatures[blockIdx.x * guard.temperature_stride] : guard.temperature;
   const float peak = share.peak_of(row);
@@ -241,10 +210,10 @@ __global__ void __launch_bounds__(kThreads, 2) scale_kernel(const __grid_constan
     share.read(row,
                [&](float logit, u32 id, bool is_in_row) { best = is_in_row && logit == peak ? min(best, id) : best; });
     best = is_bad ? 0 : ~share.template greatest<1>(~best);
-    share.write(row, out, [&](Bits, u32 id) { return id == best ? 0.f : -INFINITY; });
+    share.write(row, out, [&](Type, u32 id) { return id == best ? 0.f : -INFINITY; });
   } else {
     const float inverse = 1 / fminf(temperature, kHottest);
-    share.write(row, out, [&](Bits bits, u32) { return (Type::widen(bits) - peak) * inverse; });
+    share.write(row, out, [&](Type value, u32) { return (float(value) - peak) * inverse; });
   }
   share.leave();
   if (!threadIdx.x && !share.cluster.rank) guard.is_bad[blockIdx.x] = is_bad;
@@ -252,13 +221,12 @@ __global__ void __launch_bounds__(kThreads, 2) scale_kernel(const __grid_constan
 
 template <class Type, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) mask_bad_rows_kernel(const __grid_constant__ Guard guard) {
-  using Bits = typename Type::Bits;
   await_previous_kernel();
   Share<Type, kWidth> share(guard);
-  const Bits* row = row_of<Bits>(guard);
+  const Type* row = row_of<Type>(guard);
   const bool is_bad = !isfinite(share.peak_of(row));
   if (is_bad || !top_k_of(guard, blockIdx.x))
-    share.write(row, out_of<Bits>(guard), [&](Bits bits, u32) { return is_bad ? Bits{Type::kMinusInfinity} : bits; });
+    share.write(row, out_of<Type>(guard), [&](Type value, u32) { return is_bad ? Type(-INFINITY) : value; });
   share.leave();
 }
 
@@ -272,21 +240,18 @@ Kernel kernel_for(int job) {
 
 template <int kWidth>
 Kernel kernel_for(const Guard& guard) {
-  if (guard.dtype == kBfloat16) return kernel_for<Bfloat16, kWidth>(guard.job);
-  return guard.dtype == kFloat16 ? kernel_for<Float16, kWidth>(guard.job) : kernel_for<Float32, kWidth>(guard.job);
+  if (guard.dtype == kBfloat16) return kernel_for<__nv_bfloat16, kWidth>(guard.job);
+  return guard.dtype == kFloat16 ? kernel_for<__half, kWidth>(guard.job) : kernel_for<float, kWidth>(guard.job);
 }
 
-// Whether the current device has clusters, and runs code that was compiled for them.
+// The same as runs_hopper_code(), which is too slow to ask for every launch.
 cudaError_t find_hopper(int device, bool& is_hopper_or_later) {
   constexpr int kRemembered = 64;
   static std::atomic<int> known[kRemembered];  // 0 until it is asked, and then 1 + the answer
   int answer = device < kRemembered ? known[device].load(std::memory_order_relaxed) : 0;
   if (!answer) {
-    int has_clusters;
-    cudaFuncAttributes attributes;
-    if (const cudaError_t error = cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device)) return error;
-    if (const cudaError_t error = cudaFuncGetAttributes(&attributes, per_row_kernel)) return error;
-    answer = 1 + (has_clusters && attributes.ptxVersion >= 90);
+    TRY(runs_hopper_code(per_row_kernel, device, answer));
+    ++answer;
     if (device < kRemembered) known[device].store(answer, std::memory_order_relaxed);
   }
   is_hopper_or_later = answer == 2;
@@ -298,7 +263,7 @@ cudaError_t find_hopper(int device, bool& is_hopper_or_later) {
 cudaError_t launch_guard(const Guard& guard, int device, cudaStream_t stream) {
   if (guard.num_rows < 1 || std::max(guard.num_rows, guard.width) > INT_MAX) return cudaErrorInvalidValue;
   bool is_hopper_or_later;
-  if (const cudaError_t error = find_hopper(device, is_hopper_or_later)) return error;
+  TRY(find_hopper(device, is_hopper_or_later));
   const auto divided = [](i64 count, i64 by) { return static_cast<u32>((count + by - 1) / by); };
   Kernel kernel = per_row_kernel;
   dim3 grid(divided(guard.num_rows, 128)), block(128);
@@ -308,12 +273,7 @@ cudaError_t launch_guard(const Guard& guard, int device, cudaStream_t stream) {
     kernel = guard.width % 4 ? kernel_for<1>(guard) : kernel_for<4>(guard);
     grid = dim3(guard.num_rows, divided(tiles, tiles_each)), block = dim3(kThreads);
   }
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                      {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;  // see await_previous_kernel()
-  attributes[1].val.clusterDim = {1, grid.y, 1};
-  const cudaLaunchConfig_t config{grid, block, 0, stream, attributes, is_hopper_or_later ? 1u + (grid.y > 1) : 0};
-  return cudaLaunchKernelEx(&config, kernel, guard);
+  return launch_overlapped(kernel, {grid, block, 0, stream}, is_hopper_or_later, guard);
 }
 
 }  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // A row without a record takes its header and its features' parameters from columns: tensors by slot or by entry.
-#pragma once
-
-#include "features/all.cuh"
-
-namespace trt_sampler {
 
 // An int64 as an int. Whatever it indexes, one that was out of range still is, and there is room to add to it.
 DEVICE int narrowed(i64 value) { return max(-(1ll << 30), min(value, 1ll << 30)); }
@@ -55,5 +50,3 @@ DEVICE void settle_columns(const Launch& launch, Flags extras) {
   if (is_greedy) flags &= ~kFlagsWith<Trait::kWarps>;
   row().purpose = row().header.epoch << 8;
 }
-
-}  // namespace trt_sampler

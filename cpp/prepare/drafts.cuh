@@ -1,10 +1,4 @@
 // An entry's drafts: reading them, finding the nodes that they reach, and choosing the rule that verifies them.
-#pragma once
-
-#include "prepare/columns.cuh"
-#include "prepare/proposals.cuh"
-
-namespace trt_sampler {
 
 // By a warp. Node j follows draft j - 1.
 DEVICE void read_drafts(const Launch& launch, int entry) {
@@ -117,5 +111,3 @@ DEVICE void prefetch_distribution(const Launch& launch) {
   if (row().draft_row && lane() <= 16 && column < drafts.width)
     prefetch(row().draft_row + column * bytes_of(drafts.dtype));
 }
-
-}  // namespace trt_sampler

@@ -4,12 +4,6 @@
 //            perfect hash for counting the history, and later for finding a token's value.
 // Invariant: all of it is derived from the slot's tokens in each step, so drafts and beams need nothing more.
 // Cost:      two walks over the history, and one scattered read for each distinct token.
-#pragma once
-
-#include "prepare/reader.cuh"
-#include "row/workspace.cuh"
-
-namespace trt_sampler {
 
 // Touches each token once for each reason that it has to be edited. A barrier must follow.
 DEVICE_CALL void touch_edits(Touch::Pass pass) {
@@ -67,20 +61,16 @@ DEVICE void fill_edits(int count) {
   for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
     u32 tally[kBatch], id[kBatch];
     float value[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    FOR_UNROLLED (i, kBatch) {
       tally[i] = first + i * kThreads < count ? tallies[first + i * kThreads] : kBiased;
       id[i] = tally[i] & kBiased ? raw.span.begin : __float_as_uint(values[first + i * kThreads]);
     }
     if (!is_dense && raw.dtype == kBfloat16) {  // with no branch between the loads, all are in flight at once
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) value[i] = load_float(raw.logits, kBfloat16, id[i]);
+      FOR_UNROLLED (i, kBatch) value[i] = load_float(raw.logits, kBfloat16, id[i]);
     } else {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) value[i] = unedited(id[i]);
+      FOR_UNROLLED (i, kBatch) value[i] = unedited(id[i]);
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    FOR_UNROLLED (i, kBatch)
       if (!(tally[i] & kBiased)) values[first + i * kThreads] = final_value(id[i], value[i], tally[i]);
   }
   if (!has<LogitBias>()) return;
@@ -144,5 +134,3 @@ DEVICE_CALL void build_edits() {
   fill_edits(row().num_edits);
   if (has<Dry>()) penalize_repeats();
 }
-
-}  // namespace trt_sampler

@@ -1,12 +1,5 @@
 // Opening a row: warp 0 finds its logits, reads its header and parameters and has it planned, in three steps between
 // which the block starts on other things.
-#pragma once
-
-#include "prepare/columns.cuh"
-#include "prepare/plan.cuh"
-#include "row/workspace.cuh"
-
-namespace trt_sampler {
 
 // What every thread can know without the header, and so can start loading by.
 struct Location {
@@ -153,5 +146,3 @@ DEVICE void settle_row(const Launch& launch) {
   if (lane() == 0) plan_row<false>(launch);
   if (has_drafts && verifies(launch)) __syncwarp(), prefetch_distribution(launch);
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Planning a row: from its header and the launch to what the block has to do.
-#pragma once
-
-#include "prepare/drafts.cuh"
-
-namespace trt_sampler {
 
 constexpr int kShortWalk = 4096;  // up to so many tokens, walking them beats looking up every id
 
@@ -133,5 +128,3 @@ DEVICE void plan_row(const Launch& launch) {
   if (wanted & !streams && !row().error)
     row().error = row().logits_row < 0 ? RowError::MISPLACED : RowError::UNPROCESSED;
 }
-
-}  // namespace trt_sampler

@@ -1,10 +1,4 @@
 // Planning the draw of a draft, and finding the proposals that a chain's drafts were drawn from.
-#pragma once
-
-#include "features/all.cuh"
-#include "row/proposals.cuh"
-
-namespace trt_sampler {
 
 // Whether the row's token has to be that of plain decoding.
 DEVICE bool must_repeat(const Launch& launch) {
@@ -77,5 +71,3 @@ DEVICE void find_proposals(const Launch& launch) {
   row().num_proposed = end;
   if (row().node >= end) row().proposal.listed = 0;
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Reading a row as the draw sees it: with its edits, masks and other adjustments.
-#pragma once
-
-#include "features/all.cuh"
-
-namespace trt_sampler {
 
 // A drafter's narrow row reads as if it were widened with -inf. Only the adjusted view of it can be read.
 DEVICE float raw_value(u32 id) {
@@ -18,8 +13,7 @@ DEVICE Floats raw_values(u32 first) {
       Floats::load(reinterpret_cast<const float*>(shared_launch().narrow.columns), first, row().span);
   Floats values;
   with_dtype(row().dtype, [&](auto zero) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
+    FOR_UNROLLED (i, kVector) {
       const int column = columns.regs[i];  // -inf, past the span, is negative too
       values.set(
           i, column >= 0 ? float(__ldg(reinterpret_cast<const decltype(zero)*>(row().logits) + column)) : -INFINITY);
@@ -43,12 +37,10 @@ DEVICE float dense_value(u32 id) {
 DEVICE Floats dense_values(Floats values, u32 first) {
   if (row().processed) {
     values = Floats::load(row().processed, first, row().span);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values.set(i, as_processed(values[i]));
+    FOR_UNROLLED (i, kVector) values.set(i, as_processed(values[i]));
   }
   if (row().plan.shifted) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) values.set(i, as_logprob(values[i]));
+    FOR_UNROLLED (i, kVector) values.set(i, as_logprob(values[i]));
   }
   return has<EmbeddingBias>() ? parameters<EmbeddingBias>().add_to(values, first) : values;
 }
@@ -90,8 +82,7 @@ DEVICE_CALL Floats adjusted_values(u32 first) {
   const u32 edited = row().plan.has_edits ? edited_bits(first) : 0;
   if (edited) {
     const float* edit = row().edit_values + edit_index(Tables::of_row(), first);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
+    FOR_UNROLLED (i, kVector)
       if (edited >> i & 1) values.set(i, *edit++);
   }
   return row().ceiling ? values.without(values.reaching(row().ceiling + 1, first)) : values;
@@ -131,12 +122,10 @@ struct Reader {
   DEVICE void for_four(FirstOf first_of, Visit visit) const {
     if (!adjusts && dtype == kBfloat16 && is_regular(logits, span)) {
       Vector<__nv_bfloat16> vectors[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
+      FOR_UNROLLED (i, 4)
         vectors[i] =
             Vector<__nv_bfloat16>::load_regular(reinterpret_cast<const __nv_bfloat16*>(logits), first_of(i), span);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) visit(vectors[i], i);
+      FOR_UNROLLED (i, 4) visit(vectors[i], i);
     } else {
 #pragma unroll 1
       for (int i = 0; i < 4; ++i)
@@ -159,5 +148,3 @@ struct Reader {
 };
 
 DEVICE_CALL float value_at(View view, u32 id) { return Reader(view)[id]; }
-
-}  // namespace trt_sampler

@@ -1,9 +1,12 @@
-// Reductions over the block.
-#pragma once
+// What the whole block does together: changes to what it shares, and reductions.
 
-#include "row/memory.cuh"
-
-namespace trt_sampler {
+// Thread 0 makes the change, after every thread has read the old values and before any reads the new ones.
+template <class Change>
+DEVICE void update_shared(Change change) {
+  __syncthreads();
+  if (threadIdx.x == 0) change();
+  __syncthreads();
+}
 
 // Every thread calls it and gets the result. 0 must be the operation's neutral value.
 template <class Op, class T>
@@ -29,5 +32,3 @@ DEVICE T block_exclusive_sum(T x, T& total) {
   total = Sum::in_warp(of_warp);
   return Sum::in_warp(lane() < warp() ? of_warp : T{}) + inclusive - x;
 }
-
-}  // namespace trt_sampler

@@ -4,11 +4,6 @@
 //            has a bitmap of the tokens, and keeps all counts in the hash table.
 // Invariant: it is only a cache of the tokens. A record whose `counted` is not up to date has its tokens walked.
 // Cost:      a bitmap, plus the lesser of 8 bytes a token of `max_history` and about 2 bytes a vocabulary entry.
-#pragma once
-
-#include "row/edits.cuh"
-
-namespace trt_sampler {
 
 // A token's occurrences that only the repetition penalty sees, and those that all three count.
 struct Occurrences {
@@ -106,5 +101,3 @@ struct CountTable {
       at = at + 1 < size ? at + 1 : 0;
   }
 };
-
-}  // namespace trt_sampler

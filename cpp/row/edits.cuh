@@ -1,9 +1,4 @@
 // The tokens that a bias, penalty or ban touches, and where their values lie. prepare/edits.cuh works those out.
-#pragma once
-
-#include "row/tables.cuh"
-
-namespace trt_sampler {
 
 // An edit's tally: how often the token counts towards presence and frequency, and these flags.
 constexpr u32 kCounted = 1, kCountMask = (1u << 27) - 1;
@@ -46,5 +41,3 @@ struct Touch {
     FOR_BLOCK (index, count) (*this)(__ldg(ids + index), tally);
   }
 };
-
-}  // namespace trt_sampler

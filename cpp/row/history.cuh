@@ -1,10 +1,4 @@
 // Searching a row's tokens, by the whole block.
-#pragma once
-
-#include "row/edits.cuh"
-#include "row/record.cuh"
-
-namespace trt_sampler {
 
 // The first position in a window of the latest tokens.
 DEVICE int window_start(int window) { return max(row().position - window, 0); }
@@ -64,8 +58,7 @@ struct Search : Repeats {
 #pragma unroll 1
     for (int top = to - 1 - 32 * whole_warp(); top >= from; top -= kScan * kThreads) {
       u32 tried = 0;
-#pragma unroll
-      for (int i = 0; i < kScan; ++i) {
+      FOR_UNROLLED (i, kScan) {
         const int at = top - lane() - i * kThreads;
         const int needed = least_at(at), safe = max(at, from);
         const bool fits = (at >= from) & (at - needed >= earliest) & ((next < 0 ? next : token_at(safe)) == next);
@@ -136,5 +129,3 @@ DEVICE_CALL bool touch_repeats(Repeats repeats, Touch::Pass pass, u32 tally = 0,
 }
 
 DEVICE bool has_repeat(Repeats repeats) { return __syncthreads_or(touch_repeats(repeats, Touch::kNone)); }
-
-}  // namespace trt_sampler

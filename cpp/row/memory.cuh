@@ -1,10 +1,4 @@
 // A block's shared memory: its row, scratch space for the selection, and then the tables and the edits.
-#pragma once
-
-#include "common/modes.cuh"
-#include "row/state.cuh"
-
-namespace trt_sampler {
 
 constexpr int kMaxPicked = 2048;  // past this many strips, walking all of them is as quick
 constexpr int kShortList = 128;   // up to here four threads a key sort the list, and one warp trims it
@@ -63,5 +57,3 @@ DEVICE bool is_adjusted() { return row().plan.adjusted | has_upper_bounds(); }
 
 // The tables, if they fit, and then the edits' values.
 DEVICE char* sized_memory() { return reinterpret_cast<char*>(shared_memory + 1); }
-
-}  // namespace trt_sampler

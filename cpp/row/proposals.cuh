@@ -1,10 +1,5 @@
 // What the workspace keeps from a draft's launch for its verification, and for the fit of the drafter's scale.
 // trt_sampler/backends/reference/proposals.py is the specification.
-#pragma once
-
-#include "row/memory.cuh"
-
-namespace trt_sampler {
 
 // What the drafter's logits may be multiplied by: a scale for each warp. The last one is as good as a greedy draft.
 constexpr int kScales = kWarps, kUnitScale = 6;
@@ -49,5 +44,3 @@ DEVICE u32 tag_at(int depth) {
   const Header& header = row().header;
   return ((header.seed + header.sample) * 0x9E3779B97F4A7C15ull >> 32) + header.length + depth;
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Reading a slot's record: its lists, and its tokens with the drafts that lead to this node.
-#pragma once
-
-#include "row/block.cuh"
-
-namespace trt_sampler {
 
 constexpr int kBatch = 4;  // independent loads in flight a thread
 
@@ -32,8 +27,7 @@ DEVICE bool ends_with(const int* tokens, int count, int from, int end = row().po
 #pragma unroll 1
   for (int i = count - 1; i >= 0; i -= kBatch) {
     bool differs = false;
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) differs |= token_at(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
+    FOR_UNROLLED (j, kBatch) differs |= token_at(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
     if (differs) return false;
   }
   return true;
@@ -60,5 +54,3 @@ DEVICE Stop stop_at(int index) {
 DEVICE bool is_due(const Stop& stop) {
   return ends_with(row().record + stop.prefix_at, stop.prefix_length, row().header.prompt_length);
 }
-
-}  // namespace trt_sampler

@@ -1,10 +1,4 @@
 // What a block knows about its row: the header, the plan, and what each stage has found.
-#pragma once
-
-#include "abi/record.h"
-#include "common/noise.cuh"
-
-namespace trt_sampler {
 
 constexpr int kStripsPerChunk = kChunk / kStrip;
 constexpr int kMaxParameterBytes = 1024;  // with the header
@@ -173,5 +167,3 @@ struct alignas(16) Row {
   DEVICE Noise noise(u32 purpose) const { return {header.seed, counter, u32(header.sample), purpose}; }
   DEVICE Softmax softmax() const { return {unordered(tops[kAdjusted]), inverse_temperature}; }
 };
-
-}  // namespace trt_sampler

@@ -1,10 +1,5 @@
 // What the stream notes about each strip and chunk of a row. The tables lie in shared memory, or in the block's lease
 // where the vocabulary is too large for that.
-#pragma once
-
-#include "row/memory.cuh"
-
-namespace trt_sampler {
 
 // Sums are of weights relative to the chunk's own top.
 struct alignas(16) ChunkSummary {
@@ -43,5 +38,3 @@ struct Tables {
   }
   DEVICE bool bounds_fit() const { return chunks * kStripsPerChunk <= kMaxListedBounds; }
 };
-
-}  // namespace trt_sampler

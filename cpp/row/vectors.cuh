@@ -1,14 +1,4 @@
 // Loading logits, by eights or one at a time. Ids outside the span read as -inf.
-#pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
-#include "row/memory.cuh"
-
-namespace trt_sampler {
 
 DEVICE int bytes_of(int dtype) { return dtype == kFloat32 ? 4 : 2; }
 
@@ -60,8 +50,7 @@ struct Vector {
     const uintptr_t address = reinterpret_cast<uintptr_t>(first);
     const u32* words = reinterpret_cast<const u32*>(address & ~uintptr_t{3});
     Vector vector;
-#pragma unroll
-    for (int i = 0; i < kRegs; ++i)
+    FOR_UNROLLED (i, kRegs)
       vector.regs[i] =
           kIsFloat ? __ldg(words + i) : __funnelshift_r(__ldg(words + i), __ldg(words + i + 1), address % 4 * 8);
     return vector;
@@ -75,8 +64,7 @@ struct Vector {
 #pragma unroll 1
       for (u32 id = first; id < first + kVector; ++id) {
         const u32 bits = span.holds(id) ? __ldg(reinterpret_cast<const Bits*>(logits) + id) : kMinusInfinity;
-#pragma unroll
-        for (int i = 0; i < kRegs; ++i)
+        FOR_UNROLLED (i, kRegs)
           vector.regs[i] = __funnelshift_rc(vector.regs[i], i + 1 < kRegs ? vector.regs[i + 1] : bits, 8 * sizeof(T));
       }
     }
@@ -107,15 +95,13 @@ struct Vector {
   DEVICE u32 at_least(float least) const {
     u32 bits = 0;
     if constexpr (kIsFloat) {
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) bits |= (*this)[i] >= least ? 1 << i : 0;
+      FOR_UNROLLED (i, kVector) bits |= (*this)[i] >= least ? 1 << i : 0;
       return bits;
     } else {
       Pair both;
       if constexpr (kIsHalf) both.x = both.y = __float2half_ru(least);
       if constexpr (!kIsHalf) both.x = both.y = __float2bfloat16_ru(least);
-#pragma unroll
-      for (int i = 0; i < kRegs; ++i) bits |= __hge2_mask(pair(i), both) & 0x20001u << 2 * i;
+      FOR_UNROLLED (i, kRegs) bits |= __hge2_mask(pair(i), both) & 0x20001u << 2 * i;
       return (bits | bits >> 16) & 0xff;
     }
   }
@@ -130,8 +116,7 @@ struct Vector {
   // With -inf for each logit whose bit is set in the low byte.
   DEVICE Vector without(u32 dropped) const {
     Vector kept;
-#pragma unroll
-    for (int i = 0; i < kRegs; ++i) {
+    FOR_UNROLLED (i, kRegs) {
       if constexpr (kIsFloat) {
         kept.regs[i] = dropped >> i & 1 ? kMinusInfinity : regs[i];
       } else {  // the product moves four bits to the bytes' signs, and prmt spreads each over a half
@@ -148,15 +133,13 @@ struct Vector {
   // A copy that the compiler cannot see through, or it would keep 32 unpacked logits between passes, and spill.
   DEVICE Vector opaque() const {
     Vector copy = *this;
-#pragma unroll
-    for (int i = 0; i < kRegs; ++i) asm volatile("" : "+r"(copy.regs[i]));
+    FOR_UNROLLED (i, kRegs) asm volatile("" : "+r"(copy.regs[i]));
     return copy;
   }
 
   DEVICE Vector<float> widened() const {
     Vector<float> wide;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) wide.set(i, (*this)[i]);
+    FOR_UNROLLED (i, kVector) wide.set(i, (*this)[i]);
     return wide;
   }
 
@@ -188,5 +171,3 @@ DEVICE float load_float(const char* logits, int dtype, u32 id) {
   const u16 bits = __ldg(reinterpret_cast<const u16*>(logits) + id);
   return dtype == kBfloat16 ? __uint_as_float(bits << 16) : __half2float(__ushort_as_half(bits));
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // The workspace in global memory: a lock for each lease, then the arrays below, then the leases.
-#pragma once
-
-#include "row/memory.cuh"
-
-namespace trt_sampler {
 
 struct BeamCandidate {
   float cumulative, logprob;
@@ -43,5 +38,3 @@ DEVICE void return_lease(const Launch& launch) {
   __threadfence();
   atomicExch(reinterpret_cast<int*>(launch.workspace.memory) + row().lease_index, 0);
 }
-
-}  // namespace trt_sampler

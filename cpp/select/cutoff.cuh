@@ -2,11 +2,6 @@
 //
 // Each pass makes a histogram of count or mass over a range of keys, and narrows the range to the bin where the
 // running total reaches the target. Once the range fits the list, the passes run on the list; two is usual.
-#pragma once
-
-#include "select/strips.cuh"
-
-namespace trt_sampler {
 
 // One bin a thread; bin 0 holds the greatest keys.
 struct Binning {
@@ -86,8 +81,7 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
     } else {
       bool overflowed = false;
       for_vectors(strips, pick_afresh(strips, order.floor_for(binning.low)), [&](const Floats& values, u32 first) {
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) {
+        FOR_UNROLLED (i, kVector) {
           const Key key = make_key(values[i], first + i);
           if (!count(key) || overflowed) continue;
           const int at = atomicAdd(&scratch().num_listed, 1);
@@ -112,5 +106,3 @@ DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass,
   }
   return binning.low;
 }
-
-}  // namespace trt_sampler

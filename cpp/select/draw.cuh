@@ -1,10 +1,4 @@
 // The draw, by the quickest route that a row's filters allow. All routes give the same token.
-#pragma once
-
-#include "select/nucleus.cuh"
-#include "select/race.cuh"
-
-namespace trt_sampler {
 
 constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
 
@@ -129,5 +123,3 @@ DEVICE int try_draw() {
   reset_scratch();
   return kNoDraw;
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // Finds the k-th of many small numbers with one barrier: count them into bins, and let each warp search the bins.
-#pragma once
-
-#include "row/memory.cuh"
-
-namespace trt_sampler {
 
 DEVICE void clear_bins(u32 index = threadIdx.x) {
   reinterpret_cast<uint2*>(scratch().bins)[index] = {};
@@ -53,5 +48,3 @@ struct Crossing {
             __reduce_min_sync(kAllLanes, short_of ? ~0u : through)};
   }
 };
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // The kept set. Each filter raises a floor: first those that go by the best logit alone, then top-k, then top-p.
-#pragma once
-
-#include "select/top.cuh"
-
-namespace trt_sampler {
 
 // What the filters before top-k leave.
 DEVICE Key first_floor(float top) {
@@ -27,11 +22,9 @@ DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
   static_assert(kShortList == 32 * kEach);
   const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
   float values[kEach];  // past the count they are stale; reading them anyway keeps the four free of branches
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) values[i] = value_of(scratch().list[first + i]);
+  FOR_UNROLLED (i, kEach) values[i] = value_of(scratch().list[first + i]);
   Mass through[kEach], mine = 0, ahead, listed;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
+  FOR_UNROLLED (i, kEach) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
   if constexpr (kOneWarp) {
     ahead = warp_inclusive_sum(mine) - mine;
     listed = __shfl_sync(kAllLanes, ahead + mine, 31);
@@ -129,5 +122,3 @@ DEVICE Mass kept_moment() { return weigh(row().kept.floor, row().kept.count, tru
 DEVICE float entropy_of(Mass mass, Mass moment) {
   return logf(from_mass(mass)) + kLn2 * from_mass(moment) / from_mass(mass);
 }
-
-}  // namespace trt_sampler

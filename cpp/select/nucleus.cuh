@@ -1,9 +1,4 @@
 // Whether top-p keeps one token, without finding where it cuts. The sums are in floats, so a close call is left open.
-#pragma once
-
-#include "select/kept.cuh"
-
-namespace trt_sampler {
 
 enum Membership { kKept, kDropped, kTooClose };
 
@@ -27,8 +22,7 @@ DEVICE_CALL Membership membership_from_behind(Key key, Key floor, float total) {
     if (chunk >= static_cast<int>(row().span.first_chunk())) {
       reader.for_four(first_of, [&](const auto& vector, int v) {
         const u32 bits = vector.at_least(value_of(floor)) & ~vector.reaching(key + 1, first_of(v));
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) sum += bits >> i & 1 ? softmax.weight(vector[i]) : 0;
+        FOR_UNROLLED (i, kVector) sum += bits >> i & 1 ? softmax.weight(vector[i]) : 0;
       });
     }
     behind += block_reduce<Sum>(sum);
@@ -61,5 +55,3 @@ DEVICE Membership top_p_membership(Key key) {
       sum_picked<float>(strips, picked, key + 1, [&](float value, int) { return softmax.weight(value); });
   return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
 }
-
-}  // namespace trt_sampler

@@ -3,11 +3,6 @@
 // Idea:      a strip's maximum plus its lift bounds every score in it. So the most promising strips are scored
 //            first, and then only those whose bound still beats the best score: a few dozen.
 // Invariant: bounds only skip tokens that cannot win, so the order of the work cannot change the winner.
-#pragma once
-
-#include "select/kept.cuh"
-
-namespace trt_sampler {
 
 // Key 0, for no score yet, has a value of NaN: no comparison with it holds, and fmaxf() passes over it.
 
@@ -148,9 +143,7 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset of
 #pragma unroll 1
   for (int round = 1;; ++round) {
     if (round > 1 || least != kLikelyEnough || scratch().num_picked > kFewStrips) {
-      __syncthreads();  // the count has been read
-      if (threadIdx.x == 0) scratch().num_picked = 0;
-      __syncthreads();
+      update_shared([&] { scratch().num_picked = 0; });
       for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
         pick(bounds.at_least(least), [&](u32 i) { return first + i; });
       });
@@ -203,5 +196,3 @@ template <class ScoreOffset = NoOffset>
 DEVICE int race_in_kept(u32 purpose, ScoreOffset offset = {}) {
   return row().kept.count ? race_in_list(row().softmax(), purpose, offset) : race_in_wide_kept(purpose, offset);
 }
-
-}  // namespace trt_sampler

@@ -1,12 +1,6 @@
 // The filters after top-p. Each goes by the probabilities within the kept set, and may give the set a ceiling.
 //
 // Idea: a ceiling is one more ban. The tables then hold upper bounds, which all that follows can work from.
-#pragma once
-
-#include "prepare/plan.cuh"
-#include "select/race.cuh"
-
-namespace trt_sampler {
 
 // The kept tokens, the nearest to a logit first. Ties share a rank.
 struct NearestFirst {
@@ -41,8 +35,7 @@ DEVICE_CALL Extent extent_of(Order order, Key low, int listed) {
     FOR_BLOCK (index, listed) widen(scratch().list[index]);
   } else {
     for_vectors(strips, pick_afresh(strips, order.floor_for(low)), [&](const Floats& values, u32 first) {
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) widen(make_key(values[i], first + i));
+      FOR_UNROLLED (i, kVector) widen(make_key(values[i], first + i));
     });
   }
   best = block_reduce<Max>(best);
@@ -83,9 +76,7 @@ struct KeptSet {
   }
 
   DEVICE void temper(float temperature) const {
-    __syncthreads();  // the set has been read
-    if (threadIdx.x == 0) row().inverse_temperature = __fdividef(1, temperature), row().kept.mass = 0;
-    __syncthreads();
+    update_shared([&] { row().inverse_temperature = __fdividef(1, temperature), row().kept.mass = 0; });
   }
 
  private:
@@ -118,5 +109,3 @@ DEVICE_CALL int draw_refined() {
   if (reports_kept(row().score_flags)) kept_mass();
   return row().has_distribution ? -1 : race_in_kept(row().purpose);
 }
-
-}  // namespace trt_sampler

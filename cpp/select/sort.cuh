@@ -1,10 +1,5 @@
 // Sorts the block's list of distinct keys, greatest first. The list is ready for all threads on return.
 // Each sort returns the count, so that no caller has to hold it across the call.
-#pragma once
-
-#include "row/block.cuh"
-
-namespace trt_sampler {
 
 // Four threads a key count the keys ahead of it.
 DEVICE int sort_short_list(u32 count) {
@@ -70,8 +65,7 @@ DEVICE_CALL int sort_long_list(u32 count) {
   Key keys[kEach] = {};
   u32 bins[kEach] = {}, places[kEach] = {}, high = 0, low_inverted = 0;
   const auto for_own = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
+    FOR_UNROLLED (i, kEach)
       if (threadIdx.x + i * kThreads < count) visit(i);
   };
   for_own([&](int i) {
@@ -118,5 +112,3 @@ DEVICE_CALL int sort_long_list(u32 count) {
 }
 
 DEVICE int sort_list(int count) { return count > kShortList ? sort_long_list(count) : sort_short_list(count); }
-
-}  // namespace trt_sampler

@@ -1,10 +1,4 @@
 // Going back to the strips that the stream's table says can matter.
-#pragma once
-
-#include "select/histogram.cuh"
-#include "stream/totals.cuh"
-
-namespace trt_sampler {
 
 constexpr int kLanesPerStrip = kStrip / kVector;       // each reads a vector of it
 constexpr u32 kFewStrips = kThreads / kLanesPerStrip;  // as many as the block reads at once
@@ -58,8 +52,7 @@ struct Entries {
   // A bit for each entry that is `least` or more.
   DEVICE u32 at_least(u32 least) const {
     u32 bits = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) bits |= (i % 2 ? pairs[i / 2] : pairs[i / 2] << 16) >= least << 16 ? 1 << i : 0;
+    FOR_UNROLLED (i, kCount) bits |= (i % 2 ? pairs[i / 2] : pairs[i / 2] << 16) >= least << 16 ? 1 << i : 0;
     return bits;
   }
 
@@ -67,8 +60,7 @@ struct Entries {
   template <class StripOf>
   DEVICE u32 within(Reach reach, StripOf strip_of) const {
     u32 bits = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
+    FOR_UNROLLED (i, kCount)
       bits |= (*this)[i] >= (strip_of(i) <= reach.last_strip ? reach.through_last : reach.after_last) ? 1 << i : 0;
     return bits;
   }
@@ -81,8 +73,7 @@ DEVICE void for_own_entries(Strips strips, Visit visit) {
 #pragma unroll 1
   for (u32 first = row().span.first_strip() / 2 + threadIdx.x; first < end; first += Entries::kCount / 2 * kThreads) {
     Entries entries{{}, 2 * first};
-#pragma unroll
-    for (int i = 0; i < Entries::kCount / 2; ++i)
+    FOR_UNROLLED (i, Entries::kCount / 2)
       entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
     visit(entries);
   }
@@ -132,9 +123,7 @@ DEVICE Picked pick_reaching(Strips strips, Key floor, bool splits_ties) {
 
 // The same from any state of the scratch. It empties the list, and leaves the bins alone.
 DEVICE Picked pick_afresh(Strips strips, Key floor) {
-  __syncthreads();  // an earlier walk may still be reading the counters
-  if (threadIdx.x == 0) scratch().num_picked = scratch().num_listed = 0;
-  __syncthreads();
+  update_shared([&] { scratch().num_picked = scratch().num_listed = 0; });
   return pick_reaching(strips, floor, true);
 }
 
@@ -164,8 +153,7 @@ DEVICE T sum_picked(Strips strips, Picked picked, Key floor, Term term) {
   T sum = 0;
   for_vectors(strips, picked, [&](const Floats& values, u32 first) {
     const u32 bits = values.reaching(floor, first);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
+    FOR_UNROLLED (i, kVector)
       if (bits >> i & 1) sum += term(values[i], first + i);
   });
   return block_reduce<Sum>(sum);
@@ -234,5 +222,3 @@ DEVICE int list_from_many(Strips strips, Picked picked, Key floor) {
   return strips.is_raw() ? list_from_many<kRaw, kRaw>(picked, floor)
                          : list_from_many<kAdjusted, kAdjusted>(picked, floor);
 }
-
-}  // namespace trt_sampler

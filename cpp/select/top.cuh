@@ -1,10 +1,4 @@
 // The best token, and the best k. The k best tokens lie in the k best strips, so only those are re-read.
-#pragma once
-
-#include "select/cutoff.cuh"
-#include "select/sort.cuh"
-
-namespace trt_sampler {
 
 // The lowest id among equal maxima, found by one warp: the first chunk that has it, then its strips in order.
 DEVICE int best_token(u32 top, View view = kAdjusted) {
@@ -37,8 +31,7 @@ struct ValueBins {
 template <class BinOf>
 DEVICE void count_strips(Strips strips, BinOf bin_of) {
   for_own_entries(strips, [&](const Entries& entries) {
-#pragma unroll
-    for (int i = 0; i < Entries::kCount; ++i)
+    FOR_UNROLLED (i, Entries::kCount)
       if (entries[i] >= kOrderedLowest >> 16) count_in_bin(bin_of(entries[i], entries.strip(i)));
   });
   __syncthreads();
@@ -56,8 +49,7 @@ DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
   reset_scratch();
   for_vectors(strips, pick_afresh(strips, floor), [&](const Floats& values, u32) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
+    FOR_UNROLLED (i, kVector)
       if (values[i] >= least) count_in_bin(bins.of(values[i]));
   });
   __syncthreads();
@@ -147,8 +139,7 @@ DEVICE int try_list_best(u32 top, u32 k, Key floor) {
 // Cuts the list down to its best k keys that reach `floor`, and few more. The bins must be clear.
 DEVICE int shorten_list(int count, ValueBins bins, u32 k, Key floor) {
   Key keys[kListCapacity / kThreads];
-#pragma unroll
-  for (int i = 0; i < kListCapacity / kThreads; ++i) {
+  FOR_UNROLLED (i, kListCapacity / kThreads) {
     keys[i] = threadIdx.x + i * kThreads < count ? scratch().list[threadIdx.x + i * kThreads] : 0;
     if (keys[i] >= floor) count_in_bin(bins.of(value_of(keys[i])));
   }
@@ -208,5 +199,3 @@ DEVICE_CALL int sort_best(Strips strips, u32 k, Key floor) {
   }
   return sort_best_of_any(strips, k, floor);
 }
-
-}  // namespace trt_sampler

@@ -4,12 +4,6 @@
 //            the few strips that can matter, mostly from cache.
 // Invariant: a chunk's sums are made in one fixed order, whichever block or routine streams it.
 // Cost:      one read of the row, shared among the blocks of a cluster.
-#pragma once
-
-#include "common/cluster.cuh"
-#include "prepare/edits.cuh"
-
-namespace trt_sampler {
 
 constexpr int kVectorsPerLane = kChunk / kVector / 32;
 
@@ -102,11 +96,9 @@ struct Sums {
 template <bool kWithMoment, class T>
 DEVICE Sums lane_sums(const Chunk<T>& chunk, Softmax softmax) {
   float chains[2] = {}, moment = 0;  // two chains of additions are in flight
-#pragma unroll
-  for (int v = 0; v < kVectorsPerLane; ++v) {
+  FOR_UNROLLED (v, kVectorsPerLane) {
     const Vector<T> vector = chunk.vectors[v].opaque();
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
+    FOR_UNROLLED (i, kVector) {
       chains[i % 2] += softmax.weight(vector[i]);
       if (kWithMoment) moment += moment_of(softmax.bits(vector[i]));
     }
@@ -223,5 +215,3 @@ DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
   }
   if (lane() < 2) atomicMax(&row().tops[lane()], lane() == kRaw ? raw_top : top);
 }
-
-}  // namespace trt_sampler

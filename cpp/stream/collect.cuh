@@ -1,9 +1,4 @@
 // After a cluster has streamed a row, its first block gathers the tables.
-#pragma once
-
-#include "stream/chunks.cuh"
-
-namespace trt_sampler {
 
 // What the tables hold on eight strips, on its way from the block that streamed them.
 struct RemoteStrips {
@@ -63,5 +58,3 @@ DEVICE void collect_tables(u32 blocks) {
   if (UNLIKELY(plan.sums_moment | plan.sums_kept_moment)) collect_moments(tables, span, blocks);
   if (other < blocks) atomicMax(&row().tops[view], view == kRaw ? tops.y : tops.x);
 }
-
-}  // namespace trt_sampler

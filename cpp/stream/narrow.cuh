@@ -1,10 +1,5 @@
 // The pass over a drafter's row at its own width, where nothing else adjusts it. The tables, like the noise, go by the
 // target's ids, so a lane takes each strip, and reads the columns that lie in it.
-#pragma once
-
-#include "stream/chunks.cuh"
-
-namespace trt_sampler {
 
 // Calls visit(value) for the columns from place `begin` up to `end` in the order of their ids, and for some -inf.
 template <class Visit>
@@ -20,8 +15,7 @@ DEVICE void for_columns(u32 begin, u32 end, Visit visit) {
     const u32 outside = ~(~0u << (max(begin, first) - first)) | ~0u << min(end - first, kVector);
     const Floats values = with_vector(row().logits, row().dtype, first, {0, u32(narrow.width)},
                                       [&](const auto& vector) { return vector.without(outside).widened(); });
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) visit(values[i]);
+    FOR_UNROLLED (i, kVector) visit(values[i]);
   }
 }
 
@@ -53,5 +47,3 @@ DEVICE_CALL void stream_narrow() {
   }
   if (lane() < 2) atomicMax(&row().tops[lane()], row_top);
 }
-
-}  // namespace trt_sampler

@@ -1,9 +1,4 @@
 // The routine that streams each kind of row, where the kernel's own body does not.
-#pragma once
-
-#include "stream/narrow.cuh"
-
-namespace trt_sampler {
 
 template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream() {
@@ -46,12 +41,8 @@ DEVICE void stream_row() {
 // A second pass by the first block alone, after change() has altered the row's adjustments from thread 0.
 template <class Change>
 DEVICE void stream_again(Change change) {
-  __syncthreads();  // the plan and the tops have been read
-  if (threadIdx.x == 0) change(), row().plan.adjusted = row().plan.streams_alone = true, row().tops[kAdjusted] = 0;
-  __syncthreads();
+  update_shared([&] { change(), row().plan.adjusted = row().plan.streams_alone = true, row().tops[kAdjusted] = 0; });
   if (row().plan.has_edits) build_edits();
   stream_row();
   __syncthreads();
 }
-
-}  // namespace trt_sampler

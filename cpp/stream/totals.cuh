@@ -1,10 +1,4 @@
 // What holds for the row as a whole: whether it is bad, and the sums that its softmax needs.
-#pragma once
-
-#include "row/block.cuh"
-#include "stream/stream.cuh"
-
-namespace trt_sampler {
 
 // Calls visit(summary, index) for this lane's share of the chunks, four at a time.
 template <class Visit>
@@ -92,8 +86,7 @@ DEVICE_CALL float deviation_by_pass() {
       float few = 0, few_squares = 0;
       reader.for_four([&](int i) { return first_id_in(chunk, i); },
                       [&](const auto& vector, int) {
-#pragma unroll
-                        for (int i = 0; i < kVector; ++i) {
+                        FOR_UNROLLED (i, kVector) {
                           const float below_top = fmaf(vector[i], scale, -top);
                           if (vector[i] > -INFINITY)
                             ++count, few += below_top, few_squares = fmaf(below_top, below_top, few_squares);
@@ -120,12 +113,9 @@ DEVICE_CALL Softmax softmax_by_pass(const char* logits, int dtype, Span span, fl
     const float before = mine.top;
     mine.top = fmaxf(before, values.top());
     sum *= mine.weight(before);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) sum += mine.weight(values[i]);
+    FOR_UNROLLED (i, kVector) sum += mine.weight(values[i]);
   }
   Softmax all{unordered(block_reduce<Max>(ordered(mine.top))), inverse_temperature, 0};
   all.log_sum = logf(max_or_nan(block_reduce<Sum>(sum * all.weight(mine.top)), 1.f));
   return all;
 }
-
-}  // namespace trt_sampler

@@ -1,0 +1,17 @@
+// The last stage: verification, scores and the commit.
+#pragma once
+
+#include "select/all.cuh"
+
+namespace trt_sampler {
+#include "finish/scores.cuh"
+#include "finish/engine.cuh"
+#include "finish/commit.cuh"
+#include "finish/beams.cuh"
+#include "finish/proposals.cuh"
+#include "finish/filtered.cuh"
+#include "finish/rejection.cuh"
+#include "finish/shards.cuh"
+#include "finish/verdict.cuh"
+#include "finish/finish.cuh"
+}  // namespace trt_sampler
