@@ -14,6 +14,8 @@
 // make calls only where nothing lives: what must last is kept in shared memory. A call is also compiled for
 // split warps, with more checks and registers, unless a barrier shows at every call site that they are whole.
 #define DEVICE_CALL [[maybe_unused]] static __device__ __noinline__
+// A call that ends its threads. Its caller holds nothing across it, and no code has to jump over it.
+#define DEVICE_EXIT [[noreturn]] DEVICE_CALL
 // A loop over registers, which can be indexed only by constants, and a loop that the block's threads share.
 #define FOR_UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 #define FOR_BLOCK(index, count) _Pragma("unroll 1") for (int index = threadIdx.x; index < (count); index += kThreads)

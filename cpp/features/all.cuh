@@ -66,19 +66,23 @@ DEVICE void for_each_feature(Flags flags, Visit visit, void* record = &row()) {
   }
 }
 
+template <class F>
+DEVICE_CALL void prepare() {
+  parameters<F>().prepare();
+}
+
 // The whole block calls it, before the stream. A forced token is then the only one, whatever else would adjust the row.
 DEVICE_CALL void prepare_features() {
   const Flags flags = row().header.flags;
-  __syncthreads();  // the flags and the plan have been read
-  for_each_feature<Trait::kPrepares>(flags, [](auto& feature, Flags) { feature.prepare(), __syncthreads(); });
+  for_each_feature<Trait::kPrepares>(
+      flags, [](auto& feature, Flags) { __syncthreads(), prepare<std::decay_t<decltype(feature)>>(); });
+  __syncthreads();
   if (!has<Forced>()) return;
-  __syncthreads();  // the flags have been read
-  if (threadIdx.x == 0) {
+  update_shared([] {
     Plan& plan = row().plan;
     row().header.flags &= ~kAdjustingFlags, row().bitmask = row().allowed = nullptr, row().processed = nullptr;
     plan.adjusted = plan.has_edits = true, plan.is_dense = plan.looks_up_counts = plan.lazy_penalties = false;
-  }
-  __syncthreads();
+  });
 }
 
 }  // namespace trt_sampler

@@ -17,8 +17,8 @@ struct Dry {
 
   DEVICE void mark(const Touch& touch) const {
     if (dry_longest < dry_allowed) return;
-    touch_repeats({window_start(dry_window), row().position, dry_allowed, dry_longest}, touch.pass, kRepeats,
-                  breaker_bitmask.at ? items(breaker_bitmask) : nullptr);
+    touch_repeats(dry_window, dry_allowed, dry_longest,
+                  {touch.pass, kRepeats, breaker_bitmask.at ? items(breaker_bitmask) : nullptr});
   }
 
   // The power is in double, so that it rounds as the reference's does.

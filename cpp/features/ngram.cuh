@@ -3,8 +3,6 @@
 struct Ngram {
   TRT_SAMPLER_FIELDS((int, ngram) (int, ngram_window));
 
-  DEVICE void mark(const Touch& touch) const {
-    touch_repeats({window_start(ngram_window), row().position, ngram - 1}, touch.pass, kBanned);
-  }
+  DEVICE void mark(const Touch& touch) const { touch_repeats(ngram_window, ngram - 1, 0, {touch.pass, kBanned}); }
 };
 TRT_SAMPLER_FEATURE(Ngram, "ngram", kBan | Trait::kInEngines);

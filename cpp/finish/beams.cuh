@@ -230,11 +230,6 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
   }
 }
 
-// Penalties and bias act on a beam's logprobs, which only a first pass gives.
-DEVICE_CALL void restream_as_logprobs() {
-  stream_again([] { row().shift_top = row().raw.top, row().shift_log = row().raw.log_sum; });
-}
-
 DEVICE_CALL void finish_beam_row(const Launch& launch) {
   const int beams = search().num_beams;
   const BeamGroup group{launch, row().entry - row().header.sample};
@@ -250,9 +245,7 @@ DEVICE_CALL void finish_beam_row(const Launch& launch) {
   const int width = group.width();
   int count = 0, error = search().cumulative > -INFINITY ? row().error : 0;
   if (row().plan.streams) {
-    const bool has_logprobs = row().tops[kRaw] >= kOrderedLowest;
-    if (row().plan.shifted && has_logprobs && row().tops[kRaw] < kOrderedInfinity) restream_as_logprobs();
-    error = has_logprobs ? streamed_error() : RowError::NOTHING_LEFT;
+    error = row().tops[kRaw] >= kOrderedLowest ? streamed_error() : RowError::NOTHING_LEFT;
     if (!error && !(count = offer_candidates(launch, width))) error = RowError::NOTHING_LEFT;
   }
   if (threadIdx.x == 0) {

@@ -136,9 +136,9 @@ DEVICE void commit_path(const Launch& launch) {
   if (row().plan.has_table && !pick.finish) count_emitted(launch, node, pick.token);
 }
 
-// Commits `row().verdict`, which thread 0 has written. With several nodes, clear_outputs() has come first.
-DEVICE void commit(const Launch& launch) {
-  if (has_other_nodes()) {
+// Commits `row().verdict`, which thread 0 has written. With several nodes, clear_node_outputs() has come first.
+DEVICE void commit(const Launch& launch, bool has_other_nodes) {
+  if (has_other_nodes) {
     if (threadIdx.x == 0) verdicts_of(launch, row().slot)[row().node] = row().verdict;
     // A record has a count of its own, which its next request starts afresh.
     int& arrivals =

@@ -8,7 +8,7 @@ DEVICE void write_engine_score(const Engine& out, int logits_row, int column, in
 }
 
 // For a row that has no distribution to report. Its ids are distinct and valid all the same.
-DEVICE void blank_engine_scores(const Launch& launch) {
+DEVICE_CALL void blank_engine_scores(const Launch& launch) {
   const Engine& out = launch.engine;
   if (!out.logprobs || row().logits_row < 0) return;
   FOR_BLOCK (column, out.logprobs_width)
@@ -59,7 +59,7 @@ DEVICE int write_engine_columns(const Launch& launch, int sorted) {
 }
 
 // An engine's rank counts the token's ties too.
-DEVICE_CALL void score_engine_pick(Pick& pick, int sorted) {
+DEVICE void score_engine_pick(Pick& pick, int sorted) {
   const Scored scored = Scored::of_row();
   const Key key = scored.key_of(pick.token);
   const u32 rank = count_scored(scored.view, max(max(floor_at(key >> 32), scored.floor), kAnyFinite), sorted);
@@ -100,8 +100,8 @@ DEVICE_CALL void score_for_engine(const Launch& launch, bool may_pass) {
   if (!(row().score_flags & Score::LOGPROBS)) return;
   if (UNLIKELY(row().score_flags & Score::ADJUSTED && row().ceiling)) lift_ceiling();
   const int sorted = write_engine_columns(launch, row().score_flags & Score::KEPT_IDS ? 0 : row().kept.sorted);
-  score_engine_pick(row().verdict.own, sorted);
-  if (may_pass) score_engine_pick(row().verdict.draft, sorted);
+#pragma unroll 1
+  for (int index = 0; index <= may_pass; ++index) score_engine_pick(row().verdict.pick(index), sorted);
   if (threadIdx.x) return;
   write_engine_score(launch.engine, row().logits_row, 0, row().verdict.own.token, row().verdict.own.logprob);
   launch.engine.ranks[row().logits_row] = row().verdict.own.rank;

@@ -1,82 +1,142 @@
 // The work of a row's first block once the tables are whole: from the draw to the commit.
 
-DEVICE_CALL void lift_min_tokens() {
-  stream_again([] { row().header.flags &= ~kFlag<MinTokens>; });
+// Has thread 0 change the row's adjustments, for a second pass by the first block alone.
+template <class Change>
+DEVICE void ask_to_stream_again(Change change) {
+  update_shared([&] { change(), row().plan.adjusted = row().plan.streams_alone = true, row().tops[kAdjusted] = 0; });
 }
 
-// What only some rows need before their draw.
-DEVICE_CALL void do_preliminaries() {
-  if (!row().plan.streams) return;
+// What only some rows need before their draw. Returns whether the row has to be streamed again.
+DEVICE_CALL bool do_preliminaries() {
+  if (!row().plan.streams) return false;
   if (UNLIKELY(has<MinTokens>()) && parameters<MinTokens>().yields && streamed_error() == RowError::NOTHING_LEFT)
-    lift_min_tokens();
+    return ask_to_stream_again([] { row().header.flags &= ~kFlag<MinTokens>; }), true;
   if (UNLIKELY(has<TopNSigma>()) && !streamed_error()) {
     const float deviation = deviation_by_pass();
     if (threadIdx.x == 0) parameters<TopNSigma>().scale(deviation);
     __syncthreads();
   }
   sum_chunks();
+  if (LIKELY(!row().plan.shifted) || row().tops[kRaw] < kOrderedLowest || row().tops[kRaw] >= kOrderedInfinity)
+    return false;
+  ask_to_stream_again([] {  // penalties and bias act on a beam's logprobs, which only a first pass gives
+    row().shift_top = row().raw.top, row().shift_log = row().raw.log_sum, row().plan.has_preliminaries = false;
+  });
+  return true;
 }
 
-// For every row that does more than commit its draw.
-DEVICE_CALL void finish_row() {
-  const Launch& launch = shared_launch();
-  clear_outputs(launch);
+// The finish comes in pieces that each end the row, since a jump over code that is not needed waits for L2.
+
+// Has `row().token` ready for all threads, after the filters that follow top-p.
+DEVICE void settle_token() {
   __syncthreads();
-  if (!row().plan.active) return;
-  if (row().plan.is_beam) return finish_beam_row(launch);
-  if (is_mode<Mode::NOMINATE>(launch)) return nominate(launch, row_error());
-  if (writes_rows(launch)) return filter_row(launch);
-  if (row().plan.refines && !streamed_error()) {
-    const int token = draw_refined();
-    if (threadIdx.x == 0) row().token = token;
+  if (LIKELY(!row().plan.refines) || streamed_error()) return;
+  const int token = draw_refined();
+  if (threadIdx.x == 0) row().token = token;
+  __syncthreads();
+}
+
+DEVICE_EXIT void finish_draft() {
+  settle_token();
+  if (row().proposal.listed && !row_error()) write_proposal_list(shared_launch());
+  if (threadIdx.x == 0) emit_draft(shared_launch(), row().token, row_error() || row().token < 0);
+  leave();
+}
+
+// Verifies, scores and commits. kAlone promises `plan.is_alone`.
+template <bool kAlone>
+DEVICE_EXIT void finish_node() {
+  const Launch& launch = shared_launch();
+  if (!kAlone && has_other_nodes()) clear_node_outputs(launch);
+  settle_token();
+  if (!kAlone && row().proposal.listed && !row_error()) read_proposal_and_learn(launch);
+  const bool is_verified = !kAlone && row().rule != Acceptance::STRICT, may_pass = !kAlone && may_pass_draft();
+  start_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()}, may_pass);
+  if (UNLIKELY(may_loop())) end_loops();
+  if (uniform(row().score_flags)) {
     __syncthreads();
-  }
-  if (is_mode<Mode::ELECT>(launch)) {
-    if (row().plan.prepares) prepare_features();
-    const int token = elect(launch);
-    if (threadIdx.x == 0) row().token = token, row().error = max(-token, 0);
-    __syncthreads();
-  }
-  if (proposes(launch)) {
-    if (row().proposal.listed && !row_error()) write_proposal_list(launch);
-    if (threadIdx.x == 0) emit_draft(launch, row().token, row_error() || row().token < 0);
-    return;
-  }
-  if (row().proposal.listed && !row_error()) read_proposal_and_learn(launch);
-  const bool is_verified = row().rule != Acceptance::STRICT;
-  set_verdict(launch, is_verified ? verify(launch) : Verified{row().token, false, row_error()});
-  if (row().score_flags) {
-    __syncthreads();
-    if (!is_mode<Mode::ENGINE>(launch)) {
-      if (!row().verdict.error) score_verdict(launch);
-    } else if (row().verdict.error) {
-      blank_engine_scores(launch);
+    if (uniform(!is_mode<Mode::ENGINE>(launch))) {
+      if (uniform(!row().verdict.error)) score_verdict(launch);
     } else {
-      score_for_engine(launch, may_pass_draft());
+      uniform(row().verdict.error) ? blank_engine_scores(launch)
+                                   : score_for_engine(launch, !kAlone && may_pass_draft());
     }
   }
-  commit(launch);
+  commit(launch, !kAlone && has_other_nodes());
+  leave();
 }
 
-DEVICE void conclude(int token) {
+// For a row that makes no draw.
+DEVICE_EXIT void finish_without_draw() {
+  const Launch& launch = shared_launch();
+  if (row().plan.is_beam) clear_node_outputs(launch);
+  __syncthreads();
+  if (!row().plan.active) {
+    write_idle_outputs(launch);
+  } else if (row().plan.is_beam) {
+    finish_beam_row(launch);
+  } else if (is_mode<Mode::NOMINATE>(launch)) {
+    nominate(launch, row_error());
+  } else if (writes_rows(launch)) {
+    filter_row(launch);
+  } else {
+    if (is_mode<Mode::ELECT>(launch)) {
+      if (row().plan.prepares) prepare_features();
+      const int token = elect(launch);
+      if (threadIdx.x == 0) row().token = token, row().error = max(-token, 0);
+    }
+    proposes(launch) ? finish_draft() : finish_node<false>();
+  }
+  if (writes_rows(launch)) write_filtered_row(launch);
+  leave();
+}
+
+[[noreturn]] DEVICE void finish_with(int token) {
   if (UNLIKELY(!row().plan.commits_at_once)) {
     if (threadIdx.x == 0) row().token = token;
-    return finish_row();
+    if (row().plan.is_alone) finish_node<true>();
+    proposes(shared_launch()) ? finish_draft() : finish_node<false>();
   }
-  if (is_warp(0)) {  // only penalties by bounds can turn out to have left nothing
+  if (is_warp(0)) {  // only lazy penalties can turn out to have left nothing
     const int finish = finish_reason_by_warp(token);
     commit_alone(shared_launch(), max(token, 0), token < 0 ? FinishReason::ERROR : finish,
                  token < 0 ? RowError::NOTHING_LEFT : 0);
   }
-  if (!row().lease) asm volatile("exit;");  // returning would have to reload a spilled register first
+  leave();
 }
 
-// The rarer routes take every register. They do not come back to the kernel's own commit, so it holds none for them.
-DEVICE_CALL void draw_and_conclude() { conclude(draw()); }
+template <class Route>
+DEVICE_EXIT void finish_by(Route route) {
+  finish_with(route());
+}
 
-DEVICE void draw_and_commit() {
-  if (row().plan.has_preliminaries) do_preliminaries();
-  if (UNLIKELY(uniform(!row().plan.draws | (streamed_error() != 0)))) return finish_row();
-  const int token = LIKELY(!is_adjusted()) ? try_draw() : kNoDraw;
-  LIKELY(uniform(token != kNoDraw)) ? conclude(token) : draw_and_conclude();
+struct FinishBy {
+  template <class Route>
+  DEVICE void operator()(Route route) const {
+    finish_by(route);
+  }
+};
+
+// Returns only for a plain row that draws.
+DEVICE void finish_unless_plain() {
+  if (UNLIKELY(uniform(!row().plan.draws | (streamed_error() != 0)))) finish_without_draw();
+  if (LIKELY(uniform(is_plain()))) return;
+  if (uniform(has_upper_bounds())) finish_by([] { return draw_within_bounds(); });
+  finish_by([] { return draw<kAdjusted>(FinishBy{}); });
+}
+
+// A deeper caller would leave the streams fewer registers.
+DEVICE_EXIT void stream_again_and_finish() {
+  do {
+    stream_row<true>();
+    __syncthreads();
+  } while (row().plan.has_preliminaries && do_preliminaries());
+  finish_unless_plain();
+  __builtin_unreachable();
+}
+
+[[noreturn]] DEVICE void draw_and_commit() {
+  if (row().plan.has_preliminaries && UNLIKELY(uniform(do_preliminaries()))) stream_again_and_finish();
+  finish_unless_plain();
+  finish_with(draw<kPlain>(FinishBy{}));
 }

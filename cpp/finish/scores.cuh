@@ -92,7 +92,7 @@ DEVICE u32 count_scored(View view, Key least, int sorted) {
 }
 
 // Fills in `pick`, which is in shared memory and holds its token, by thread 0.
-DEVICE_CALL void score_pick(Pick& pick, int sorted) {
+DEVICE void score_pick(Pick& pick, int sorted) {
   const int flags = row().score_flags, token = pick.token;
   const Scored scored = Scored::of_row();
   const Key key = scored.key_of(token);

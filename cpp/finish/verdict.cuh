@@ -12,13 +12,13 @@ DEVICE_CALL Verified verify(const Launch& launch) {
   return {!error && row().has_draft && is_close_enough(launch) ? row().next_draft : row().token, false, error};
 }
 
-DEVICE void start_verdict(const Launch& launch, Verified verified) {
+DEVICE void start_verdict(const Launch& launch, Verified verified, bool may_pass) {
   auto [token, can_stop, error] = verified;
   if (!is_warp(0)) return;
   // Only a slot that is in the batch twice can leave a row without a token.
   if (!error && !row().is_given && (token < 0 || token >= launch.table.vocab_size)) error = RowError::NOTHING_LEFT;
   const int finish = error ? FinishReason::ERROR : finish_reason_by_warp(token);
-  const int draft_finish = !error && may_pass_draft() ? finish_reason_by_warp(row().next_draft) : 0;
+  const int draft_finish = !error && may_pass ? finish_reason_by_warp(row().next_draft) : 0;
   if (lane() == 0) row().verdict = {{error ? 0 : token, finish}, {row().next_draft, draft_finish}, error, can_stop};
 }
 
@@ -27,37 +27,37 @@ DEVICE_CALL void end_loops() {
   __syncthreads();
 #pragma unroll 1
   for (int index = 0; !row().verdict.error && index <= may_pass_draft(); ++index) {
-    Pick& pick = index ? row().verdict.draft : row().verdict.own;
+    Pick& pick = row().verdict.pick(index);
     const int reason = loop_reason(pick.token);
     if (threadIdx.x == 0) pick.finish = reason_with(min(rank_of(pick.finish), rank_of(reason)));
   }
 }
 
-// Sets `row().verdict`, but for its scores.
-DEVICE void set_verdict(const Launch& launch, Verified verified) {
-  start_verdict(launch, verified);
-  if (UNLIKELY(may_loop())) end_loops();
-}
-
 DEVICE_CALL void score_verdict(const Launch& launch) {
   const int sorted = write_row_scores(launch, row().plan.draws ? row().kept.sorted : 0);
-  score_pick(row().verdict.own, sorted);
-  if (may_pass_draft()) score_pick(row().verdict.draft, sorted);
+#pragma unroll 1
+  for (int index = 0; index <= may_pass_draft(); ++index) score_pick(row().verdict.pick(index), sorted);
 }
 
-// Writes the outputs of a row that gives nothing. Whatever it does give comes after a barrier, and overwrites this.
-DEVICE void clear_outputs(const Launch& launch) {
-  if (is_mode<Mode::NOMINATE>(launch)) {
-    if (threadIdx.x < 2 && !row().plan.active) nominations_of(launch, 0, row().place)[threadIdx.x] = 0;
-  } else if (proposes(launch)) {
-    if (threadIdx.x == 0 && !row().plan.active) emit_draft(launch, 0, true);
-  } else if (is_mode<Mode::ENGINE>(launch)) {
+// Writes the outputs of a node that emits nothing. Whatever it does emit comes after a barrier, and overwrites this.
+DEVICE void clear_node_outputs(const Launch& launch) {
+  if (is_mode<Mode::ENGINE>(launch)) {
     if (launch.engine.row_tokens && threadIdx.x == 0) launch.engine.row_tokens[row().place] = 0;
-    if (row().plan.active) return;
+  } else if (row().node == 0 && warp() == 1) {
+    EntryOutputs::of_row(launch).write(0, 0, 0, 0);
+  }
+}
+
+// The outputs of a row that is not active.
+DEVICE void write_idle_outputs(const Launch& launch) {
+  if (is_mode<Mode::NOMINATE>(launch)) {
+    if (threadIdx.x < 2) nominations_of(launch, 0, row().place)[threadIdx.x] = 0;
+  } else if (proposes(launch)) {
+    if (threadIdx.x == 0) emit_draft(launch, 0, true);
+  } else if (!is_mode<Mode::FILTER>(launch)) {
+    clear_node_outputs(launch);
+    if (!is_mode<Mode::ENGINE>(launch)) return;
     blank_engine_scores(launch);
     if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0, 0);
-  } else if (!is_mode<Mode::FILTER>(launch) && row().node == 0 && warp() == 1 &&
-             (!row().plan.active || row().plan.is_beam || has_other_nodes())) {
-    EntryOutputs::of_row(launch).write(0, 0, 0, 0);
   }
 }

@@ -10,11 +10,15 @@ namespace trt_sampler {
 namespace {
 
 Route route_of(const Launch& launch) {
-  const bool adds_nothing = !launch.drafts.count && !launch.drafts.keeps_proposals && !launch.overrides.tokens &&
-                            !launch.overrides.processed_rows;
-  return {launch.batch.mode == Mode::SAMPLE && adds_nothing,
-          launch.batch.mode != Mode::ELECT && launch.logits.dtype == kBfloat16 && !launch.narrow.columns &&
-              launch.workspace.tables_in_shared};
+  const int mode = launch.batch.mode;
+  const bool samples = mode == Mode::SAMPLE || mode == Mode::STATELESS || mode == Mode::ENGINE || mode == Mode::FILTER;
+  const bool has_drafts =
+      launch.batch.nodes > 1 || launch.drafts.count || (launch.drafts.keeps_proposals && mode != Mode::SAMPLE);
+  const bool adds_nothing = !has_drafts && !launch.overrides.tokens && !launch.overrides.processed_rows;
+  const bool is_usual = !launch.narrow.columns && launch.workspace.tables_in_shared;
+  const bool is_plain = is_usual && samples && adds_nothing;
+  return {is_plain && mode == Mode::SAMPLE, is_plain,
+          is_usual && mode != Mode::ELECT && launch.logits.dtype == kBfloat16};
 }
 
 i64 round_up(i64 bytes) { return (bytes + 255) / 256 * 256; }

@@ -19,25 +19,25 @@ DEVICE void prefetch_first_logits() {
 
 using Bfloat16Chunk = Chunk<__nv_bfloat16>;
 
-// The kinds of launch that have an opening of their own, since all of the block waits for that code.
-enum Opening { kPlainStep, kRecords, kTensorParams };
-
-// A copy of the launch that shows the compiler what its kind implies.
-template <Opening kOpening>
+// A copy of the launch that shows the compiler what kind it is. The whole block waits for the opening, so each kind
+// has one of its own, without the code of the others.
+template <bool kTensorParams, bool kIsPlain>
 DEVICE Launch as_known(Launch launch) {
-  launch.route.is_plain_step = kOpening == kPlainStep;
-  if (kOpening == kPlainStep) {
-    launch.batch.mode = Mode::SAMPLE, launch.batch.nodes = 1;
-    launch.drafts.count = 0, launch.narrow.columns = nullptr;
+  launch.route.is_plain = kIsPlain;
+  if (kIsPlain) {
+    launch.batch.nodes = 1, launch.drafts.count = launch.drafts.keeps_proposals = launch.workspace.tables_in_lease = 0;
+    launch.narrow.columns = nullptr;
+    if (!kTensorParams) launch.batch.mode = Mode::SAMPLE;
+    __builtin_assume(launch.batch.mode != Mode::ENGINE_PROPOSE);
   }
-  __builtin_assume(has_tensor_params(launch) == (kOpening == kTensorParams));
+  __builtin_assume(has_tensor_params(launch) == kTensorParams);
   return launch;
 }
 
 // Warp 0 reads and plans the row. Returns each warp's first chunk, if the launch starts early. A barrier must follow.
-template <Opening kOpening>
+template <bool kTensorParams, bool kIsPlain>
 DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, Share share) {
-  const Launch launch = as_known<kOpening>(given);
+  const Launch launch = as_known<kTensorParams, kIsPlain>(given);
   const bool opens = is_warp(0);
   Location at = Location::of(launch, Cluster().index);
   Guess guess{};
@@ -50,8 +50,7 @@ DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, 
   await_previous_kernel();
 
   if (UNLIKELY(launch.logits.first_rows)) at.look_up_logits(launch);
-  if (opens)
-    kOpening == kTensorParams ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
+  if (opens) kTensorParams ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
   // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
   // for its loads together.
   Bfloat16Chunk first_chunk{};
@@ -64,9 +63,15 @@ DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, 
 DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   const Span span{u32(launch.logits.first_id), u32(launch.logits.end_id)};
   const Share share = Share::of(Cluster().rank, Cluster().size, span);
-  const Bfloat16Chunk first_chunk = LIKELY(launch.route.is_plain_step) ? open_row<kPlainStep>(launch, sources, share)
-                                    : has_tensor_params(launch)        ? open_row<kTensorParams>(launch, sources, share)
-                                                                       : open_row<kRecords>(launch, sources, share);
+  Bfloat16Chunk first_chunk;
+  if (LIKELY(launch.route.is_plain_step)) {
+    first_chunk = open_row<false, true>(launch, sources, share);
+  } else if (LIKELY(launch.route.is_plain)) {
+    first_chunk = open_row<true, true>(launch, sources, share);
+  } else {
+    first_chunk = has_tensor_params(launch) ? open_row<true, false>(launch, sources, share)
+                                            : open_row<false, false>(launch, sources, share);
+  }
   __syncthreads();
 
   const Plan plan = row().plan;
@@ -76,13 +81,12 @@ DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
     __nanosleep(launch.pacing.head_start_ns);
   if (launch.route.starts_early & !plan.adjusted & !plan.prepares) {
-    return stream_from<kPlain>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
+    return stream_from<kInBody>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
       return Bfloat16Chunk::load(logits, index, span, Streamer::of(launch));
     });
   }
   if (plan.prepares | plan.has_edits) prefetch_first_logits();
   if (plan.prepares) prepare_features();
-  if (row().plan.adjusted & row().plan.has_edits) build_edits();
   stream_row();
 }
 
@@ -101,7 +105,7 @@ __global__ __launch_bounds__(kThreads, 2) void fused_kernel(const __grid_constan
   admit_next_kernel();
   if (cluster.rank == 0) draw_and_commit();
   if (writes_rows(launch)) write_filtered_row(shared_launch());
-  if (UNLIKELY(row().lease)) return_lease(shared_launch());
+  leave();
 }
 
 }  // namespace trt_sampler

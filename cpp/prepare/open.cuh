@@ -135,7 +135,7 @@ DEVICE void settle_row(const Launch& launch) {
   }
   __syncwarp();  // the header has been read, and may now be changed
   if (!is_slot(launch, row().slot)) return;
-  const bool has_drafts = !launch.route.is_plain_step && launch.drafts.count | launch.drafts.keeps_proposals;
+  const bool has_drafts = !launch.route.is_plain && launch.drafts.count | launch.drafts.keeps_proposals;
   if (has_drafts) is_mode<Mode::ENGINE_PROPOSE>(launch) ? trace_proposals(launch) : trace_drafts(launch);
   if (proposes(launch)) {
     plan_proposal(launch);

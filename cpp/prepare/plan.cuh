@@ -10,7 +10,14 @@ DEVICE int wanted_scores(const Launch& launch, Flags flags) {
              : 0;
 }
 
-// All that a plain step does without: the other modes, drafts, given tokens and processed rows.
+// Whether its sequence has ended, or an engine has not finished its prefill.
+DEVICE bool is_idle(const Launch& launch) {
+  const Header& header = row().header;
+  return is_mode<Mode::ENGINE>(launch) ? header.length + max(row().num_rows, 1) <= header.prefill_length
+                                       : header.finish;
+}
+
+// All that a plain launch does without: the other modes, drafts, given tokens and processed rows.
 DEVICE Need plan_mode(const Launch& launch) {
   Header& header = row().header;
   const RowOverrides& given = launch.overrides;
@@ -19,10 +26,8 @@ DEVICE Need plan_mode(const Launch& launch) {
     if (index >= 0 && index < given.num_processed)
       row().processed = given.processed + static_cast<i64>(index) * launch.table.vocab_size;
   }
-  if (is_mode<Mode::ENGINE>(launch)) {
-    if (header.length + max(row().num_rows, 1) <= header.prefill_length) return kNothing;
-    if (row().processed) header.flags &= ~kAdjustingFlags | row().extra_flags;  // the engine has applied its own
-  }
+  if (is_mode<Mode::ENGINE>(launch) && row().processed)
+    header.flags &= ~kAdjustingFlags | row().extra_flags;  // the engine has applied its own
   if (has<Beams>()) {
     if (proposes(launch)) return kNothing;
     if (is_mode<Mode::SAMPLE>(launch)) return row().node ? kNothing : kLogits;
@@ -46,9 +51,10 @@ DEVICE Flags flags_at(int position) {
 
 // Whether the row is a running request's that has only the commonest settings, in a launch that adds nothing to them.
 DEVICE bool has_fast_plan(const Launch& launch) {
-  return launch.route.is_plain_step &&
-         !(row().header.finish | flags_at(row().header.length) & ~kFlagsWith<Trait::kFast>)&(row().record != nullptr) &
-             !launch.overrides.bitmask;
+  const bool exists = has_tensor_params(launch) ? is_slot(launch, row().slot) & !row().error & (row().logits_row >= 0)
+                                                : row().record != nullptr;
+  const bool is_common = !(flags_at(row().header.length) & ~kFlagsWith<Trait::kFast>);
+  return launch.route.is_plain && exists & is_common & !is_idle(launch) & !launch.overrides.bitmask;
 }
 
 // An engine reports a row that is greedy by its temperature as one that no filter has touched.
@@ -65,8 +71,8 @@ DEVICE bool reports_kept(int scores) {
 // kFast promises that has_fast_plan() holds, which lets most of this fold away.
 template <bool kFast>
 DEVICE void plan_row(const Launch& launch) {
-  const bool is_plain = kFast || launch.route.is_plain_step;
-  const Need need = kFast ? kLogits : row().header.finish ? kNothing : is_plain ? kLogits : plan_mode(launch);
+  const bool is_plain = kFast || launch.route.is_plain;
+  const Need need = kFast ? kLogits : is_idle(launch) ? kNothing : is_plain ? kLogits : plan_mode(launch);
   if (need == kNothing) return;
   const int position = row().header.length + (is_plain ? 0 : row().depth);
   Flags flags = kFast ? row().header.flags & kFlagsWith<Trait::kFast> : flags_at(position);
@@ -78,7 +84,8 @@ DEVICE void plan_row(const Launch& launch) {
   const bool is_beam = any(kFlag<Beams>) & is_mode<Mode::SAMPLE>(launch);
   const bool wanted = (need == kLogits) & (!is_beam || parameters<Beams>().cumulative > -INFINITY);
   const bool is_unprocessed = any(kFlag<Processors>) & !is_processed;
-  const bool streams = wanted & (row().logits_row >= 0) & !is_unprocessed & (is_plain || !row().error);
+  const bool streams =
+      wanted & (row().logits_row >= 0) & !is_unprocessed & (kFast || !has_tensor_params(launch) || !row().error);
   const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch) & !writes_rows(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
   const bool refines = draws & any(kFlagsWith<Trait::kRefines>),
@@ -117,8 +124,9 @@ DEVICE void plan_row(const Launch& launch) {
   plan.has_table = has_table, plan.refines = refines,
   plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
   plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
-  plan.commits_at_once = draws & !scores & (is_plain || !(has_other_nodes() | needs_kept)) & !proposes(launch) &
-                         !refines & !any(kFlag<Repetition>);
+  plan.is_alone = draws & !proposes(launch) & (is_plain || !(has_other_nodes() || row().proposal.listed));
+  plan.commits_at_once = plan.is_alone & !scores & !refines & !any(kFlag<Repetition>);
+  plan.tables_in_lease = launch.workspace.tables_in_lease != 0;
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);
   row().plan = plan, row().counter = row().position = position, row().score_flags = scores;
   row().filter_temperature = any(kFlag<TemperatureLast>) ? 1 : parameters<Temperature>().temperature;

@@ -88,17 +88,27 @@ DEVICE_CALL Floats adjusted_values(u32 first) {
   return row().ceiling ? values.without(values.reaching(row().ceiling + 1, first)) : values;
 }
 
-DEVICE float value_before_ceiling(u32 id) {
-  const Tables tables = Tables::of_row();
-  if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
-    return row().edit_values[edit_index(tables, id)];
-  if (is_masked(id)) return -INFINITY;
-  return without_edit(UNLIKELY(row().plan.is_dense) ? dense_value(id) : raw_value(id), id);
+DEVICE_CALL float unedited_value(u32 id) {
+  return without_edit(row().plan.is_dense ? dense_value(id) : raw_value(id), id);
+}
+
+DEVICE float under_ceiling(float value, u32 id) {
+  return row().ceiling && make_key(value, id) > row().ceiling ? -INFINITY : value;
 }
 
 DEVICE float adjusted_value(u32 id) {
-  const float value = value_before_ceiling(id);
-  return row().ceiling && make_key(value, id) > row().ceiling ? -INFINITY : value;
+  const Tables tables = Tables::of_row();
+  const bool is_raw = !(row().plan.is_dense || row().plan.looks_up_counts || bans_unedited() || is_narrow());
+  if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
+    return under_ceiling(row().edit_values[edit_index(tables, id)], id);
+  if (is_masked(id)) return -INFINITY;
+  return under_ceiling(is_raw ? load_float(row().logits, row().dtype, id) : unedited_value(id), id);
+}
+
+// The same for a row that was streamed as it is.
+DEVICE float lazily_adjusted_value(u32 id) {
+  const float value = load_float(row().logits, row().dtype, id);
+  return under_ceiling(row().plan.looks_up_counts ? parameters<Penalties>().by_counts(value, id) : value, id);
 }
 
 // One view of the row, with what reading it takes held in registers.
@@ -147,4 +157,5 @@ struct Reader {
   }
 };
 
-DEVICE_CALL float value_at(View view, u32 id) { return Reader(view)[id]; }
+DEVICE_CALL float adjusted_value_at(u32 id) { return Reader(kAdjusted)[id]; }
+DEVICE float value_at(View view, u32 id) { return Reader(view).adjusts ? adjusted_value_at(id) : Reader(kRaw)[id]; }

@@ -20,7 +20,7 @@ DEVICE u32 edited_bits(u32 first) { return reinterpret_cast<const u8*>(Tables::o
 // What a feature calls for each token that it changes or bans. The id may lie outside the span.
 struct Touch {
   // Mark the token in the bitmap, add to its tally, or keep the greatest tally.
-  enum Pass { kNone, kMark, kTally, kGreatest } pass;
+  enum Pass { kMark, kTally, kGreatest } pass;
   Span span = row().span;
   Tables tables = Tables::of_row();
   u32* tallies = row().tallies;

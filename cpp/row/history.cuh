@@ -27,10 +27,16 @@ template <class KeyAt>
 DEVICE u32 greatest_by_memo(const u64& memo, int from, KeyAt key_at) {
   const int length = row().header.length;
   const u64 known = memo >> 32 <= length ? memo : 0;
-  const u32 greatest = max(u32(known), greatest_in_history(max(int(known >> 32), from), length, key_at));
   const i64 offset = reinterpret_cast<const char*>(&memo) - reinterpret_cast<const char*>(&row());
-  if (threadIdx.x == 0) __stcg(reinterpret_cast<u64*>(row().origin + offset / 4), u64(length) << 32 | greatest);
-  return row().depth ? max(greatest, greatest_in_history(length, row().position, key_at)) : greatest;
+  u32 greatest = known;
+#pragma unroll 1
+  for (int begin = max(int(known >> 32), from), end = length;;
+       begin = length, end = row().position) {  // then the drafts
+    greatest = max(greatest, greatest_in_history(begin, end, key_at));
+    if (threadIdx.x == 0 && end == length)
+      __stcg(reinterpret_cast<u64*>(row().origin + offset / 4), u64(length) << 32 | greatest);
+    if (end == row().position) return greatest;
+  }
 }
 
 // A search for earlier copies of the tokens before position `end`. The repeat at a position is how many of the tokens
@@ -95,7 +101,9 @@ struct Search : Repeats {
  private:
   static constexpr int kScan = 2 * kBatch, kShort = 6;
 
-  static DEVICE int token_at(int at) { return trt_sampler::token_at<kHasDrafts>(at); }
+  static DEVICE int token_at(int at) {
+    return kHasDrafts ? trt_sampler::token_at(at) : __ldg(items(row().header.tokens) + at);
+  }
   DEVICE int least_at(int at) const { return least + slope * (end - at); }
   DEVICE bool agrees(int at, int back) const { return token_at(at - 1 - back) == token_at(end - 1 - back); }
 
@@ -115,17 +123,32 @@ struct Search : Repeats {
   }
 };
 
-// Touches each token that follows a repeat, unless the bitmask `spared` has it. In Touch::kGreatest its tally is the
-// repeat. Returns whether this thread found any.
-DEVICE_CALL bool touch_repeats(Repeats repeats, Touch::Pass pass, u32 tally = 0, const u32* spared = nullptr) {
+// What becomes of each token that follows a repeat. In Touch::kGreatest its tally is the repeat.
+struct RepeatTouch {
+  Touch::Pass pass;
+  u32 tally;          // 0 leaves all tokens alone
+  const u32* spared;  // a bitmask of tokens to leave alone, or null
+};
+
+// Returns whether this thread found any repeat. kTouches and kTests each leave out the code that the other needs.
+template <bool kHasDrafts, bool kTouches, bool kTests>
+DEVICE_CALL bool find_repeats(Repeats repeats, RepeatTouch touch) {
+  if (!kTests) repeats = {repeats.earliest, repeats.end, repeats.least, repeats.most};
   bool found = false;
-  const auto visit = [&](u32 id, int repeat) {
+  Search<kHasDrafts>{repeats}.for_each([&](u32 id, int repeat) {
     found = true;
-    if (pass != Touch::kNone && row().span.holds(id) && !(spared && has_bit(spared, id)))
-      Touch{pass}(id, pass == Touch::kGreatest ? repeat : tally);
-  };
-  row().depth ? Search<true>{repeats}.for_each(visit) : Search<false>{repeats}.for_each(visit);
-  return found;
+    if (kTouches && touch.tally && row().span.holds(id) && !(touch.spared && has_bit(touch.spared, id)))
+      Touch{touch.pass}(id, touch.pass == Touch::kGreatest ? repeat : touch.tally);
+  });
+  return kTests && found;
 }
 
-DEVICE bool has_repeat(Repeats repeats) { return __syncthreads_or(touch_repeats(repeats, Touch::kNone)); }
+DEVICE void touch_repeats(int window, int least, int most, RepeatTouch touch) {
+  const Repeats repeats{window_start(window), row().position, least, most};
+  row().depth ? find_repeats<true, true, true>(repeats, touch) : find_repeats<false, true, false>(repeats, touch);
+}
+
+DEVICE bool has_repeat(Repeats repeats) {
+  return __syncthreads_or(row().depth ? find_repeats<true, true, true>(repeats, {})
+                                      : find_repeats<false, false, true>(repeats, {}));
+}

@@ -50,10 +50,11 @@ DEVICE bool is_narrow() { return is_narrow(shared_launch()); }
 DEVICE bool has_other_nodes() { return row().num_active > 1; }
 
 // Whether the tables hold only upper bounds on the logits that the draw sees.
-DEVICE bool has_upper_bounds() { return row().plan.lazy_penalties | row().plan.has_ceiling; }
+DEVICE bool has_upper_bounds() { return row().plan.lazy_penalties || row().plan.has_ceiling; }
 
 // Whether the logits that the draw sees differ from the raw ones.
-DEVICE bool is_adjusted() { return row().plan.adjusted | has_upper_bounds(); }
+DEVICE bool is_adjusted() { return row().plan.adjusted || has_upper_bounds(); }
+DEVICE bool is_plain() { return !is_adjusted() && !row().plan.tables_in_lease; }
 
 // The tables, if they fit, and then the edits' values.
 DEVICE char* sized_memory() { return reinterpret_cast<char*>(shared_memory + 1); }

@@ -13,11 +13,10 @@ DEVICE T* items(List<T> list, const int* record = row().record) {
 
 DEVICE bool has_bit(const u32* bitmask, u32 index) { return __ldg(bitmask + index / 32) >> index % 32 & 1; }
 
-template <bool kHasDrafts = true>
+// With one load for either place, it has no branch, and several can be in flight at once.
 DEVICE int token_at(int position) {
   const int committed = row().header.length;
-  return !kHasDrafts || position < committed ? __ldg(items(row().header.tokens) + position)
-                                             : row().path[position - committed];
+  return (position < committed ? items(row().header.tokens) : row().path - committed)[position];
 }
 
 // Whether the tokens before position `end` end with these, which may not begin before position `from`.
@@ -50,7 +49,11 @@ DEVICE Stop stop_at(int index) {
   return {__ldg(stop), __ldg(stop + 1), __ldg(stop + 2), __ldg(stop + 3)};
 }
 
+DEVICE_CALL bool output_ends_with(int prefix_at, int count) {
+  return ends_with(row().record + prefix_at, count, row().header.prompt_length);
+}
+
 // Whether its last token would complete the stop here. A stop lies wholly in the output.
 DEVICE bool is_due(const Stop& stop) {
-  return ends_with(row().record + stop.prefix_at, stop.prefix_length, row().header.prompt_length);
+  return !stop.prefix_length || output_ends_with(stop.prefix_at, stop.prefix_length);
 }

@@ -18,6 +18,8 @@ struct alignas(16) Verdict {
     int can_stop;
     int num_candidates;  // of a beam
   };
+
+  DEVICE Pick& pick(bool is_draft) { return is_draft ? draft : own; }
 };
 
 // A draft, and how it was drawn. A `kind` of 0 is no proposal.
@@ -29,8 +31,8 @@ struct alignas(16) Proposal {
   u8 listed, kept;  // how many tokens its list has, if it was drawn with the fitted scale, and the filters kept
 };
 
-// Which logits a table or a walk is about.
-enum View : int { kAdjusted, kRaw };
+// Which logits a table or a walk is about. kPlain is kRaw with less code, for a row of which is_plain() holds.
+enum View : int { kAdjusted, kRaw, kPlain = 2 | kRaw };
 
 // The ids that a row holds: all of the vocabulary, or a shard. Tables cover its chunks in full.
 struct Span {
@@ -56,7 +58,8 @@ struct Plan {
   u32 greedy : 1;
   u32 needs_kept : 1;       // the kept set's floor and mass, which a draw alone can often do without
   u32 draws : 1;            // the row's finish starts with a draw
-  u32 commits_at_once : 1;  // and has nothing more to do than to commit that token
+  u32 is_alone : 1;         // which no draft and no other node has a say in
+  u32 commits_at_once : 1;  // and there is nothing more to do than to commit that token
   u32 is_beam : 1;
   u32 has_preliminaries : 1;  // see finish/finish.cuh
   u32 streams_alone : 1;      // the first block makes a second pass, without the rest of its cluster
@@ -67,6 +70,7 @@ struct Plan {
   u32 looks_up_counts : 1;  // the penalties come from a table of counts, and make no edits
   u32 lazy_penalties : 1;   // and the stream leaves them out: see features/penalties.cuh
   u32 has_ceiling : 1;
+  u32 tables_in_lease : 1;
 };
 
 // The kept set: the tokens with a key of `floor` or more.

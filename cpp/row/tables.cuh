@@ -15,9 +15,10 @@ struct Tables {
   static __host__ __device__ int bytes(int chunks) {
     return (chunks * (kBoundsAt + (chunks * kStripsPerChunk > kMaxListedBounds ? 64 : 0) + 8) + 15) / 16 * 16;
   }
-  static DEVICE Tables of_row() { return {row().tables, row().num_chunks}; }
-  // For tables that are known to lie in shared memory, which the compiler then reaches with fewer registers.
-  static DEVICE Tables in_shared() { return {sized_memory(), row().num_chunks}; }
+  // Where the tables are known to lie in shared memory, the compiler reaches them with fewer instructions.
+  static DEVICE Tables of_row(View view = kAdjusted) {
+    return {view == kPlain ? sized_memory() : row().tables, row().num_chunks};
+  }
 
   // By strip: the high half of its ordered maximum. A row that is not adjusted has only the first.
   DEVICE u16* best(View view) const { return at<u16>(64 * view); }

@@ -32,9 +32,21 @@ DEVICE void take_lease(const Launch& launch) {
   row().lease = launch.workspace.memory + launch.workspace.leases_at + index * launch.workspace.lease_bytes;
 }
 
-DEVICE void return_lease(const Launch& launch) {
+[[noreturn]] DEVICE void exit_thread() {
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
+
+DEVICE_EXIT void return_lease() {
   __syncthreads();  // no thread may still be using it
-  if (threadIdx.x || !row().lease) return;
+  if (threadIdx.x) exit_thread();
   __threadfence();
-  atomicExch(reinterpret_cast<int*>(launch.workspace.memory) + row().lease_index, 0);
+  atomicExch(reinterpret_cast<int*>(shared_launch().workspace.memory) + row().lease_index, 0);
+  exit_thread();
+}
+
+// Every thread ends here.
+[[noreturn]] DEVICE void leave() {
+  if (UNLIKELY(row().lease)) return_lease();
+  exit_thread();
 }

@@ -1,7 +1,5 @@
 // The draw, by the quickest route that a row's filters allow. All routes give the same token.
 
-constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
-
 // Verification has a race of its own, and the filters after top-p come before theirs.
 DEVICE bool races_later() { return row().has_distribution || row().plan.refines; }
 
@@ -21,7 +19,7 @@ DEVICE int draw_from_short_list(u32 sorted) {
   return id_of(Max::in_warp(best));
 }
 
-DEVICE_CALL int draw_from_long_list(u32 count) {
+DEVICE int draw_from_long_list(u32 count) {
   const u32 sorted = sort_long_list(count);
   trim_list<false>(min(sorted, top_k()), sorted, row().softmax(), row().top_p_total);
   __syncthreads();
@@ -37,7 +35,7 @@ DEVICE_CALL int draw_from_wide_kept() {
 // Top-p needs no floor for a draw. A token that won among more tokens than are kept is the true winner if it is kept
 // itself, and if it is not, every kept token is ahead of it.
 template <View kView>
-DEVICE_CALL int draw_from_nucleus(Key floor) {
+DEVICE int draw_from_nucleus(Key floor) {
   constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
 #pragma unroll 1
   for (int round = 1;; ++round) {
@@ -61,7 +59,7 @@ DEVICE bool list_suffices() {
 }
 
 // The draw among the list's `sorted` tokens, which are the row's best, but have not met any filter.
-DEVICE int draw_from_unfiltered_list(int sorted) {
+DEVICE_CALL int draw_from_unfiltered_list(int sorted) {
   const Softmax softmax{value_of(scratch().list[0]), row().inverse_temperature};
   const Key floor = first_floor(softmax.top);
   const int count = has<TopK>() ? min(sorted, top_k()) : sorted;
@@ -74,9 +72,9 @@ DEVICE void keep_alone(Key best) {
 }
 
 // Where the tables hold upper bounds, the row's true maximum has to be found first.
-DEVICE_CALL int draw_within_bounds() {
+DEVICE int draw_within_bounds() {
   const bool from_list = list_suffices();
-  const int count = list_best_within_bounds(Strips::of(kAdjusted), from_list ? top_k() : 1, kAnyFinite);
+  const int count = list_best_within_bounds(from_list ? top_k() : 1, kAnyFinite);
   if (LIKELY(from_list & (count > 0) & (count <= kShortList) &
              !(row().header.flags & kFlagsWith<Trait::kRaisesFloor>))) {
     const int token = draw_from_short_list(count);
@@ -90,36 +88,54 @@ DEVICE_CALL int draw_within_bounds() {
   return from_list ? draw_from_unfiltered_list(sorted) : draw_from_wide_kept();
 }
 
-// For a row that is greedy or has bounds. kRaw is less code, for a row that nothing adjusts.
-template <View kView>
-DEVICE int draw_without_list(u32 top) {
-  if (row().plan.greedy) {
-    const int token = is_warp(0) ? best_token(top, kView) : -1;
-    keep_alone(make_key(top, token));
-    return token;
-  }
-  const Key floor = first_floor(unordered(top));
-  if (uniform(has<TopP>())) return draw_from_nucleus<kView>(floor);
-  return kView == kRaw ? race_in_strips<kRaw>(floor, row().purpose) : race_above<kView>(floor, row().purpose);
+// For a plain row whose k is past the short list.
+DEVICE int draw_from_many() {
+  const Strips strips = Strips::of(kPlain);
+  return draw_from_long_list(list_best(strips, top_k(), first_floor(unordered(strips.top))));
 }
+
+// For any row that the other routes leave. It is a type of its own, so that all views share its code.
+struct DrawFromAny {
+  bool has_no_floor;
+
+  DEVICE int operator()() const {
+    if (!list_suffices()) return draw_from_wide_kept();
+    const Strips strips = Strips::of(kAdjusted);
+    const Key floor = first_floor(unordered(strips.top));
+    const int count = has_no_floor ? list_best_slowly(strips, top_k(), floor) : list_best(strips, top_k(), floor);
+    return count > kShortList ? draw_from_long_list(count) : draw_from_short_list(count);
+  }
+};
 
 // Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
-DEVICE int draw() {
-  if (uniform(has_upper_bounds())) return draw_within_bounds();
-  const u32 top = row().tops[kAdjusted];
-  if (uniform(row().plan.greedy | row().plan.has_noise_bounds)) return draw_without_list<kAdjusted>(top);
-  if (!list_suffices()) return draw_from_wide_kept();
-  const int count = list_best({kAdjusted, top}, parameters<TopK>().top_k, first_floor(unordered(top)));
-  return UNLIKELY(count > kShortList) ? draw_from_long_list(count) : draw_from_short_list(count);
-}
-
-// The same by the usual routes alone, for a row that nothing adjusts. It gives kNoDraw to leave the row to draw().
-DEVICE int try_draw() {
+// Only the usual routes are inlined. finish_by(route) ends the row with the token of any other, and does not return.
+template <View kView, class FinishBy>
+DEVICE int draw(FinishBy finish_by) {
   const u32 top = row().tops[kAdjusted], k = parameters<TopK>().top_k;
-  if (uniform(row().plan.greedy | row().plan.has_noise_bounds)) return draw_without_list<kRaw>(top);
-  if (UNLIKELY(!list_suffices() | (k > kMostTried))) return kNoDraw;
-  const int count = try_list_best(top, k, first_floor(unordered(top)));
-  if (LIKELY(count <= kShortList)) return draw_from_short_list(count);
-  reset_scratch();
-  return kNoDraw;
+  if (uniform(row().plan.greedy || row().plan.has_noise_bounds)) {
+    if (row().plan.greedy) {
+      const int token = is_warp(0) ? best_token(top, kView) : -1;
+      return keep_alone(make_key(top, token)), token;
+    }
+    const Key floor = first_floor(unordered(top));
+    if (uniform(has<TopP>())) finish_by([=] { return draw_from_nucleus<kView>(floor); });
+    if constexpr (kView == kAdjusted) {
+      return race_above<kView>(floor, row().purpose);
+    } else {
+      float least;
+      const int token = start_race<kView>(least, floor, row().purpose);
+      if (UNLIKELY(uniform(token == kNoDraw)))
+        finish_by([=] { return race_further<kView>(least, floor, row().purpose); });
+      return token;
+    }
+  }
+  int count = kTooMany;
+  if (LIKELY(list_suffices() & (k <= kMostTried))) {
+    count = try_list_best({kView, top}, k, first_floor(unordered(top)));
+    if (LIKELY(count <= kShortList)) return draw_from_short_list(count);
+    reset_scratch();
+  }
+  if (kView == kPlain && list_suffices() && k > kShortList) finish_by([] { return draw_from_many(); });
+  finish_by(DrawFromAny{count == kNoFloor});
+  return -1;
 }

@@ -32,11 +32,13 @@ DEVICE_CALL Membership membership_from_behind(Key key, Key floor, float total) {
 }
 
 // The weight of the chunks that have no token ahead of this one, by each warp for itself.
-DEVICE float weight_of_chunks_behind(Key key, Softmax softmax) {
+DEVICE float weight_of_chunks_behind(Key key, Softmax softmax, View view) {
   float sum = 0;
-  for_summaries([&](ChunkSummary chunk, u32 index) {
-    if (make_key(chunk.top, index * kChunk) <= key) sum += weight_of(chunk, softmax);
-  });
+  for_summaries(
+      [&](ChunkSummary chunk, u32 index) {
+        if (make_key(chunk.top, index * kChunk) <= key) sum += weight_of(chunk, softmax);
+      },
+      view);
   return Sum::in_warp(sum);
 }
 
@@ -48,7 +50,7 @@ DEVICE Membership top_p_membership(Key key) {
   const Key floor = base_floor(softmax.top);
   const float total = from_mass(mass_from(floor)), target = parameters<TopP>().top_p * total;
   if (surely_kept(softmax.weight(value_of(key)), total)) return kKept;
-  if (row().plan.sums_kept && surely_kept(weight_of_chunks_behind(key, softmax), total)) return kKept;
+  if (row().plan.sums_kept && surely_kept(weight_of_chunks_behind(key, softmax, kView), total)) return kKept;
   const Picked picked = pick_afresh(strips, key + 1);
   if (UNLIKELY(picked.count > kManyStrips)) return membership_from_behind(key, floor, total);
   const float ahead =

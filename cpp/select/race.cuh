@@ -53,10 +53,10 @@ DEVICE u32 strips_below(Strips strips, Key floor, u32 first_strip) {
 }
 
 template <class Visit>
-DEVICE void for_own_bounds(Key floor, Visit visit) {
-  const Strips strips = Strips::of(kAdjusted);
+DEVICE void for_own_bounds(View view, Key floor, Visit visit) {
+  const Strips strips = Strips::of(view);
   const Softmax softmax = row().softmax();
-  const Tables tables = Tables::of_row();
+  const Tables tables = Tables::of_row(view);
   const u32 end = row().span.end_strip();
 #pragma unroll 1
   for (u32 first = row().span.first_strip() + threadIdx.x * kVector; first < end; first += kThreads * kVector) {
@@ -137,33 +137,37 @@ DEVICE float lowered(float least, Key best) { return fmaxf(value_of(best), least
 constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
 
 // The race in rounds, from one at `least`. If that is kLikelyEnough, its strips have been picked, unless too many.
-template <class ScoreOffset = NoOffset>
+template <View kView, class ScoreOffset = NoOffset>
 DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset offset = {}) {
   constexpr int kMostSteps = 6;
 #pragma unroll 1
   for (int round = 1;; ++round) {
     if (round > 1 || least != kLikelyEnough || scratch().num_picked > kFewStrips) {
       update_shared([&] { scratch().num_picked = 0; });
-      for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
+      for_own_bounds(kView, floor, [&](const Bounds& bounds, u32 first) {
         pick(bounds.at_least(least), [&](u32 i) { return first + i; });
       });
     }
     const Picked picked = Picked::so_far();
-    prefetch_many(picked, Reader(kAdjusted));
+    prefetch_many(picked, Reader(kView));
     Key best = 0;
 #pragma unroll 1
     for (u32 start = 0; start < picked.count; start += kFewStrips)
-      best = race_in_few<kAdjusted>(picked, start, best, least, floor, purpose, offset);
+      best = race_in_few<kView>(picked, start, best, least, floor, purpose, offset);
     best = block_reduce<Max>(best);
     if (value_of(best) >= least || least == -INFINITY) return id_of(best);
     least = lowered(round < kMostSteps ? least : -INFINITY, best);
   }
 }
 
-// Needs the bounds for this noise, and a clear scratch. kRaw is quicker, for a row that nothing adjusts.
+constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
+
+// The first round, which settles most races. It needs the bounds for this noise, and a clear scratch. Where it gives
+// kNoDraw, race_further() goes on from `least`. A race with an offset leaves the scoring to that too, which saves its
+// code.
 template <View kView, class ScoreOffset = NoOffset>
-DEVICE int race_in_strips(Key floor, u32 purpose, ScoreOffset offset = {}) {
-  for_own_bounds(floor, [&](const Bounds& bounds, u32 first) {
+DEVICE int start_race(float& least, Key floor, u32 purpose, ScoreOffset offset = {}) {
+  for_own_bounds(kView, floor, [&](const Bounds& bounds, u32 first) {
     const u32 bits = bounds.at_least(kLikelyEnough);
     if (bits) atomicMax(&scratch().bins[lane()], ordered(bounds.greatest()));
     pick(bits, [&](u32 i) { return first + i; }, kFewStrips);
@@ -171,17 +175,18 @@ DEVICE int race_in_strips(Key floor, u32 purpose, ScoreOffset offset = {}) {
   __syncthreads();
   const u32 count = scratch().num_picked;
   const bool is_flat = count > kFewStrips;  // then the best score will be higher
-  if (kView == kAdjusted || UNLIKELY(is_flat))
-    return race_further(fmaxf(kLikelyEnough, is_flat ? score_of_few_strips() : NAN), floor, purpose, offset);
+  if (!std::is_same_v<ScoreOffset, NoOffset> || UNLIKELY(is_flat))
+    return least = fmaxf(kLikelyEnough, is_flat ? score_of_few_strips() : NAN), kNoDraw;
   const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, offset));
-  if (LIKELY(value_of(best) >= kLikelyEnough)) return id_of(best);
-  return race_further(lowered(kLikelyEnough, best), floor, purpose, offset);
+  least = lowered(kLikelyEnough, best);
+  return LIKELY(value_of(best) >= kLikelyEnough) ? id_of(best) : kNoDraw;
 }
 
-// The same as a call. The usual step does without, since a jump to code that has not run yet waits for L2.
 template <View kView, class ScoreOffset = NoOffset>
 DEVICE_CALL int race_above(Key floor, u32 purpose, ScoreOffset offset = {}) {
-  return race_in_strips<kView>(floor, purpose, offset);
+  float least;
+  const int token = start_race<kView>(least, floor, purpose, offset);
+  return LIKELY(token != kNoDraw) ? token : race_further<kView>(least, floor, purpose, offset);
 }
 
 // The same from any state of the scratch, over `row().kept`.
@@ -189,6 +194,7 @@ template <class ScoreOffset = NoOffset>
 DEVICE_CALL int race_in_wide_kept(u32 purpose, ScoreOffset offset = {}) {
   make_bounds(purpose);
   reset_scratch();
+  if (std::is_same_v<ScoreOffset, NoOffset> && is_plain()) return race_above<kPlain>(row().kept.floor, purpose);
   return race_above<kAdjusted>(row().kept.floor, purpose, offset);
 }
 

@@ -24,8 +24,7 @@ struct Extent {
 
 // Of those whose rank is `low` or more. They are among the list's first `listed` keys, unless that is past its
 // capacity.
-template <class Order>
-DEVICE_CALL Extent extent_of(Order order, Key low, int listed) {
+DEVICE_CALL Extent extent_of(NearestFirst order, Key low, int listed) {
   const Strips strips = Strips::of(kAdjusted);
   Key best = 0, last_inverted = 0;
   const auto widen = [&](Key token) {
@@ -52,7 +51,8 @@ struct KeptSet {
   DEVICE void drop_all_but_last_from(float logprob) const {
     const float distance = below_top(logprob);
     const int listed = row().kept.count ? row().kept.count : INT_MAX;
-    const Extent likely = distance <= 0 ? extent_of(BestFirst{}, floor_for(distance), listed) : Extent{};
+    const Extent likely =
+        distance <= 0 ? extent_of({row().softmax().top, 0, 0, floor_for(distance)}, kAnyFinite, listed) : Extent{};
     if (likely.last != likely.best) narrow(row().kept.floor, likely.last);
   }
 
@@ -93,13 +93,20 @@ struct KeptSet {
     return max(row().kept.floor, floor_at(ordered(__fadd_ru(row().softmax().top, distance))));
   }
 
+  // A set that is in the list stays there, and loses the keys ahead of its ceiling from the front.
   static DEVICE void narrow(Key floor, Key ceiling) {
-    __syncthreads();  // the set has been read
-    if (threadIdx.x == 0) {
-      row().kept = {floor};
-      if (ceiling) row().ceiling = ceiling, row().tops[kAdjusted] = ceiling >> 32, row().plan.has_ceiling = true;
+    const int listed = row().kept.count, ahead = listed && ceiling ? listed_from(ceiling + 1, listed) : 0;
+    const int count = listed ? listed_from(floor, listed) - ahead : 0;
+#pragma unroll 1
+    for (int index = threadIdx.x; ahead && index - int(threadIdx.x) < count; index += kThreads) {
+      const Key key = scratch().list[min(index + ahead, listed - 1)];
+      __syncthreads();  // all reads come before the first write
+      scratch().list[index] = key;
     }
-    __syncthreads();
+    update_shared([&] {
+      row().kept = {floor, 0, count, count};
+      if (ceiling) row().ceiling = ceiling, row().tops[kAdjusted] = ceiling >> 32, row().plan.has_ceiling = true;
+    });
   }
 };
 

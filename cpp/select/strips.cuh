@@ -13,11 +13,13 @@ struct Strips {
   View view;
   u32 top;
 
-  static DEVICE Strips of(View view) { return {view, row().tops[view]}; }
+  static DEVICE Strips of(View view) { return {view, row().tops[view & kRaw]}; }
 
-  DEVICE const u16* table() const { return Tables::of_row().best(row().plan.adjusted ? view : kAdjusted); }
+  DEVICE const u16* table() const {
+    return Tables::of_row(view).best(view == kRaw && row().plan.adjusted ? kRaw : kAdjusted);
+  }
 
-  DEVICE bool is_raw() const { return view == kRaw || !is_adjusted(); }
+  DEVICE bool is_raw() const { return view != kAdjusted || !is_adjusted(); }
 
   // 16 bits hold a bf16 logit exactly. For any other they are a bucket, whose two ends bound it.
   DEVICE bool exact() const { return row().dtype == kBfloat16 && is_raw(); }
@@ -72,9 +74,9 @@ DEVICE void for_own_entries(Strips strips, Visit visit) {
   const u32 end = row().span.end_strip() / 2;
 #pragma unroll 1
   for (u32 first = row().span.first_strip() / 2 + threadIdx.x; first < end; first += Entries::kCount / 2 * kThreads) {
+    const u32* own = pairs + first;
     Entries entries{{}, 2 * first};
-    FOR_UNROLLED (i, Entries::kCount / 2)
-      entries.pairs[i] = first + i * kThreads < end ? pairs[first + i * kThreads] : 0;
+    FOR_UNROLLED (i, Entries::kCount / 2) entries.pairs[i] = first + i * kThreads < end ? own[i * kThreads] : 0;
     visit(entries);
   }
 }
@@ -212,7 +214,7 @@ DEVICE_CALL int list_from_many(Picked picked, Key floor) {
 #pragma unroll(kView == kRaw ? 2 : 1)
   for (int index = threadIdx.x; index < count; index += kThreads) {
     const u32 place = scratch().list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
-    scratch().list[index] = make_key(values[id], id);
+    scratch().list[index] = make_key(kView == kSieve ? values[id] : lazily_adjusted_value(id), id);
   }
   __syncthreads();
   return count;

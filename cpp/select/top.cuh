@@ -3,11 +3,11 @@
 // The lowest id among equal maxima, found by one warp: the first chunk that has it, then its strips in order.
 DEVICE int best_token(u32 top, View view = kAdjusted) {
   u32 chunk = ~0u;
-  for_summaries([&](ChunkSummary summary, u32 index) { chunk = min(chunk, summary.top == top ? index : ~0u); });
+  for_summaries([&](ChunkSummary summary, u32 index) { chunk = min(chunk, summary.top == top ? index : ~0u); }, view);
   const u32 first_strip = __reduce_min_sync(kAllLanes, chunk) * kStripsPerChunk;
   const Reader reader(view);
 #pragma unroll 1
-  for (u32 strips = __ballot_sync(kAllLanes, Tables::of_row().best(kAdjusted)[first_strip + lane()] == top >> 16);
+  for (u32 strips = __ballot_sync(kAllLanes, Tables::of_row(view).best(kAdjusted)[first_strip + lane()] == top >> 16);
        strips; strips &= strips - 1) {
     const u32 first = (first_strip + __ffs(strips) - 1) * kStrip;
     const u32 equal = __ballot_sync(kAllLanes, reader[first + lane()] == unordered(top));
@@ -118,22 +118,21 @@ DEVICE Key floor_for_best(Strips strips, u32 k, u32 few = kThreads / 4) {
 DEVICE int list_best(Strips strips, u32 k, Key floor) {
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
   if (UNLIKELY(!enough)) return list_best_slowly(strips, k, floor);
-  const Picked picked = pick_reaching(strips, least, false);
-  const int count = UNLIKELY(picked.count > kFewStrips) ? list_from_many(strips, picked, least)
-                                                        : list_from_few(strips.view, picked, least);
+  const int count = list_from_many(strips, pick_reaching(strips, least, false), least);
   return UNLIKELY(count > kListCapacity) ? list_best_of_crowd(strips, k, least) : count;
 }
 
 constexpr u32 kMostTried = kFewStrips * 3 / 4;
 
-// The same for a k up to kMostTried and a row that nothing adjusts. Where it would need a call, whose registers the
-// usual step would have to spill for, it gives up and returns a count past the capacity.
-DEVICE int try_list_best(u32 top, u32 k, Key floor) {
-  const Strips strips{kRaw, top};
+constexpr int kTooMany = kListCapacity + 1, kNoFloor = kTooMany + 1;
+
+// The same, but quicker, for a k up to kMostTried. Where it would need a call, whose registers the usual step would
+// have to spill for, it gives up, and returns a count past the capacity that says why.
+DEVICE int try_list_best(Strips strips, u32 k, Key floor) {
   const Key enough = floor_for_best(strips, k, ~0u), least = max(floor, enough);
-  if (UNLIKELY(!enough)) return INT_MAX;
+  if (UNLIKELY(!enough)) return kNoFloor;
   const Picked picked = pick_reaching(strips, least, false);
-  return UNLIKELY(picked.count > kFewStrips) ? INT_MAX : list_from_few(kRaw, picked, least);
+  return UNLIKELY(picked.count > kFewStrips) ? kTooMany : min(list_from_few(strips.view, picked, least), kTooMany);
 }
 
 // Cuts the list down to its best k keys that reach `floor`, and few more. The bins must be clear.
@@ -158,18 +157,19 @@ DEVICE int shorten_list(int count, ValueBins bins, u32 k, Key floor) {
 // usual penalties come from the best 120 strips or so.
 DEVICE u32 strips_to_try(u32 k, u32 times) { return min(times * (3 * k + 56), max(k, kListCapacity * 3 / 4)); }
 
-DEVICE_CALL int list_best_by_wider_tries(Strips strips, u32 k, Key floor, u32 times) {
+DEVICE_CALL int list_best_by_wider_tries(u32 k, Key floor, u32 times) {
 #pragma unroll 1
   for (; times <= 5; times *= 5) {
     reset_scratch();
-    const int count = list_best(strips, strips_to_try(k, times), floor);
+    const int count = list_best(Strips::of(kAdjusted), strips_to_try(k, times), floor);
     if (count >= k) return count;
   }
-  return list_best_of_crowd(strips, k, floor);
+  return list_best_of_crowd(Strips::of(kAdjusted), k, floor);
 }
 
 // list_best() for such a table. A try lists the best tokens of the row, but may be short of k.
-DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
+DEVICE int list_best_within_bounds(u32 k, Key floor) {
+  const Strips strips = Strips::of(kAdjusted);
   const Key enough = floor_for_best(strips, strips_to_try(k, 1), kThreads / 2), least = max(floor, enough);
   if (LIKELY(enough)) {
     const Picked picked = pick_reaching(strips, least, false);
@@ -177,23 +177,23 @@ DEVICE_CALL int list_best_within_bounds(Strips strips, u32 k, Key floor) {
     int count = row().plan.adjusted ? list_from_many<kAdjusted, kAdjusted>(picked, least)
                                     : list_from_many<kAdjusted, kRaw>(picked, least);
     if (LIKELY(count <= kListCapacity)) {
-      count = shorten_list(count, bins_for_best(strips), k, least);
+      count = shorten_list(count, bins_for_best(Strips::of(kAdjusted)), k, least);
       if (LIKELY(count >= k) || least == floor) return count;
     }
   }
-  return list_best_by_wider_tries(strips, k, floor, enough ? 5 : 1);
+  return list_best_by_wider_tries(k, floor, enough ? 5 : 1);
 }
 
 DEVICE_CALL int sort_best_of_any(Strips strips, u32 k, Key floor) {
   const bool has_bounds = has_upper_bounds() && strips.view == kAdjusted;
-  return sort_list(has_bounds ? list_best_within_bounds(strips, k, floor) : list_best(strips, k, floor));
+  return sort_list(has_bounds ? list_best_within_bounds(k, floor) : list_best(strips, k, floor));
 }
 
 // Whichever suits the row, sorted, from any state of the scratch.
 DEVICE_CALL int sort_best(Strips strips, u32 k, Key floor) {
   reset_scratch();
   if (LIKELY(strips.is_raw() & (k <= kMostTried))) {
-    const int count = try_list_best(strips.top, k, floor);
+    const int count = try_list_best({kRaw, strips.top}, k, floor);
     if (LIKELY(count <= kShortList)) return sort_short_list(count);
     reset_scratch();
   }

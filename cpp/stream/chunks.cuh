@@ -36,17 +36,15 @@ template <class T>
 struct Chunk {
   Vector<T> vectors[kVectorsPerLane];
 
-  // Of vector_at(first id). The rolled form has that code only once.
+  // Of vector_at(first id). The rolled form has that code only once, and shifts since registers have no index.
   template <bool kRolled = false, class VectorAt>
   static DEVICE Chunk of(u32 index, VectorAt vector_at) {
     Chunk chunk{};
 #pragma unroll(kRolled ? 1 : kVectorsPerLane)
-    for (int v = 0; v < kVectorsPerLane; ++v) chunk.rotate_in(vector_at(first_id_in(index, v)));
+    for (int v = 0; v < kVectorsPerLane; ++v)
+      chunk = {chunk.vectors[1], chunk.vectors[2], chunk.vectors[3], vector_at(first_id_in(index, v))};
     return chunk;
   }
-
-  // Drops the first vector. Registers cannot be indexed, so in a rolled loop the vectors take turns in that place.
-  DEVICE void rotate_in(Vector<T> last) { *this = {vectors[1], vectors[2], vectors[3], last}; }
 
   static DEVICE Chunk load(const char* address, u32 index, Span span, Streamer streamer) {
     const T* logits = reinterpret_cast<const T*>(address);
@@ -143,8 +141,8 @@ struct Share {
   }
 };
 
-// kPlain is kNone for the kernel's own body: no feature prepares the row, and its tables lie in shared memory.
-enum Adjustments { kPlain, kNone, kSparse, kDense };
+// kInBody is kNone for the kernel's own body: no feature prepares the row, and its tables lie in shared memory.
+enum Adjustments { kInBody, kNone, kSparse, kDense };
 
 struct Tops {
   u32 strip, chunk, raw_chunk;  // ordered
@@ -168,16 +166,19 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
     tables.best(kRaw)[strip] = top >> 16;
     const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
               dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
+    // The dense kind has long code, and needs the registers. Its loop stays rolled, which puts this copy on the stack.
+    Chunk<T> copy = chunk;
 #pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
     for (int v = 0; v < kVectorsPerLane; ++v) {
-      Vector<T> vector = chunk.vectors[0];
+      Vector<T> vector = copy.vectors[v];
       u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
       if constexpr (kAdjustments == kDense) {
         vector = without_edit(dense_values(vector, first_id_in(index, v)), first_id_in(index, v));
         if (!(vector.top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
       }
-      chunk.rotate_in(vector.without(bits));
+      copy.vectors[v] = vector.without(bits);
     }
+    chunk = copy;
     float best = own_strip_top(chunk);
     if (edited) edits = row().edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);
 #pragma unroll 1
@@ -187,7 +188,7 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   }
   if (plan.sums_kept) {
     const Softmax softmax = below(summary.top, row().inverse_temperature);
-    const bool with_moment = kAdjustments != kPlain && plan.sums_kept_moment;
+    const bool with_moment = kAdjustments != kInBody && plan.sums_kept_moment;
     summary.sum = sum_chunk(chunk, softmax, with_moment, tables.moments()[index].x, edits, edits_end);
   }
   tables.best(kAdjusted)[strip] = top >> 16;
@@ -198,18 +199,19 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
 // `chunk` is the warp's first, and load(index) gives the others.
 template <Adjustments kAdjustments, class T, class Load>
 DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
-  const Plan plan = row().plan;
-  Tables tables = kAdjustments == kPlain ? Tables::in_shared() : Tables::of_row();
+  Plan plan = row().plan;
+  Tables tables = kAdjustments == kInBody ? Tables::of_row(kPlain) : Tables::of_row();
   u32 top = 0, raw_top = 0;
 #pragma unroll 1
   for (u32 index = share.first; index < end;) {
-    // The tables' addresses would be spilled if kept, and the stream pushes spills out of the cache.
-    if constexpr (kAdjustments > kNone) asm volatile("" : "+r"(tables.chunks));
+    // Kept across a wide chunk they would be spilled, and the stream pushes spills out of the cache.
+    if (kAdjustments > kNone || sizeof(T) == sizeof(float)) plan = row().plan, tables = Tables::of_row();
     const u32 strip = own_strip_in(index);
     const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
     index += share.stride;
     if (index < end) chunk = load(index);
     top = max(top, tops.chunk), raw_top = max(raw_top, tops.raw_chunk);
+    if (sizeof(T) == sizeof(float)) tables = Tables::of_row();
     if (plan.has_noise_bounds)  // while the loads fly
       tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, tops.strip, tops.chunk);
   }

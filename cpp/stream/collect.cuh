@@ -42,7 +42,7 @@ DEVICE void collect_moments(Tables tables, Span span, u32 blocks) {
 // Two fetches a thread are in flight, which covers 262,144 tokens.
 DEVICE void collect_tables(u32 blocks) {
   constexpr u32 kRound = kThreads * RemoteStrips::kStrips;
-  const Tables tables = Tables::in_shared();
+  const Tables tables = Tables::of_row(kPlain);
   const Span span = row().span;
   const Plan plan = row().plan;
   const u32 view = threadIdx.x % 2, other = threadIdx.x / 2 + 1;

@@ -2,13 +2,16 @@
 
 // Calls visit(summary, index) for this lane's share of the chunks, four at a time.
 template <class Visit>
-DEVICE void for_summaries(Visit visit) {
-  const ChunkSummary* summaries = Tables::of_row().summaries();
+DEVICE void for_summaries(Visit visit, View view = kAdjusted) {
   const u32 end = row().span.end_chunk();
 #pragma unroll 1
   for (u32 first = row().span.first_chunk() + lane(); first < end; first += 4 * 32) {
-#pragma unroll
-    for (u32 i = 0; i < 4 * 32; i += 32) visit(first + i < end ? summaries[first + i] : ChunkSummary{}, first + i);
+    const uint4* own = reinterpret_cast<const uint4*>(Tables::of_row(view).summaries() + first);
+    FOR_UNROLLED (i, 4) {
+      uint4 regs{};
+      if (first + 32 * i < end) regs = own[32 * i];
+      visit(ChunkSummary{regs.x, regs.y, __uint_as_float(regs.z), __uint_as_float(regs.w)}, first + 32 * i);
+    }
   }
 }
 

@@ -10,10 +10,10 @@ ROOT = Path(__file__).parents[2]
 BUILT = ROOT / "build/cuda/launch"
 # The build's time follows the count of PTX instructions, which is for one architecture.
 INSTRUCTIONS = 100_000
-# Bytes of stack, and of spill stores in the kernel's own body, which streams the row. A spill there costs every step.
-STACK, SPILLS = 384, 80
-CALLED_SPILLS = 256  # in any function that it calls, apart from the dense stream
-DENSE_STREAM, DENSE_SPILLS = "streamILNS0_11AdjustmentsE3E", 1024  # only a row that is adjusted in full takes it
+# Bytes of stack, and of spill stores and loads in the kernel's own body, which streams the row. A spill there costs every step.
+STACK, SPILLS, RELOADS = 448, 48, 0
+CALLED_SPILLS = 128  # in any function that it calls, apart from the streams of adjusted fp32 chunks
+WIDE_STREAM, WIDE_STREAM_SPILLS = "streamILNS0_11AdjustmentsE[23]Ef", 512
 
 needs_a_build = pytest.mark.skipif(not BUILT.exists(), reason="needs the compiler's files, from a build in this folder")
 
@@ -27,12 +27,14 @@ def test_the_kernel_keeps_to_its_budget_of_instructions():
 @needs_a_build
 def test_the_kernel_keeps_to_its_budget_of_stack_and_spills():
     report = (BUILT / "report.txt").read_text()
-    found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    kernels = [(int(stack), int(spills)) for name, stack, spills in found if "fused_kernel" in name]
-    assert max(stack for stack, _ in kernels) <= STACK
-    assert max(spills for _, spills in kernels) <= SPILLS
-    for name, _, spills in found:
-        assert int(spills) <= (DENSE_SPILLS if DENSE_STREAM in name else CALLED_SPILLS), name
+    found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+)", report)
+    assert any("fused_kernel" in name for name, *_ in found)
+    for name, stack, spills, reloads in found:
+        if "fused_kernel" in name:
+            assert int(stack) <= STACK
+            assert int(spills) <= SPILLS
+            assert int(reloads) <= RELOADS
+        assert int(spills) <= (WIDE_STREAM_SPILLS if re.search(WIDE_STREAM, name) else CALLED_SPILLS), name
 
 
 @pytest.fixture
