@@ -36,16 +36,16 @@ RANKS = 128  # of a row that are kept
 
 
 @torch.inference_mode()
-def record(path, models=MODELS, questions=QUESTIONS, tokens=ANSWER_TOKENS):
+def record(path):
     """Saves, for each role, the best logprobs and their ids at every position of the answers, one after another."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(models["target"], padding_side="left")
-    target, drafter = (AutoModelForCausalLM.from_pretrained(models[role], dtype=torch.float32) for role in MODELS)
-    chats = [[{"role": "user", "content": question}] for question in questions]
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["target"], padding_side="left")
+    target, drafter = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in MODELS.values())
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
-    sampling = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "top_k": 0, "max_new_tokens": tokens}
+    sampling = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "top_k": 0, "max_new_tokens": ANSWER_TOKENS}
     out = target.generate(**prompts, **sampling, output_logits=True, return_dict_in_generate=True)
 
     answers = out.sequences[:, -len(out.logits) :]
@@ -56,7 +56,7 @@ def record(path, models=MODELS, questions=QUESTIONS, tokens=ANSWER_TOKENS):
     logits = {"target": torch.stack(out.logits, 1), "drafter": drafted}
     best = {role: rows[is_answer].log_softmax(-1).topk(RANKS) for role, rows in logits.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({role: (each.values.half(), each.indices.int()) for role, each in best.items()}, path)
+    torch.save({role: (each.values.half(), each.indices.to(torch.uint16)) for role, each in best.items()}, path)
 
 
 def recorded(path):

@@ -67,7 +67,7 @@ class OurWorker(_Replaying, ours.Worker):
 
 
 @contextmanager
-def running(way, drafts, device, pairs, batches, tokens, is_small):
+def running(way, drafts, device, pairs, batches, tokens, is_small, **speculative):
     """Gives an `LLM` with room for the largest of the batches, at so many tokens a request."""
     shape = dict(zip(_SIZES, _SMALL if is_small else _LLAMA_8B, strict=True), architectures=["LlamaForCausalLM"])
     shape["num_key_value_heads"] = shape["num_attention_heads"] // 4
@@ -94,7 +94,7 @@ def running(way, drafts, device, pairs, batches, tokens, is_small):
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, variables):
         LlamaConfig(**shape).save_pretrained(f"{folder}/target")
         LlamaConfig(**shape | {"num_hidden_layers": 1}).save_pretrained(f"{folder}/head")
-        head = {"method": "eagle", "model": f"{folder}/head", "attention_backend": "TRITON_ATTN"}
+        head = {"method": "eagle", "model": f"{folder}/head", "attention_backend": "TRITON_ATTN", **speculative}
         options["speculative_config"] = head | {"num_speculative_tokens": drafts} | (_BEST if way == "best" else {})
         with vllm_engines.running(f"{folder}/target", **options) as llm:
             yield llm

@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers
 
+from tests.statistics import assert_follows
 from tests.support import DEFAULT_MODEL, require_engine
+from trt_sampler import sample_logits
 from trt_sampler.integrations.plug_in import ENGINE_DRAFTS, VLLM
 
 require_engine(VLLM)
@@ -26,7 +28,8 @@ from trt_sampler.backends.reference import verify  # noqa: E402
 from trt_sampler.integrations.vllm import drafts, scheduler  # noqa: E402
 
 DRAFTS = 3
-on_the_reference = pytest.mark.skipif(torch.cuda.is_available(), reason="it watches the reference")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it watches calls that a graph or the kernel would hide")
 
 
 @pytest.mark.model
@@ -70,7 +73,7 @@ class TestTwoRealModels:
         assert max(out.counts.max() for out in steps.spy_return_list) == 1 + DRAFTS
         assert preempt.called
 
-    @on_the_reference
+    @on_the_cpu
     def test_only_unseeded_requests_go_through_the_block_rule(self, started, mocker):
         block = mocker.spy(verify, "block_tokens")
         self.ask(started.llm, [{"seed": 1, "max_tokens": 4}])
@@ -81,14 +84,18 @@ class TestTwoRealModels:
         assert max(call.kwargs["closing"] for call in block.call_args_list) == DRAFTS - 1
 
 
+def save_pairs(folder, drafters_noise):
+    """A few tokens lead everywhere, so that penalties and bans matter."""
+    target, noise = torch.randn(2, 64, pairs.RANKS, generator=torch.Generator().manual_seed(0))
+    target[:, :8] += 6
+    logits = {"target": target, "drafter": target + drafters_noise * noise}
+    torch.save({role: tuple(rows.log_softmax(1).topk(pairs.RANKS)) for role, rows in logits.items()}, folder / "pairs")
+    return folder / "pairs"
+
+
 @pytest.fixture(scope="module")
 def equal_pairs(tmp_path_factory):
-    """Both roles have the same logits. A few tokens lead everywhere, so that penalties and bans matter."""
-    logits = torch.randn(64, pairs.RANKS, generator=torch.Generator().manual_seed(0))
-    logits[:, :8] += 6
-    path = tmp_path_factory.mktemp("pairs") / "pairs.pt"
-    torch.save(dict.fromkeys(pairs.MODELS, tuple(logits.log_softmax(1).topk(pairs.RANKS))), path)
-    return path
+    return save_pairs(tmp_path_factory.mktemp("pairs"), drafters_noise=0)
 
 
 def save_models(method, folder):
@@ -132,12 +139,26 @@ def test_a_drafter_that_equals_the_target_loses_no_draft(method, equal_pairs, tm
         assert_loses_no_draft(llm, SETTINGS)
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="adaptive verification needs CUDA graphs")
+def test_under_adaptive_verification_tokens_follow_the_target_and_seeded_ones_are_plain(tmp_path):
+    path, seeds, length = save_pairs(tmp_path, drafters_noise=1), torch.arange(32, device=DEVICE), 8
+    requests = [{"seed": seed} for seed in seeds.tolist()] + [{}] * 4000
+    options = {"is_small": True, "enable_adaptive_verification": True}
+    with speculation_engine.running("ours", DRAFTS, DEVICE, path, [64], 16, **options) as llm:
+        outputs = generate(llm, [([0], {"max_tokens": length, "ignore_eos": True} | each) for each in requests])
+        assert torch.cat(worker_of(llm).counts).max() > 1
+    tokens = torch.tensor([output.token_ids for output in outputs], device=DEVICE)
+    for place, row in enumerate(pairs.Replay(path, "target", 2048, DEVICE).rows[:length]):
+        plain = sample_logits(row.expand(len(seeds), -1), seed=seeds, offset=torch.full_like(seeds, 1 + place))
+        assert tokens[: len(seeds), place].tolist() == plain.tokens.tolist()
+        assert_follows(tokens[:, place].bincount(minlength=len(row)).cpu(), row.double().softmax(0).cpu())
+
+
 class TestEagle:
     @pytest.fixture(scope="class")
     def eagle(self, equal_pairs):
         """The benchmark's engine, as a dry run has it."""
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        with speculation_engine.running("ours", DRAFTS, device, equal_pairs, [4], 16, is_small=True) as llm:
+        with speculation_engine.running("ours", DRAFTS, DEVICE, equal_pairs, [4], 16, is_small=True) as llm:
             yield llm
 
     @pytest.fixture
@@ -159,12 +180,14 @@ class TestEagle:
         found = speculation_engine.measure(eagle, {"top_k": 6}, batch=2, tokens=5, rounds=2)
         assert (found["tokens_a_step"], found["error"]) == (1 + DRAFTS, 0)
 
+    @on_the_cpu
     def test_adaptive_verification_still_sees_the_drafters_logits(self, eagle, runner, monkeypatch):
         monkeypatch.setattr(runner.speculator, "acceptance_estimator", estimator := mock.Mock())
         generate(eagle, [([1], {"max_tokens": 4})])
         assert estimator.step.called
         assert [call.args[0].shape for call in estimator.predict.call_args_list[:DRAFTS]] == [(1, 2048)] * DRAFTS
 
+    @on_the_cpu
     def test_a_drafter_may_have_fewer_logits_than_the_target(self, eagle, runner, monkeypatch, mocker):
         self.take_over(runner)
         narrow = torch.eye(50, device=runner.device)[[7]]
@@ -173,7 +196,7 @@ class TestEagle:
         generate(eagle, [([1], {"max_tokens": 2, "temperature": 0})])
         assert torch.cat(draws.spy_return_list).unique().tolist() == [7]
 
-    @on_the_reference
+    @on_the_cpu
     @pytest.mark.parametrize("is_invariant", [False, True])
     def test_batch_invariance_makes_every_request_repeat(self, eagle, runner, is_invariant, monkeypatch, mocker):
         with mock.patch.object(envs, "VLLM_BATCH_INVARIANT", is_invariant):
