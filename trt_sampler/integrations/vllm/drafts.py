@@ -23,7 +23,10 @@ _SERVED = (
     *("EagleSpeculator", "MTPSpeculator", "MultiModuleMTPSpeculator", "Gemma4Speculator"),
     *("StandaloneARSpeculator", "DFlashSpeculator"),
 )
-_MEMBERS = ("prepare_propose", "compute_draft_logits", "_maybe_predict_acceptance", "use_draft_logits", "draft_logits")
+_MEMBERS = (
+    *("prepare_propose", "compute_draft_logits", "use_draft_logits", "draft_logits"),
+    *("acceptance_estimator", "draft_token_confidence_probs"),
+)
 _GROUPS = state.ALL_GROUPS & ~state.NAMED_IDS  # a graph serves every batch, so it gets all settings that shape a draw
 
 
@@ -109,7 +112,10 @@ class _Drawer:
     ) -> Tensor:
         """With `num_steps`, each request has so many rows, one for each depth."""
         logits = self._speculator.compute_draft_logits(hidden_states, spec_step_idx)
-        self._speculator._maybe_predict_acceptance(logits, idx_mapping, draft_step)
+        if (estimator := self._speculator.acceptance_estimator) is not None:  # for adaptive verification
+            estimator.predict(
+                logits, idx_mapping, draft_step, self._speculator.draft_token_confidence_probs, temperature
+            )
         if (missing := self._engine.vocab_size - logits.shape[1]) > 0:  # such as tokens that fine-tuning added
             logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
 
