@@ -64,10 +64,8 @@ class AssistantDrafter:
             while len(drafts) < budget:
                 logits = self._model([text + drafts]).to(sampler.device)
                 earlier = upload(drafts, sampler.device)[None] if drafts else None
-                if (token := int(worker.sample_draft_tokens(logits, slots, earlier)[0])) < 0:  # a bad row has no draft
-                    break
-                drafts.append(token)
-                if self._least_confidence and logits[0].float().softmax(0)[token] < self._least_confidence:
+                drafts.append(int(worker.sample_draft_tokens(logits, slots, earlier)[0]))
+                if self._least_confidence and logits[0].float().softmax(0)[drafts[-1]] < self._least_confidence:
                     break
             return drafts
 
