@@ -1,5 +1,7 @@
 """Whether the plug-in starts: in a release that it knows, in a new one, and with options that it cannot serve."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ require_engine(VLLM)
 
 from triton.runtime.jit import KernelInterface  # noqa: E402
 from vllm.exceptions import VLLMValidationError  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
 from vllm.v1.core.sched.scheduler import Scheduler  # noqa: E402
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler  # noqa: E402
 from vllm.v1.worker import gpu_worker, startup_plan  # noqa: E402
@@ -160,10 +163,13 @@ def test_the_warm_up_runs_the_fallbacks_kernels_and_takes_its_memory(llm, mocker
     worker = worker_of(llm)
     worker.reinstall("processed_logprobs")
     launch, allocate = mocker.spy(KernelInterface, "__getitem__"), mocker.spy(torch, "empty")
+    runner = worker.model_runner
     with worker.ours[0].rehearsing():
-        gpu_worker.warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+        with mock.patch.object(type(current_platform), "is_cpu", return_value=False):  # or the profile is cut short
+            runner._dummy_sampler_run(torch.zeros(8, 64, device=runner.device))
+        assert (8 * 4, VOCAB_SIZE) in [call.args for call in allocate.call_args_list]  # 8 requests with 3 drafts each
+        gpu_worker.warmup_kernels(runner, worker.execute_model, worker.sample_tokens)
     warm = {call.args[0] for call in launch.call_args_list}
-    assert (8 * 4, VOCAB_SIZE) in [call.args for call in allocate.call_args_list]  # 8 requests with 3 drafts each
 
     launch.reset_mock()
     generate(llm, [request for request in left_to_vllm() if "thinking_token_budget" not in request[1]])

@@ -110,7 +110,8 @@ class ExtrasWriter:
                     self._write(slot, params)
                     return
             except ValueError as error:
-                self._refused[self._sampler.req_states.index_to_req_id[slot]] = str(error)
+                if request_id := self._sampler.req_states.index_to_req_id.get(slot):  # vLLM's profile has none
+                    self._refused[request_id] = str(error)
         if slot in self._extras.slots:  # vLLM tells nobody when a request leaves its slot
             self._extras.clear(slot)
 
