@@ -64,6 +64,17 @@ def test_a_request_whose_output_has_ended_takes_no_slot(stops, reason):
     assert [(output.token_ids, output.finish_reason) for output in request.outputs] == [([1, 1], reason)]
 
 
+@pytest.mark.parametrize(("first", "reason"), [(1, None), (2, FinishReason.REPETITION)])
+def test_a_long_output_is_searched_for_loops_of_every_size(first, reason):
+    """Nearly every size matches for long, so comparing each size's blocks by itself would take minutes."""
+    params = SamplingParams(
+        repetition_detection={"min_pattern_size": 30_000, "max_pattern_size": 2**20, "min_count": 2}
+    )
+    block = [2] + [0] * 59_999
+    request = Request(PROMPT, params, output_ids=[first, *block[1:], *block])
+    assert request.outputs[0].finish_reason is reason
+
+
 def test_the_samples_may_come_as_one_array():
     request = Request(PROMPT, SamplingParams(temperature=1.0, n=2), output_ids=np.array([[1, 2], [3, 0]]))
     assert request.row_prefixes() == [[0, 1, 2], [0, 3, 0]]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trt_sampler.backends.reference.slot import ends_in_loop
 from trt_sampler.common import checks
 from trt_sampler.features.fields import as_ids
 from trt_sampler.features.thinking import exit_ids
@@ -35,10 +36,8 @@ def _finish_reason(state: RequestState, tokens: list[int]) -> FinishReason | Non
     if any(tuple(tokens[-len(word) :]) == word for word in map(as_ids, params.stop_token_ids or ())):
         return FinishReason.STOP_WORDS
     if (rule := params.repetition_detection) and (params.min_tokens or 0) <= len(tokens) != params.max_tokens:
-        count = rule["min_count"]
-        for size in range(rule["min_pattern_size"], min(rule["max_pattern_size"], len(tokens) // count) + 1):
-            if tokens[-1 - size] == tokens[-1] and tokens[-size * count :] == tokens[-size:] * count:
-                return None if _is_thinking(state, tokens) else FinishReason.REPETITION
+        loops = ends_in_loop(tokens, rule["min_pattern_size"], rule["max_pattern_size"], rule["min_count"])
+        return FinishReason.REPETITION if loops and not _is_thinking(state, tokens) else None
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trt_sampler.backends.reference.repeats import repeat_lengths
 from trt_sampler.features import NAMED, Header
 from trt_sampler.features.header import STOP_INTS, STOPS_IN_HEADER
 from trt_sampler.layout import FinishReason
@@ -74,11 +75,8 @@ class Slot:
         header = self.header
         if not header.flags & NAMED["repetition"].flag or len(history) < header.loops_from:
             return False
-        output, count = history[header.prompt_length :], header.pattern_count
-        sizes = range(header.min_pattern, min(header.max_pattern, len(output) // count) + 1)
-        return any(
-            output[-1 - size] == output[-1] and output[-size * count :] == output[-size:] * count for size in sizes
-        )
+        output = history[header.prompt_length :]
+        return ends_in_loop(output, header.min_pattern, header.max_pattern, header.pattern_count)
 
     def thinking_since(self, history: list[int]) -> int | None:
         """The position after the start sequence of the thinking block that is open, if there is a budget."""
@@ -103,3 +101,9 @@ def ends_with(history: list[int], tokens: list[int], earliest: int) -> bool:
     """Whether the history ends with these tokens, which may not begin before position `earliest`."""
     start = len(history) - len(tokens)
     return start >= earliest and history[start:] == tokens
+
+
+def ends_in_loop(tokens: list[int], shortest: int, longest: int, count: int) -> bool:
+    """Whether they end with `count` copies of a block of such a length. It takes linear time."""
+    lengths = repeat_lengths(tokens[-longest * count :])
+    return any(lengths[-size] >= size * (count - 1) for size in range(shortest, len(lengths) // count + 1))
