@@ -81,7 +81,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._takes_positions = _takes_positions(self.model)
         # transformers adds the model's own config only when it generates, so the first batch is checked again.
         asked = {name: getattr(self.generation_config, name) for name in ("do_sample", "top_k", "typical_p")}
-        self._set_policy(Policy(replace(from_generation_config(asked), **{"max_tokens": None} | self._own)))
+        unlimited = replace(from_generation_config(asked), max_tokens=None)
+        self._set_policy(Policy(replace(unlimited, **self._own)))
 
     def _set_policy(self, policy: Policy) -> None:
         top_k = 1 if policy.params.greedy else policy.params.top_k or 0
