@@ -84,6 +84,18 @@ class TestTwoRealModels:
         assert max(call.kwargs["closing"] for call in block.call_args_list) == DRAFTS - 1
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_two_ranks_draw_and_accept_the_same_drafts(toy_model):
+    options = {"worker_cls": "tests.engines.vllm_comparison.RecordingWorker", "tensor_parallel_size": 2}
+    settings = {"max_tokens": 8, "ignore_eos": True, "presence_penalty": 1.0, "top_k": 8}
+    with running(toy_model, **SMALL, **options, speculative_config=drafter(toy_model)) as llm:
+        outputs = generate(llm, [([1, 2], settings)] * 3)
+        first, second = llm.collective_rpc("last_tokens", args=(8,))
+    assert first == second
+    assert len(first) < 8  # steps, so some drafts stood
+    assert outputs[0].token_ids != outputs[1].token_ids
+
+
 def save_pairs(folder, drafters_noise):
     """A few tokens lead everywhere, so that penalties and bans matter."""
     target, noise = torch.randn(2, 64, pairs.RANKS, generator=torch.Generator().manual_seed(0))
