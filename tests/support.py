@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import multiprocessing
 import os
 import sys
 import zlib
@@ -24,6 +25,15 @@ def require_engine(engine):
     """Skips the test module that calls it. `engine` is VLLM or SGLANG."""
     if engine.installed_version() is None:
         pytest.skip(f"needs {engine.name}: see docs/{engine.distribution}.md", allow_module_level=True)
+
+
+def forkserver():
+    """A context whose processes start with the slow imports done. A test run has one such server, and so one list."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch", "flashinfer", "transformers.models.gpt_neox.modeling_gpt_neox", "xgrammar"]
+    )
+    return context
 
 
 def make_sampler(vocab_size, device="cpu", **args):

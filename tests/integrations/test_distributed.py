@@ -1,5 +1,4 @@
 import math
-import multiprocessing
 from functools import partial
 
 import pytest
@@ -24,7 +23,7 @@ from tests.integrations.sharding import (
     tied_model,
     whole,
 )
-from tests.support import add, no_sync, step
+from tests.support import add, forkserver, no_sync, step
 from trt_sampler import StepInputs, StepOutputs, TorchSampler
 from trt_sampler.integrations.distributed import ShardedSampler, broadcast_seed
 from trt_sampler.layout import RowError
@@ -42,8 +41,7 @@ def on_device(values, sampler):
 
 @pytest.fixture(scope="module")
 def gloo_results(tmp_path_factory):
-    folder, context = tmp_path_factory.mktemp("gloo"), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "flashinfer"])  # importing them takes longer than a rank's work
+    folder, context = tmp_path_factory.mktemp("gloo"), forkserver()
     ranks = [context.Process(target=run_gloo_rank, args=(rank, folder), daemon=True) for rank in range(4)]
     for rank in ranks:
         rank.start()

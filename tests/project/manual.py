@@ -14,11 +14,11 @@ def _git(*arguments):
     return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8", check=True).stdout
 
 
-def _pages():
+def _files(*patterns):
     if COMMIT:
-        names = _git("ls-tree", "--name-only", COMMIT, "README.md", "docs/").split()
-        return {name: _git("show", f"{COMMIT}:{name}") for name in names if name.endswith(".md")}
-    paths = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        names = _git("ls-tree", "-r", "--name-only", COMMIT, "README.md", "docs/").split()
+        return {name: _git("show", f"{COMMIT}:{name}") for name in names if any(map(Path(name).match, patterns))}
+    paths = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     return {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for path in paths}
 
 
@@ -27,6 +27,8 @@ def code_in(text):
     return [block["code"] for block in BLOCK.finditer(text)] + re.findall(r"`([^`]+)`", BLOCK.sub("", text))
 
 
-PAGES = _pages()
+PAGES = _files("README.md", "docs/*.md")
+EXAMPLES = _files("docs/examples/*.py")
 # The page on the architecture names the package's internals, for people who change it.
 SHOWN = "\n".join(code for page, text in PAGES.items() if page != "docs/architecture.md" for code in code_in(text))
+SHOWN += "".join(re.sub(r'""".*?"""|#[^\n]*', "", text, flags=re.DOTALL) for text in EXAMPLES.values())

@@ -3,20 +3,22 @@
 With TRT_SAMPLER_TEST_MANUAL=COMMIT it takes the manual of that release, to show what today's code breaks for its users.
 """
 
-import os
+import json
+import multiprocessing
 import re
+import runpy
 import shlex
-import subprocess
-import sys
 from itertools import takewhile
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 
-from tests.project.manual import BLOCK, COMMIT, PAGES, ROOT
-from tests.support import DEFAULT_MODEL, MODEL
-from trt_sampler.cli import build_parser
+from tests.project.manual import BLOCK, COMMIT, EXAMPLES, PAGES, ROOT
+from tests.support import DEFAULT_MODEL, MODEL, forkserver
+from trt_sampler.cli import build_parser, parser
 
 COMMAND = re.compile(r"^(?:\$ )?(?:.*(?:&&|\|) )?(?:\w+=\S+ )*\S*(?:trt-sampler|python3? -m trt_sampler) (.*)", re.M)
 
@@ -34,14 +36,33 @@ def script(page):
     return program
 
 
+def with_local_model(program):
+    """A machine that is offline has one model, which stands in for all."""
+    for name in (DEFAULT_MODEL, parser.DEFAULT_MODEL) if MODEL != DEFAULT_MODEL else ():
+        program = program.replace(f'"{name}"', repr(MODEL))
+    return program
+
+
+PROGRAMS = {**{page: program for page in PAGES if (program := script(page))}, **EXAMPLES}
+
+
 def examples():
-    """Every page runs on the CPU. A page that would use a GPU runs on that too."""
-    for page in PAGES:
-        if program := script(page):
-            marks = [pytest.mark.model] if re.search(r"from_pretrained|load_model", program) else []
-            yield pytest.param(page, "cpu", marks=marks)
-            if "cuda" in program:
-                yield pytest.param(page, "cuda", marks=[*marks, pytest.mark.gpu])
+    """Every program runs on the CPU. One that would use a GPU runs on that too."""
+    for name, program in PROGRAMS.items():
+        marks = [pytest.mark.model] if re.search(r"from_pretrained|load_model", program) else []
+        yield pytest.param(name, "cpu", marks=marks)
+        if "cuda" in program:
+            yield pytest.param(name, "cuda", marks=[*marks, pytest.mark.gpu])
+
+
+def excerpts():
+    """A page that links to examples quotes them in blocks marked `py`."""
+    for page, text in PAGES.items():
+        if files := re.findall(r"\]\((examples/\w+\.py)\)", text):
+            for block in BLOCK.finditer(text):
+                if block["language"] == "py":
+                    line = text.count("\n", 0, block.start()) + 1
+                    yield pytest.param(block["code"], files, id=f"{page}:{line}")
 
 
 def command_lines():
@@ -63,18 +84,61 @@ def resolves(page, link):
     return target.exists() and (not url.fragment or target.suffix != ".md" or url.fragment in anchors(target))
 
 
-@pytest.mark.parametrize(("page", "on"), list(examples()))
-def test_the_python_blocks_run_from_top_to_bottom(page, on, tmp_path):
-    """In a new process, so that a page must import all that it uses and cannot disturb another test."""
-    for package in re.findall(r"trt_sampler\.integrations\.(xgrammar|trl)\b", script(page)):
+@pytest.mark.parametrize(("name", "on"), list(examples()))
+def test_an_example_runs_from_top_to_bottom(name, on, tmp_path, monkeypatch):
+    """In a process of its own, so that it cannot disturb another test."""
+    for package in re.findall(r"trt_sampler\.integrations\.(xgrammar|trl)\b", PROGRAMS[name]):
         pytest.importorskip(package)
-    program = tmp_path / f"{Path(page).name}.py"
-    program.write_text(script(page).replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), encoding="utf-8")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    if on == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    done = subprocess.run([sys.executable, program], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    program = tmp_path / Path(name).name
+    program.write_text(with_local_model(PROGRAMS[name]), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    if torch.cuda.is_available():  # a forked process can neither use the GPU nor hide it
+        context = multiprocessing.get_context("spawn")
+        if on == "cpu":
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    else:
+        context = forkserver()
+    process = context.Process(target=runpy.run_path, args=[str(program)], kwargs={"run_name": "__main__"})
+    process.start()
+    process.join()
+    assert process.exitcode == 0, "its traceback is in the captured stderr"
+
+
+@pytest.mark.parametrize(("code", "files"), list(excerpts()))
+def test_an_excerpt_is_part_of_an_example(code, files):
+    def unindented(text):
+        return re.sub(r"(?m)^ +", "", text)
+
+    assert any(unindented(code) in unindented(EXAMPLES[f"docs/{file}"]) for file in files)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_page_links_to_each_example(name):
+    assert any(f"]({name.removeprefix('docs/')})" in text for text in PAGES.values())
+
+
+@pytest.mark.model
+@pytest.mark.skipif(bool(COMMIT), reason="it is about today's tutorial")
+def test_drafts_change_no_token_of_the_tutorials_engine():
+    """A wrong rollback of the cache would change the text, and so would a wrong row of the mask."""
+    pytest.importorskip("xgrammar")
+    names = {"__name__": "small_engine"}
+    exec(EXAMPLES["docs/examples/small_engine.py"].replace(f'"{parser.DEFAULT_MODEL}"', repr(MODEL)), names)
+    engine = SimpleNamespace(**names)
+    digits = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 6, "maxItems": 6}
+
+    def run(num_drafts):
+        jobs = [engine.Job("[1, 2, 1, 2]", digits, top_k=2, seed=1), engine.Job("a b a b a", max_tokens=12)]
+        texts, accepted = dict.fromkeys(jobs, ""), 0
+        for job, text in engine.serve(jobs, num_drafts):
+            texts[job] += text
+            accepted += len(job.request.accepted_drafts) if job.constraints else 0
+        return list(texts.values()), accepted
+
+    (plain, _), (drafted, accepted) = run(0), run(3)
+    assert drafted == plain
+    assert len(json.loads(plain[0])) == 6
+    assert accepted
 
 
 @pytest.mark.parametrize("page", [] if COMMIT else [*PAGES, *(path.name for path in ROOT.glob("CHANGELOG.md"))])

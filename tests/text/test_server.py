@@ -1,4 +1,4 @@
-"""The server in docs/server.md, as its clients see it."""
+"""The server in docs/examples/server.py, as its clients see it."""
 
 import json
 from collections import deque
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.project.manual import BLOCK, PAGES
+from tests.project.manual import EXAMPLES
 from tests.support import DEFAULT_MODEL, MODEL
 
 pytestmark = pytest.mark.model
@@ -20,8 +20,8 @@ COLOUR = {"type": "json_schema", "json_schema": {"name": "colour", "schema": {"e
 
 @pytest.fixture(scope="module")
 def server():
-    names = {}
-    exec(BLOCK.search(PAGES["docs/server.md"])["code"].replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), names)
+    names = {"__name__": "server"}
+    exec(EXAMPLES["docs/examples/server.py"].replace(f'"{DEFAULT_MODEL}"', repr(MODEL)), names)
     return SimpleNamespace(**names)
 
 
