@@ -12,7 +12,7 @@ def register() -> None:
 
     In a release that lacks what it needs it does nothing, and this sampler's worker then refuses to start.
     """
-    with suppress(ImportError, AttributeError, UnsupportedEngine):
+    with suppress(ImportError, AttributeError, TypeError, UnsupportedEngine):
         from trt_sampler.integrations.vllm import scheduler
 
         if not scheduler.ends_failed_requests():

@@ -36,6 +36,7 @@ def end_failed_requests() -> None:
             "finish_requests": ("request_ids", "finished_status"),
         },
     )
+    _tell(EngineCoreOutputs(), "", RequestError("", ""))  # a changed field shows now, and not at the first failure
     update = Scheduler.update_from_output
 
     @functools.wraps(update)
@@ -46,16 +47,17 @@ def end_failed_requests() -> None:
         ended = self.finish_requests(failures, RequestStatus.FINISHED_ERROR)  # less those that had already finished
         outputs = update(self, scheduler_output, model_runner_output)
         for request in ended:
-            _tell(outputs.setdefault(request.client_index, EngineCoreOutputs()), request, failures[request.request_id])
+            error = failures[request.request_id]
+            logger.error("trt_sampler failed request %s: %s", request.request_id, error.message)
+            _tell(outputs.setdefault(request.client_index, EngineCoreOutputs()), request.request_id, error)
         return outputs
 
     Scheduler.update_from_output, Scheduler.ends_failed_requests = update_from_output, True
 
 
-def _tell(client: EngineCoreOutputs, request: Any, error: RequestError) -> None:
+def _tell(client: EngineCoreOutputs, request_id: str, error: RequestError) -> None:
     """vLLM raises `error` for a client that streams. `LLM.generate` has only the two reasons."""
-    logger.error("trt_sampler failed request %s: %s", request.request_id, error.message)
     reasons = {"finish_reason": FinishReason.ERROR, "stop_reason": error.message}
-    client.outputs.append(EngineCoreOutput(request.request_id, [], **reasons, error=error))
-    if (logprobs := client.packed_logprobs) is not None:  # each output needs a place there, if an empty one
+    client.outputs.append(EngineCoreOutput(request_id, [], **reasons, error=error))
+    if (logprobs := getattr(client, "packed_logprobs", None)) is not None:  # from 0.36 on, each output has a part there
         logprobs.cu_num_generated_tokens.append(len(logprobs.logprobs))
