@@ -23,8 +23,15 @@ _INSTEAD = {
     **dict.fromkeys(("bad", "bad_words"), "bad_token_ids, or for strings trt_sampler.text.string_bans"),
     **dict.fromkeys(("logits_processor", "logits_processors"), "Request(logits_processors=...)"),
     **dict.fromkeys(("num_beams", "beam_width"), "use_beam_search=True with best_of"),
-    "bad_words_ids": "bad_token_ids",
-    "do_sample": "temperature",
+    **dict.fromkeys(
+        ("guided_decoding", "json_schema", "response_format", "structured_outputs"),
+        "sample_async(bitmask=...), which trt_sampler.integrations.xgrammar.SchemaCompiler can fill",
+    ),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens"), "bad_token_ids"),
+    **dict.fromkeys(("do_sample", "greedy"), "temperature, where 0 is greedy"),
+    **dict.fromkeys(("max_completion_tokens", "max_length"), "max_tokens, which counts only the output"),
+    **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
+    "dry_sequence_breakers": "dry_breaker_ids, which trt_sampler.text.breaker_ids finds",
     "eos_token_id": "end_id",
     "num_return_sequences": "n",
 }

@@ -117,6 +117,14 @@ def test_a_page_links_to_each_example(name):
     assert any(f"]({name.removeprefix('docs/')})" in text for text in PAGES.values())
 
 
+def test_vllm_s_options_for_a_cpu_are_those_that_its_server_is_tested_with():
+    yaml, engines = pytest.importorskip("yaml"), pytest.importorskip("tests.engines.vllm_engines")
+    shown = yaml.safe_load((ROOT / "docs/examples/vllm_on_cpu.yaml").read_text(encoding="utf-8"))
+    tested = engines.SMALL | engines.WITHOUT_KERNELS
+    for flag, value in shown.items():
+        assert (json.loads(value) if flag.endswith("-config") else value) == tested[flag.replace("-", "_")]
+
+
 @pytest.mark.model
 @pytest.mark.skipif(bool(COMMIT), reason="it is about today's tutorial")
 def test_drafts_change_no_token_of_the_tutorials_engine():

@@ -42,7 +42,7 @@ def test_ids_come_back_as_plain_ints(ids):
         [2**32],
         [True],
         [1.0],
-        "12",
+        b"12",
         np.array([-1]),
         np.array([2**32]),
         np.array([True]),
@@ -59,6 +59,11 @@ def test_bad_ids_get_the_plain_check_s_message(name, ids):
         checks.integers(name, ids)
     with pytest.raises(plain.type, match=re.escape(str(plain.value))):
         Request(**{"prompt_ids": [0], name: ids})
+
+
+def test_a_prompt_of_text_is_told_to_tokenise():
+    with pytest.raises(TypeError, match="prompt_ids must be a list of token ids, so tokenise"):
+        Request("Hello")
 
 
 def test_a_request_keeps_a_copy_of_an_array():

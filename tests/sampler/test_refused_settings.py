@@ -102,6 +102,8 @@ def test_checked_repetition_settings_cannot_be_changed_behind_the_check():
         ("stop", "use stop_token_ids, or for strings .*Detokenizer"),
         ("num_beams", "use use_beam_search=True with best_of"),
         ("max_new_tokens", "use max_tokens"),
+        ("max_length", "use max_tokens, which counts only the output"),
+        ("json_schema", "use sample_async.*SchemaCompiler"),
         ("temprature", "use temperature"),
         ("mirostat", "docs/settings.md"),
     ],

@@ -19,7 +19,7 @@ def resolve_device(name: str | torch.device) -> torch.device:
     if not torch.cuda.is_available():
         raise RuntimeError(
             f'device="{name}" needs a GPU, and torch {torch.__version__} finds none. Install a CUDA build of torch '
-            'and an NVIDIA driver, or ask for the reference with device="cpu".'
+            'and an NVIDIA driver, or run on the CPU with device="cpu".'
         )
     load_extension()
     index = torch.cuda.current_device() if device.index is None else device.index

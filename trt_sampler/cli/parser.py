@@ -29,9 +29,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, text in (
         ("generate", _add_generate, "Generate text from a prompt, or from a file of prompts."),
-        ("explain", _add_explain, "Show the likeliest next tokens, and which step of the pipeline removes each."),
+        ("explain", _add_explain, "Show the likeliest next tokens, and which setting removes each."),
         ("detect", _add_detect, "Test a text, or each text in a file of records, for the watermark."),
-        ("doctor", _add_doctor, "Say what this machine has of what the sampler needs, and how to get the rest."),
+        ("doctor", _add_doctor, "Check the installation, and say how to fix what is missing."),
     ):
         add_flags(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
     return parser
@@ -51,50 +51,57 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--input",
         metavar="FILE",
-        help='JSON Lines such as {"prompt": "Hi", "top_k": 5}, or - for stdin; the flags are their defaults',
+        help='JSON Lines such as {"prompt": "Hi", "top_k": 5}, or - for stdin; the flags are each line\'s defaults',
     )
-    parser.add_argument("--json", action="store_true", help="print a JSON record, as --input and logprobs do")
+    parser.add_argument("--json", action="store_true", help="print a JSON record in place of text")
     _add_session(parser)
     setting_flags.add_arguments(parser, results=True)
 
 
 def _add_session(parser: argparse.ArgumentParser) -> None:
     group = _add_model(parser)
-    group.add_argument("--backend", choices=BACKENDS, default="auto", help="the sampler's (default: auto)")
+    group.add_argument(
+        "--backend",
+        choices=BACKENDS,
+        default="auto",
+        help="flashinfer lets FlashInfer draw where it can, for comparison (default: auto)",
+    )
     group.add_argument(
         "--on-build-failure",
         choices=ON_BUILD_FAILURE,
-        help="build FlashInfer's kernels, which the default backend does not need, and do this if that fails",
+        help="build FlashInfer's kernels at start-up, and raise or warn if that fails (default: build none)",
     )
     group.add_argument(
         "--batch-size",
         type=int,
         metavar="N",
-        help=f"samples and beams at a time (default: {DEFAULT_BATCH_SIZE}, or what the widest request needs)",
+        help=f"samples and beams at a time (default: {DEFAULT_BATCH_SIZE}, or what one request needs, up to 1024)",
     )
     group.add_argument(
         "--max-seq-len",
         type=int,
         default=Args.max_seq_len,
         metavar="N",
-        help="tokens of prompt and output, if the model has that many positions (default: %(default)s)",
+        help="the most tokens of a prompt and its output (default: %(default)s, or the model's limit if less)",
     )
     group.add_argument(
         "--max-num-tokens",
         type=int,
         default=DEFAULT_MAX_NUM_TOKENS,
         metavar="N",
-        help="a prompt waits while the batch, padded to its longest row, would have more (default: %(default)s)",
+        help="the most tokens in a batch, with each sequence padded to the longest (default: %(default)s)",
     )
-    group = parser.add_argument_group("speculation")
+    group = parser.add_argument_group("speculative decoding")
     drafters = group.add_mutually_exclusive_group()
     drafters.add_argument("--prompt-lookup", action="store_true", help="draft from repeats in the text so far")
     drafters.add_argument("--draft-model", metavar="MODEL", help="draft with a model that has the same tokenizer")
-    group.add_argument("--draft-len", type=int, metavar="N", help=f"drafts a step (default: {DEFAULT_DRAFT_LEN})")
+    group.add_argument(
+        "--draft-len", type=int, metavar="N", help=f"tokens to draft in each step (default: {DEFAULT_DRAFT_LEN})"
+    )
     group.add_argument(
         "--acceptance",
         choices=[rule for rule in ACCEPTANCE_RULES if rule != "auto"],
-        help="strict keeps the tokens of plain decoding; relaxed is lossy (default: strict)",
+        help="how drafts are verified: strict (default) changes no token; only relaxed changes the distribution",
     )
 
 
@@ -102,7 +109,7 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s PROMPT [options]"
     parser.add_argument("prompt", help=_PROMPT)
     parser.add_argument("--after", default="", metavar="TEXT", help="the answer so far")
-    parser.add_argument("--top", type=int, default=10, metavar="N", help="tokens to show (default: 10)")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="how many tokens to show (default: 10)")
     _add_model(parser)
     setting_flags.add_arguments(parser, results=False)
 
@@ -111,7 +118,7 @@ def _add_detect(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (TEXT | --text-file FILE | --input FILE) [options]"
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("text", nargs="?", help="what the model may have written, without its prompt")
-    source.add_argument("--text-file", metavar="FILE", help="the same from a file, or - for stdin")
+    source.add_argument("--text-file", metavar="FILE", help="read the text from a file, or - for stdin")
     source.add_argument(
         "--input",
         metavar="FILE",
@@ -129,9 +136,9 @@ def _add_detect(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=4,
         metavar="N",
-        help="as when the text was written (default: %(default)s)",
+        help="the value that the text was generated with (default: %(default)s)",
     )
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="whose tokenizer reads a text (default: %(default)s)")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the model that wrote the text (default: %(default)s)")
     parser.add_argument(
         "--threshold",
         type=float,
@@ -139,7 +146,7 @@ def _add_detect(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="call a text marked below this p-value, which is the rate of false alarms (default: %(default)s)",
     )
-    parser.add_argument("--json", action="store_true", help="print a JSON record, as --input does")
+    parser.add_argument("--json", action="store_true", help="print a JSON record in place of text")
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
@@ -147,7 +154,7 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
         "--vocab-size",
         type=int,
         default=128_256,
-        help="launch the kernels at this size (default: %(default)s)",
+        help="launch the kernels for this vocabulary size (default: %(default)s)",
     )
     parser.add_argument(
         "--backend",
@@ -165,7 +172,7 @@ def _add_model(parser: argparse.ArgumentParser) -> Any:
     group.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
-        help="of the weights (default: float32 on the CPU, the model's own on a GPU)",
+        help="the type of the weights (default: float32 on the CPU, the model's own on a GPU)",
     )
     chat = group.add_mutually_exclusive_group()
     chat.add_argument("--system", metavar="TEXT", help="a system message, for each conversation that has none")

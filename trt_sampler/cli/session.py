@@ -59,7 +59,7 @@ class Session:
                 **limits,
             )
         device = self.executor.sampler.device
-        kernels = "the torch reference" if device.type == "cpu" else torch.cuda.get_device_name(device)
+        kernels = "plain PyTorch" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype = str(target.dtype).removeprefix("torch.")
         terminal.note(f"model {args.model} ({dtype}), device {device} ({kernels}), backend {args.backend}")
 

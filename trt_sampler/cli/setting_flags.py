@@ -51,18 +51,18 @@ def _flags_of(*stages: Stage) -> Flags:
 
 _DRAW: Flags = {
     **_flags_of(Stage.TEMPERATURE, Stage.FILTER, Stage.BIAS, Stage.PENALTY),
-    "dry_breaker": (_TEXTS, "no repeat reaches across TEXT; may be repeated"),
+    "dry_breaker": (_TEXTS, "make DRY end a repeat at TEXT; may be repeated"),
     **_flags_of(Stage.BAN),
     "bad": (_TEXTS, "never write TEXT, however it is tokenised; may be repeated"),
     "json_schema": ({"metavar": "FILE"}, "write JSON that follows this JSON Schema; needs xgrammar"),
     **_flags_of(Stage.FORCE),
-    "thinking_token_budget": (_KINDS["int"], f"{SETTINGS['thinking_token_budget'].help}; finds the model's own tags"),
+    "thinking_token_budget": (_KINDS["int"], f"{SETTINGS['thinking_token_budget'].help}, with the model's own tags"),
     "stop": (_TEXTS, "end before TEXT; may be repeated"),
     **_flags_of(Stage.STOP),
 }
 _WATERMARK: Flags = {
     **_flags_of(Stage.DRAW),
-    "watermark_key": ({"metavar": "KEY"}, f"{SETTINGS['watermark_key'].help}, which other users can see in `ps`"),
+    "watermark_key": ({"metavar": "KEY"}, f"{SETTINGS['watermark_key'].help}; other users can see a flag in `ps`"),
 }
 _RESULTS: Flags = {
     **_flags_of(Stage.RESULTS),

@@ -28,9 +28,7 @@ def _schedule(name: str, value: Any) -> tuple[int, ...]:
 class Beams(Feature):
     stage = Stage.RESULTS
     settings = (
-        Setting(
-            "use_beam_search", checks.boolean, "switch", "search instead of drawing; the width is --best-of, else --n"
-        ),
+        Setting("use_beam_search", checks.boolean, "switch", "run a beam search with --best-of beams, or else --n"),
         Setting(
             "length_penalty",
             partial(checks.real, low=-100, high=100),
@@ -41,7 +39,8 @@ class Beams(Feature):
             "early_stopping",
             partial(checks.choice, options=tuple(_STOPPING)),
             tuple(_STOPPING),
-            "when beam search ends",
+            "end a beam search when no better beam is likely (false, the default), once it has enough (true), "
+            "or when none is possible (never)",
         ),
         Setting(
             "beam_search_diversity_rate",
@@ -49,7 +48,7 @@ class Beams(Feature):
             "float",
             "add X times a beam's rank when choosing its continuations",
         ),
-        Setting("beam_width_array", _schedule, "json", "the width at each step, as in [2, 4, 8]"),
+        Setting("beam_width_array", _schedule, "json", "the number of beams at each step, as in [2, 4, 8]"),
     )
     parameters = (
         ("widths", LIST),

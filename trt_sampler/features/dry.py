@@ -24,12 +24,22 @@ class Dry(Feature):
             "dry_multiplier",
             partial(checks.real, low=0),
             "float",
-            "subtract X from a token that would extend a repeat of the allowed length",
+            "DRY (don't repeat yourself): subtract X from the logit of a token that would extend a repeat",
         ),
-        _PART("dry_base", partial(checks.real, low=1), "float", "times X for each token more (default: 1.75)"),
-        _PART("dry_allowed_length", partial(checks.integer, low=1), "int", "that length (default: 2)"),
-        _PART("dry_penalty_last_n", checks.integer, "int", "look for repeats in the last N tokens only"),
-        _PART("dry_breaker_ids", checks.words, "json", "ids or id sequences that no repeat reaches across"),
+        _PART(
+            "dry_base",
+            partial(checks.real, low=1),
+            "float",
+            "multiply DRY's penalty by X for each further token of the repeat (default: 1.75)",
+        ),
+        _PART(
+            "dry_allowed_length",
+            partial(checks.integer, low=1),
+            "int",
+            "the length of a repeat from which DRY penalises its next token (default: 2)",
+        ),
+        _PART("dry_penalty_last_n", checks.integer, "int", "make DRY see only the last N tokens"),
+        _PART("dry_breaker_ids", checks.words, "json", "ids or id sequences at which DRY ends a repeat"),
     )
     parameters = (
         ("breaker_bitmask", LIST),  # the breakers of one token, or 0

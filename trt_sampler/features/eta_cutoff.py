@@ -7,7 +7,11 @@ class EtaCutoff(Fraction):
     stage = Stage.FILTER
     settings = (
         Setting(
-            "eta_cutoff", fraction, "float", "the same, with a cutoff that falls as the entropy grows", with_beams=(0,)
+            "eta_cutoff",
+            fraction,
+            "float",
+            "like --epsilon-cutoff, with a cutoff that falls as the entropy grows",
+            with_beams=(0,),
         ),
     )
     parameters = (("eta_cutoff", FLOAT),)

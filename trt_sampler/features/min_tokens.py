@@ -18,7 +18,7 @@ class MinTokens(Feature):
             "min_tokens_banned_ids",
             checks.id_or_ids,
             "json",
-            "more ids to ban until then, as in [2]",
+            "more ids to ban until --min-tokens, as in [2]",
             qualifies=("min_tokens",),
         ),
     )

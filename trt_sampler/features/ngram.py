@@ -9,12 +9,12 @@ from trt_sampler.features.record import Record
 class Ngram(Feature):
     stage = Stage.BAN
     settings = (
-        Setting("no_repeat_ngram_size", checks.integer, "int", "never repeat N tokens in a row"),
+        Setting("no_repeat_ngram_size", checks.integer, "int", "never write the same sequence of N tokens twice"),
         Setting(
             "no_repeat_ngram_window",
             checks.integer,
             "int",
-            "look for those in the last N tokens only",
+            "make --no-repeat-ngram-size see only the last N tokens",
             qualifies=("no_repeat_ngram_size",),
         ),
     )

@@ -26,11 +26,15 @@ class Penalties(Feature):
             "prompt_ignore_length",
             checks.integer,
             "int",
-            "make all three penalties cover all but the first N prompt tokens",
+            "make the three penalties count everything but the first N prompt tokens",
             qualifies=_ALL_THREE,
         ),
         Setting(
-            "penalty_last_n", checks.integer, "int", "make them count the last N tokens only", qualifies=_ALL_THREE
+            "penalty_last_n",
+            checks.integer,
+            "int",
+            "make the three penalties count only the last N tokens",
+            qualifies=_ALL_THREE,
         ),
     )
     parameters = (

@@ -23,7 +23,7 @@ class Scores(Feature):
             "logprobs_mode",
             partial(checks.choice, options=tuple(MODES)),
             tuple(MODES),
-            "of which distribution (default: raw)",
+            "report logprobs of the model (raw, the default), after the temperature, or after all settings",
             with_beams=("tempered",),
         ),
         Setting("logprob_token_ids", checks.integers, "json", "report the logprobs of these ids"),

@@ -29,8 +29,11 @@ class Thinking(Feature):
             with_beams=(),
         ),
         _TAG("thinking_start_ids", help="the ids that open a thinking block"),
-        _TAG("thinking_end_ids", help="the ids that close it"),
-        _TAG("thinking_forced_ids", help="the ids that are forced then, which end with those (default: those alone)"),
+        _TAG("thinking_end_ids", help="the ids that close a thinking block"),
+        _TAG(
+            "thinking_forced_ids",
+            help="the ids that a spent budget forces, ending in --thinking-end-ids (default: those alone)",
+        ),
         _TAG("thinking_exit_ids", help="single ids that close a block too, such as the start of a tool call"),
     )
     parameters = (

@@ -20,7 +20,7 @@ class TopPBase(Feature):
             "top_p_base",
             partial(checks.choice, options=tuple(BASES)),
             tuple(BASES),
-            "what top-p takes a share of: what the other filters left (default), what top-k left, or the row",
+            "what top-p takes a share of: what the other filters left (default), what top-k left, or all tokens",
             qualifies=("top_p",),
         ),
     )

@@ -22,9 +22,13 @@ class TopPDecay(Feature):
             starts_step=True,
             with_beams=(1,),
         ),
-        Setting("top_p_min", fraction, "float", "the floor of that decay", qualifies=("top_p",)),
+        Setting("top_p_min", fraction, "float", "the floor of --top-p-decay", qualifies=("top_p",)),
         Setting(
-            "top_p_reset_ids", checks.id_or_ids, "json", "ids that restart that decay, as in [13]", qualifies=("top_p",)
+            "top_p_reset_ids",
+            checks.id_or_ids,
+            "json",
+            "ids that restart --top-p-decay, as in [13]",
+            qualifies=("top_p",),
         ),
     )
     parameters = (

@@ -7,7 +7,11 @@ class TypicalP(Fraction):
     stage = Stage.FILTER
     settings = (
         Setting(
-            "typical_p", fraction, "float", "keep the most typical tokens whose probability reaches X", with_beams=(1,)
+            "typical_p",
+            fraction,
+            "float",
+            "keep tokens whose surprise is nearest the entropy, until their probability reaches X",
+            with_beams=(1,),
         ),
     )
     parameters = (("typical_p", FLOAT),)

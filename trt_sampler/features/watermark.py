@@ -26,7 +26,7 @@ class Watermark(Feature):
             "watermark_context",
             partial(checks.integer, low=1, high=MAX_WATERMARK_CONTEXT),
             "int",
-            "how many tokens before each one key its mark (default: 4)",
+            "how many earlier tokens each token's mark depends on (default: 4)",
             qualifies=("watermark_key",),
         ),
     )

@@ -12,14 +12,14 @@ class XtcProbability(Fraction):
             "xtc_probability",
             fraction,
             "float",
-            "with probability X, drop the likely tokens but the last",
+            "XTC (exclude top choices): with probability X, drop all likely tokens but the least likely",
             with_beams=(0,),
         ),
         Setting(
             "xtc_threshold",
             fraction,
             "float",
-            "the probability from which a token is likely (default: 0.1)",
+            "the probability from which XTC counts a token as likely (default: 0.1)",
             qualifies=("xtc_probability",),
         ),
     )

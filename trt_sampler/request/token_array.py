@@ -11,7 +11,9 @@ from trt_sampler.common import checks
 
 
 def token_array(name: str, value: Any) -> np.ndarray:
-    """An int32 copy of what `checks.integers` accepts, which also words every refusal."""
+    """An int32 copy of what `checks.integers` accepts."""
+    if isinstance(value, str):
+        raise checks.wrong_type(name, value, "a list of token ids, so tokenise the text first")
     if isinstance(value, Tensor) and value.dtype in checks.TOP_K_DTYPES:
         value = value.numpy(force=True)
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":

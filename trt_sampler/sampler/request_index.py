@@ -97,7 +97,8 @@ class RequestIndex:
             raise checks.wrong_type("requests", requests, "a list of Request") from None
         for request in absent:
             if not request.finished:
-                raise ValueError(f"requests[{requests.index(request)}] has not been added to this sampler") from None
+                name = f"requests[{requests.index(request)}]"
+                raise ValueError(f"{name} has not been added to this sampler: call add_request first") from None
         if len(set(absent)) < len(absent):
             _refuse_repeats(requests)
 

@@ -25,7 +25,7 @@ def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch
     checks.tensor("logits", logits, (None, None), device, checks.FLOAT_DTYPES, contiguous=False)
     height, width = logits.shape
     if rows is not None and height != rows:
-        raise ValueError(f"logits must have {rows} rows for this step, got shape {[height, width]}")
+        raise ValueError(f"logits must have {rows} rows, one for each sequence and draft, got shape {[height, width]}")
     if width < min_width:
         raise ValueError(f"logits must have vocab_size={min_width} columns or more, got shape {[height, width]}")
     return logits if logits.stride(1) == 1 else logits.contiguous()

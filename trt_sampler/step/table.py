@@ -107,7 +107,7 @@ class SlotTable:
         if count > len(self._free):
             raise NoFreeSlots(
                 f"the request needs {count} slots (n, best_of), and {len(self._free)} of "
-                f"max_num_sequences={self._args.max_num_sequences} are free"
+                f"max_num_sequences={self._args.max_num_sequences} are free: add it when others have finished"
             )
         return tuple(self._free[: -count - 1 : -1])
 
