@@ -42,8 +42,8 @@ def test_the_search_finds_a_private_read():
 
 def test_no_object_reads_anothers_private_members():
     found = {str(path.relative_to(ROOT / "trt_sampler")): private_reads(path.read_text("utf-8")) for path in SOURCES}
-    found = {name: reads for name, reads in found.items() if reads and "transformers/" not in name}  # generate's hooks
-    assert found == {"request/outputs.py": ["output._source", "output._start"]}  # a class's own second constructor
+    hooks_into_an_engine = ("integrations/transformers/", "integrations/sglang/")
+    assert {name: reads for name, reads in found.items() if reads and not name.startswith(hooks_into_an_engine)} == {}
 
 
 def test_a_stage_of_the_kernel_includes_only_earlier_ones():
@@ -74,7 +74,7 @@ def test_the_random_mixes_set_every_field():
     ("name", "words"), [("min_p", r"min_p(?![a-z])|MinP(?![a-z])"), ("ngram", r"(?i)\bngram|_ngram")]
 )
 def test_a_feature_is_named_in_its_own_files_its_field_and_two_lists(name, words):
-    offers_it_by_keyword = ("integrations/", "stateless.py", "engine/state.py")
+    offers_it_by_keyword = ("integrations/", "stateless.py", "engine/state.py", "rl/policy.py")
     paths = [str(path.relative_to(ROOT)) for path in SOURCES + KERNEL if re.search(words, path.read_text("utf-8"))]
     assert {path for path in paths if not any(part in path for part in (*offers_it_by_keyword, "drafters.py"))} == {
         f"trt_sampler/features/{name}.py",
