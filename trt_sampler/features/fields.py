@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
+from trt_sampler.common.lazy import torch
 
 Words = Sequence[int | Sequence[int]]
 
@@ -46,7 +46,7 @@ class Params:
     dry_penalty_last_n: int | None = None
     dry_breaker_ids: Words | None = None
     logit_bias: Mapping[int, float] | None = None
-    embedding_bias: torch.Tensor | None = None
+    embedding_bias: "torch.Tensor | None" = None
 
     allowed_token_ids: Sequence[int] | None = None
     bad_token_ids: Words | None = None
