@@ -25,6 +25,7 @@ import torch
 from tests.benchmarks import in_engine, pairs, sglang_probe
 from tests.benchmarks.in_engine import FILTERS, PENALTIES
 from tests.benchmarks.options import make_parser, parse
+from tests.benchmarks.speculation import SAMPLED
 from tests.engines.sglang_processes import DEVICE_OPTIONS, ON_CPU, started
 from tests.engines.wheels import add_entry_points
 
@@ -33,16 +34,6 @@ WORKLOADS = {
     "top-k-top-p": ({}, {}, {}),
     "one-seeded": ({}, {"sampling_seed": 1}, {}),
     "penalties-logprobs": (PENALTIES, {}, {"return_logprob": True, "top_logprobs_num": 5}),
-}
-SAMPLED = {
-    "T 1, top-p 0.95": {"temperature": 1.0, "top_p": 0.95},
-    "T 0.6, top-k 20, top-p 0.95": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
-    "T 1, top-k 20, top-p 0.95, presence 1.5": {
-        "temperature": 1.0,
-        "top_k": 20,
-        "top_p": 0.95,
-        "presence_penalty": 1.5,
-    },
 }
 WAYS = {
     "stock": {},

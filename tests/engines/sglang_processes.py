@@ -15,6 +15,7 @@ DEVICE_OPTIONS = {"log_level": "info", "sleep_on_idle": True, "mem_fraction_stat
     if ON_CPU
     else {"attention_backend": "triton", "disable_prefill_cuda_graph": True, "disable_flashinfer_autotune": True}
 )
+_EAGLE = "sglang.srt.speculative.eagle_worker_v2"
 
 
 def environment_for(folder):
@@ -34,9 +35,11 @@ def environment_for(folder):
 def started(function, folder, *args, ranks=1):
     """Calls a function that starts an engine, in a process whose output goes to `folder / "log"`.
 
-    Each of an engine's processes takes long to import SGLang. Without a GPU they are forked from this one instead.
+    Each of an engine's processes takes long to import SGLang. Without a GPU they are forked instead, from a server
+    that has done so. This process will not do, since other tests leave SGLang's threads and hooks in it.
     """
-    context = multiprocessing.get_context("fork" if ON_CPU else "spawn")
+    context = multiprocessing.get_context("forkserver" if ON_CPU else "spawn")
+    context.set_forkserver_preload(["flashinfer", "xgrammar", "sglang.srt.entrypoints.http_server", _EAGLE])
     process = context.Process(target=_call, args=(function, folder, args, ranks))
     (folder / "log").touch()
     process.start()

@@ -10,8 +10,6 @@ from trt_sampler.integrations.plug_in import SGLANG
 
 require_engine(SGLANG)
 
-import sglang.srt.entrypoints.engine  # noqa: E402, F401  (once, for all the engines that are forked)
-
 
 def test_a_dry_run_replays_one_place_for_both_models_and_times_both_verifiers(tmp_path):
     """Both roles are certain of the same token at each place, so every draft must stand."""

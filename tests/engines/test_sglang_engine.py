@@ -18,8 +18,6 @@ from trt_sampler.integrations.plug_in import SGLANG
 
 require_engine(SGLANG)
 
-from sglang.srt.entrypoints.engine import Engine  # noqa: E402
-
 STEPS = 3
 CHAIN = {"speculative_num_steps": STEPS, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": STEPS + 1}
 EAGLE = CHAIN | {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": "head"}
@@ -74,6 +72,8 @@ def processes(kind):
 
 def generate(kind):
     """Keeps the last piece of each request's stream."""
+    from sglang.srt.entrypoints.engine import Engine
+
     os.environ["SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH"] = str(int(kind == "verify_graphs"))
     os.environ["SGLANG_ENABLE_PP_SPEC"] = str(int(kind == "stages"))
     toy.save(Path.cwd())
