@@ -1,10 +1,11 @@
 """What drawing the drafts gains, on the logits of a real target and drafter. Writes speculation.jsonl.
 
-vllm:     tokens a second and a step in vLLM, with an EAGLE head on a target of Llama 3.1 8B's shape. It needs 80 GB.
+vllm:     tokens a second and a step in vLLM, with an EAGLE head on a target of Llama 3.1 8B's shape.
 fit:      tokens a step once the scale is fitted to a drafter whose logits are halved, or doubled.
 launches: the time to draw a draft and to verify a step's, and the drafts' memory.
 
-Each way is an engine in a process of its own, since its graphs hold the draw. They start together, and take turns.
+Each way is an engine in a process of its own, since its graphs hold the draw. Three start together and take turns,
+and each needs 22 GiB of the GPU or more.
 
 default:   vLLM as it comes, with greedy drafts.
 best:      vLLM with probabilistic drafts and the block rule.
