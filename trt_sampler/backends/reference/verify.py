@@ -192,7 +192,8 @@ def block_tokens(tree: Tree, drafted: Drafted, draw: Choose, closing: int | None
     The block ends at a node without a draft, or else at `closing`, which also tests whether the whole block stands.
     Nodes after it draw as usual.
     """
-    weight, passed = 1.0, []
+    weight = 1.0
+    passed: list[Callable[[], int]] = []  # the drafts so far
     chosen: list[Callable[[], int]] = []  # a token for each node up to the last that can stop
     for index, node in tree.nodes.items():
         coin = node.noise(Purpose.ACCEPTANCE).uniform()
