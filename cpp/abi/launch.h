@@ -18,9 +18,8 @@ struct Batch {
 
 // Which of the kernel's shortcuts the launch can take. host/launch.cu works it out.
 struct Route {
-  int is_plain_step;  // plain, and of Mode::SAMPLE
-  int is_plain;       // one row an entry, with no drafts, processed rows or given tokens, and tables in shared memory
-  int starts_early;   // the kernel's own body can stream the logits: bf16, at full width, into shared memory
+  int is_plain;      // one row an entry, with no drafts, processed rows or given tokens, and tables in shared memory
+  int starts_early;  // the kernel's own body can stream the logits: bf16, at full width, into shared memory
 };
 
 // How the stream shares the memory system. host/launch.cu works it out.

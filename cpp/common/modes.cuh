@@ -21,7 +21,8 @@ DEVICE bool verifies_by_probability(const Launch& launch) {
   return launch.drafts.acceptance == Acceptance::REJECTION || launch.drafts.acceptance == Acceptance::BLOCK;
 }
 DEVICE bool writes_rows(const Launch& launch) {
-  return is_mode<Mode::FILTER>(launch) || (is_mode<Mode::PROPOSE>(launch) && launch.drafts.kind == DraftKind::FILTERED);
+  return is_mode<Mode::FILTER>(launch) ||
+         (!launch.route.is_plain && is_mode<Mode::PROPOSE>(launch) && launch.drafts.kind == DraftKind::FILTERED);
 }
 DEVICE bool is_narrow(const Launch& launch) { return launch.narrow.columns; }
 

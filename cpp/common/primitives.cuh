@@ -16,6 +16,9 @@
 #define DEVICE_CALL [[maybe_unused]] static __device__ __noinline__
 // A call that ends its threads. Its caller holds nothing across it, and no code has to jump over it.
 #define DEVICE_EXIT [[noreturn]] DEVICE_CALL
+// A call that many rows make. The compiler lays out calls by their mangled names, so one that is not static comes
+// right after the kernel's own body: see kernels/fused.cuh.
+#define DEVICE_NEAR inline __device__ __noinline__
 // A loop over registers, which can be indexed only by constants, and a loop that the block's threads share.
 #define FOR_UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 #define FOR_BLOCK(index, count) _Pragma("unroll 1") for (int index = threadIdx.x; index < (count); index += kThreads)

@@ -97,7 +97,8 @@ DEVICE void commit_path(const Launch& launch) {
   const Verdict mine = is_node ? read(node) : Verdict{}, before = is_node ? read(parent) : Verdict{};
 
   // Under block verification the last node that can stop does, and those before it pass their drafts.
-  const int stop = block_reduce<Max>(mine.can_stop ? threadIdx.x : 0u);
+  const bool by_block = row().num_proposed || row().rule == Acceptance::BLOCK;
+  const int stop = by_block ? block_reduce<Max>(mine.can_stop ? threadIdx.x : 0u) : 0;
   if (is_node) ratios_of(launch, row().slot)[node] = 0;  // see block_weight()
   const Pick pick = node < stop ? mine.draft : mine.own, leading = parent < stop ? before.draft : before.own;
   bool* follows = scratch().follows;

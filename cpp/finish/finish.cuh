@@ -7,7 +7,7 @@ DEVICE void ask_to_stream_again(Change change) {
 }
 
 // What only some rows need before their draw. Returns whether the row has to be streamed again.
-DEVICE_CALL bool do_preliminaries() {
+DEVICE_NEAR bool do_preliminaries() {
   if (!row().plan.streams) return false;
   if (UNLIKELY(has<MinTokens>()) && parameters<MinTokens>().yields && streamed_error() == RowError::NOTHING_LEFT)
     return ask_to_stream_again([] { row().header.flags &= ~kFlag<MinTokens>; }), true;
@@ -45,7 +45,7 @@ DEVICE_EXIT void finish_draft() {
 
 // Verifies, scores and commits. kAlone promises `plan.is_alone`.
 template <bool kAlone>
-DEVICE_EXIT void finish_node() {
+[[noreturn]] DEVICE void finish_node() {
   const Launch& launch = shared_launch();
   if (!kAlone && has_other_nodes()) clear_node_outputs(launch);
   settle_token();
@@ -66,6 +66,9 @@ DEVICE_EXIT void finish_node() {
   leave();
 }
 
+[[noreturn]] DEVICE_NEAR void finish_alone() { finish_node<true>(); }
+DEVICE_EXIT void finish_any_node() { finish_node<false>(); }
+
 // For a row that makes no draw.
 DEVICE_EXIT void finish_without_draw() {
   const Launch& launch = shared_launch();
@@ -85,7 +88,7 @@ DEVICE_EXIT void finish_without_draw() {
       const int token = elect(launch);
       if (threadIdx.x == 0) row().token = token, row().error = max(-token, 0);
     }
-    proposes(launch) ? finish_draft() : finish_node<false>();
+    proposes(launch) ? finish_draft() : finish_any_node();
   }
   if (writes_rows(launch)) write_filtered_row(launch);
   leave();
@@ -94,8 +97,8 @@ DEVICE_EXIT void finish_without_draw() {
 [[noreturn]] DEVICE void finish_with(int token) {
   if (UNLIKELY(!row().plan.commits_at_once)) {
     if (threadIdx.x == 0) row().token = token;
-    if (row().plan.is_alone) finish_node<true>();
-    proposes(shared_launch()) ? finish_draft() : finish_node<false>();
+    if (row().plan.is_alone) finish_alone();
+    proposes(shared_launch()) ? finish_draft() : finish_any_node();
   }
   if (is_warp(0)) {  // only lazy penalties can turn out to have left nothing
     const int finish = finish_reason_by_warp(token);

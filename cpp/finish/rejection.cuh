@@ -6,7 +6,7 @@
 // The distribution that the next draft was drawn from: its proposal, or else a dense row of the caller's.
 struct DraftDistribution {
   Softmax softmax;  // of a row of logits
-  float factor;     // NaN for a row that is no distribution
+  float factor;
 
   DEVICE float operator()(int id) const {
     if (row().proposal.listed) {
@@ -55,14 +55,17 @@ DEVICE DraftDistribution draft_distribution(const Launch& launch) {
                         : temperature > 0   ? __fdividef(1, temperature)
                                             : row().inverse_temperature;
     q.softmax = softmax_by_pass(row().draft_row, drafts.dtype, {0, u32(drafts.width)}, scale);
-  } else {  // by its first columns alone, since reading all of them would double the time of a step
-    static_assert(kCheckedProbs == kThreads);
-    const float value = threadIdx.x < drafts.width ? load_float(row().draft_row, drafts.dtype, threadIdx.x) : 0;
-    const float excess = block_reduce<Sum>(value >= 0 ? value : NAN) - 1;
-    if (!((drafts.width > kCheckedProbs ? excess : fabsf(excess)) <= kProbsTolerance)) q.factor = NAN;
   }
   if (UNLIKELY(launch.overrides.bitmask)) q.factor /= allowed_mass(launch, q);
   return q;
+}
+
+// Whether a row of the caller's probabilities is a distribution, going by each thread's value among its first columns.
+// Reading all of them would double the time of a step.
+DEVICE bool is_distribution(float value, int width) {
+  static_assert(kCheckedProbs == kThreads);
+  const float excess = block_reduce<Sum>(value >= 0 ? value : NAN) - 1;
+  return (width > kCheckedProbs ? excess : fabsf(excess)) <= kProbsTolerance;
 }
 
 // max(weight * p - q, 0), as a fraction of p. A q that is not a probability counts as 0.
@@ -71,18 +74,17 @@ struct Residual {
   float weight;  // the block rule's chance of getting this far
 
   static DEVICE float p(float value) { return __fdividef(row().softmax().weight(value), from_mass(row().kept.mass)); }
-  DEVICE float fraction(float value, int id) const {
-    const float draft = draft_probability(q, id);
+  DEVICE float fraction(float value, float draft) const {
     return fmaxf(weight - (draft > 0 ? __fdividef(draft, p(value)) : 0), 0);
   }
-  DEVICE float operator()(float value, int id) const { return __logf(fraction(value, id)); }
+  DEVICE float operator()(float value, int id) const { return __logf(fraction(value, q(id))); }
 };
 
 DEVICE bool passes(float chance) { return row().noise(row().at_depth(Purpose::ACCEPTANCE)).passes(chance); }
 
 // p / q of the next draft. NaN for one that q could not have given.
 DEVICE float draft_ratio(const DraftDistribution& distribution) {
-  const float value = value_at(kAdjusted, row().next_draft), q = draft_probability(distribution, row().next_draft);
+  const float value = value_at(kAdjusted, row().next_draft), q = distribution(row().next_draft);
   if (!(q > 0 && q < INFINITY)) return NAN;
   return row().kept.holds(make_key(value, row().next_draft)) ? Residual::p(value) / q : 0;
 }
@@ -120,7 +122,7 @@ DEVICE float stop_chance(const Residual& residual) {
     mass = residual.weight - overlap_with_target(q, residual.weight);
   } else {
     const auto term = [&](float value, int id) {
-      return to_mass(row().softmax().weight(value) * residual.fraction(value, id));
+      return to_mass(row().softmax().weight(value) * residual.fraction(value, draft_probability(residual.q, id)));
     };
     mass = from_mass(sum_kept(term)) / from_mass(row().kept.mass);
   }
@@ -139,7 +141,12 @@ DEVICE Verified verify_by_probability(const Launch& launch, int error) {
   if (has_distribution && row().draft_row && !launch.drafts.columns && threadIdx.x < row().kept.count)
     prefetch(row().draft_row + id_of(scratch().list[threadIdx.x]) * bytes_of(launch.drafts.dtype));  // for a residual
   Residual residual{has_distribution ? draft_distribution(launch) : DraftDistribution{}, 1};
-  const float ratio = has_distribution ? draft_ratio(residual.q) : NAN;
+  const bool has_probs = has_distribution && row().draft_row && !launch.drafts.rows_are_logits;
+  const float checked = has_probs && threadIdx.x < launch.drafts.width
+                            ? load_float(row().draft_row, launch.drafts.dtype, threadIdx.x)
+                            : 0;
+  float ratio = has_distribution ? draft_ratio(residual.q) : NAN;
+  if (has_probs && !is_distribution(checked, launch.drafts.width)) ratio = NAN;
   if (by_block) residual.weight = block_weight(launch, ratio);
   if (UNLIKELY(residual.weight == kNeverCame)) return {0, true, RowError::MISPLACED};
   if (isnan(ratio) || isnan(residual.weight))

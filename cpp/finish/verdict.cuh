@@ -33,7 +33,7 @@ DEVICE_CALL void end_loops() {
   }
 }
 
-DEVICE_CALL void score_verdict(const Launch& launch) {
+DEVICE_NEAR void score_verdict(const Launch& launch) {
   const int sorted = write_row_scores(launch, row().plan.draws ? row().kept.sorted : 0);
 #pragma unroll 1
   for (int index = 0; index <= may_pass_draft(); ++index) score_pick(row().verdict.pick(index), sorted);

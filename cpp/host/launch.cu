@@ -16,9 +16,7 @@ Route route_of(const Launch& launch) {
       launch.batch.nodes > 1 || launch.drafts.count || (launch.drafts.keeps_proposals && mode != Mode::SAMPLE);
   const bool adds_nothing = !has_drafts && !launch.overrides.tokens && !launch.overrides.processed_rows;
   const bool is_usual = !launch.narrow.columns && launch.workspace.tables_in_shared;
-  const bool is_plain = is_usual && samples && adds_nothing;
-  return {is_plain && mode == Mode::SAMPLE, is_plain,
-          is_usual && mode != Mode::ELECT && launch.logits.dtype == kBfloat16};
+  return {is_usual && samples && adds_nothing, is_usual && mode != Mode::ELECT && launch.logits.dtype == kBfloat16};
 }
 
 i64 round_up(i64 bytes) { return (bytes + 255) / 256 * 256; }

@@ -19,25 +19,22 @@ DEVICE void prefetch_first_logits() {
 
 using Bfloat16Chunk = Chunk<__nv_bfloat16>;
 
-// A copy of the launch that shows the compiler what kind it is. The whole block waits for the opening, so each kind
-// has one of its own, without the code of the others.
-template <bool kTensorParams, bool kIsPlain>
+// A copy of the launch that shows the compiler whether it is plain. The whole block waits for the opening, so a plain
+// launch has one of its own, without the code for drafts.
+template <bool kIsPlain>
 DEVICE Launch as_known(Launch launch) {
   launch.route.is_plain = kIsPlain;
   if (kIsPlain) {
     launch.batch.nodes = 1, launch.drafts.count = launch.drafts.keeps_proposals = launch.workspace.tables_in_lease = 0;
     launch.narrow.columns = nullptr;
-    if (!kTensorParams) launch.batch.mode = Mode::SAMPLE;
-    __builtin_assume(launch.batch.mode != Mode::ENGINE_PROPOSE);
   }
-  __builtin_assume(has_tensor_params(launch) == kTensorParams);
   return launch;
 }
 
 // Warp 0 reads and plans the row. Returns each warp's first chunk, if the launch starts early. A barrier must follow.
-template <bool kTensorParams, bool kIsPlain>
+template <bool kIsPlain>
 DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, Share share) {
-  const Launch launch = as_known<kTensorParams, kIsPlain>(given);
+  const Launch launch = as_known<kIsPlain>(given);
   const bool opens = is_warp(0);
   Location at = Location::of(launch, Cluster().index);
   Guess guess{};
@@ -50,7 +47,8 @@ DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, 
   await_previous_kernel();
 
   if (UNLIKELY(launch.logits.first_rows)) at.look_up_logits(launch);
-  if (opens) kTensorParams ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
+  if (opens)
+    has_tensor_params(launch) ? read_row_from_columns(launch, sources, at) : read_row_from_record(launch, at, guess);
   // The common case starts on its logits without the plan. Warp 0 has to have the header first, since a warp waits
   // for its loads together.
   Bfloat16Chunk first_chunk{};
@@ -63,15 +61,8 @@ DEVICE Bfloat16Chunk open_row(const Launch& given, const FieldSources& sources, 
 DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   const Span span{u32(launch.logits.first_id), u32(launch.logits.end_id)};
   const Share share = Share::of(Cluster().rank, Cluster().size, span);
-  Bfloat16Chunk first_chunk;
-  if (LIKELY(launch.route.is_plain_step)) {
-    first_chunk = open_row<false, true>(launch, sources, share);
-  } else if (LIKELY(launch.route.is_plain)) {
-    first_chunk = open_row<true, true>(launch, sources, share);
-  } else {
-    first_chunk = has_tensor_params(launch) ? open_row<true, false>(launch, sources, share)
-                                            : open_row<false, false>(launch, sources, share);
-  }
+  const Bfloat16Chunk first_chunk =
+      LIKELY(launch.route.is_plain) ? open_row<true>(launch, sources, share) : open_row<false>(launch, sources, share);
   __syncthreads();
 
   const Plan plan = row().plan;
@@ -80,7 +71,7 @@ DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   // long launch each SM's first block gets a head start on its second, and from then on they take turns.
   if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
     __nanosleep(launch.pacing.head_start_ns);
-  if (launch.route.starts_early & !plan.adjusted & !plan.prepares) {
+  if (launch.route.starts_early & !(plan.adjusted || plan.prepares || plan.sums_moment)) {
     return stream_from<kInBody>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
       return Bfloat16Chunk::load(logits, index, span, Streamer::of(launch));
     });
@@ -90,8 +81,9 @@ DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   stream_row();
 }
 
-// A jump to code that has not run yet waits for L2, so the usual way through a row is inlined. Rarer routes are calls.
-// There is only one kernel, because the compiler would make its own copy of each call for every other.
+// A jump to code that has not run yet waits for L2, and behind a model for memory. So the usual way through a row is
+// inlined, and the body is kept within the 128 kB that a launch can prefetch. Rarer routes are calls. There is only one
+// kernel, because the compiler would make its own copy of each call for every other.
 __global__ __launch_bounds__(kThreads, 2) void fused_kernel(const __grid_constant__ Launch launch,
                                                             const __grid_constant__ FieldSources sources) {
   open_and_stream(launch, sources);

@@ -137,12 +137,14 @@ DEVICE void settle_row(const Launch& launch) {
   if (!is_slot(launch, row().slot)) return;
   const bool has_drafts = !launch.route.is_plain && launch.drafts.count | launch.drafts.keeps_proposals;
   if (has_drafts) is_mode<Mode::ENGINE_PROPOSE>(launch) ? trace_proposals(launch) : trace_drafts(launch);
-  if (proposes(launch)) {
+  if (!launch.route.is_plain && proposes(launch)) {
     plan_proposal(launch);
   } else if (has_drafts && launch.drafts.keeps_proposals && row().is_chain && verifies(launch) && has<Temperature>()) {
     find_proposals(launch);
   }
   if (has_drafts) __syncwarp();  // the lanes have read what the plan changes
   if (lane() == 0) plan_row<false>(launch);
-  if (has_drafts && verifies(launch)) __syncwarp(), prefetch_distribution(launch);
+  if (!has_drafts) return;
+  __syncwarp();
+  if (verifies(launch) && (row().draft_row || row().proposal.listed)) prefetch_distribution(launch);
 }

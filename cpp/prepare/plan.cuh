@@ -86,7 +86,8 @@ DEVICE void plan_row(const Launch& launch) {
   const bool is_unprocessed = any(kFlag<Processors>) & !is_processed;
   const bool streams =
       wanted & (row().logits_row >= 0) & !is_unprocessed & (kFast || !has_tensor_params(launch) || !row().error);
-  const bool draws = streams & !is_beam & !is_given & !is_mode<Mode::NOMINATE>(launch) & !writes_rows(launch);
+  const bool draws =
+      streams & !is_beam & !is_given & (is_plain || !is_mode<Mode::NOMINATE>(launch)) & !writes_rows(launch);
   const bool greedy = !any(kFlag<Temperature>), is_wide = !greedy & !any(kFlag<TopK>);
   const bool refines = draws & any(kFlagsWith<Trait::kRefines>),
              needs_kept = (!kFast && reports_kept(scores)) | refines | writes_rows(launch);
@@ -124,7 +125,7 @@ DEVICE void plan_row(const Launch& launch) {
   plan.has_table = has_table, plan.refines = refines,
   plan.sums_kept_moment = sums_kept & any(kFlagsWith<Trait::kNeedsEntropy>) & !any(kFlag<TopP>);
   plan.prepares = any(kFlagsWith<Trait::kPrepares | Trait::kNeedsEntropy>);
-  plan.is_alone = draws & !proposes(launch) & (is_plain || !(has_other_nodes() || row().proposal.listed));
+  plan.is_alone = draws & (is_plain || !(proposes(launch) || has_other_nodes() || row().proposal.listed));
   plan.commits_at_once = plan.is_alone & !scores & !refines & !any(kFlag<Repetition>);
   plan.tables_in_lease = launch.workspace.tables_in_lease != 0;
   const float inverse_temperature = greedy ? 1 : __fdividef(1, parameters<Temperature>().temperature);

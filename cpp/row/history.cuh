@@ -101,9 +101,7 @@ struct Search : Repeats {
  private:
   static constexpr int kScan = 2 * kBatch, kShort = 6;
 
-  static DEVICE int token_at(int at) {
-    return kHasDrafts ? trt_sampler::token_at(at) : __ldg(items(row().header.tokens) + at);
-  }
+  static DEVICE int token_at(int at) { return kHasDrafts ? trt_sampler::token_at(at) : committed_token(at); }
   DEVICE int least_at(int at) const { return least + slope * (end - at); }
   DEVICE bool agrees(int at, int back) const { return token_at(at - 1 - back) == token_at(end - 1 - back); }
 

@@ -13,10 +13,11 @@ DEVICE T* items(List<T> list, const int* record = row().record) {
 
 DEVICE bool has_bit(const u32* bitmask, u32 index) { return __ldg(bitmask + index / 32) >> index % 32 & 1; }
 
-// With one load for either place, it has no branch, and several can be in flight at once.
+DEVICE int committed_token(int position) { return __ldg(items(row().header.tokens) + position); }
+
 DEVICE int token_at(int position) {
   const int committed = row().header.length;
-  return (position < committed ? items(row().header.tokens) : row().path - committed)[position];
+  return position < committed ? committed_token(position) : row().path[position - committed];
 }
 
 // Whether the tokens before position `end` end with these, which may not begin before position `from`.
@@ -24,9 +25,12 @@ DEVICE bool ends_with(const int* tokens, int count, int from, int end = row().po
   const int start = end - count;
   if (start < from) return false;
 #pragma unroll 1
+  for (; count && start + count > row().header.length; --count)
+    if (row().path[start + count - 1 - row().header.length] != __ldg(tokens + count - 1)) return false;
+#pragma unroll 1
   for (int i = count - 1; i >= 0; i -= kBatch) {
     bool differs = false;
-    FOR_UNROLLED (j, kBatch) differs |= token_at(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
+    FOR_UNROLLED (j, kBatch) differs |= committed_token(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
     if (differs) return false;
   }
   return true;

@@ -22,7 +22,7 @@ struct Vector {
   using Bits = std::conditional_t<kIsFloat, u32, u16>;
   using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
 
-  alignas(16) u32 regs[kRegs];
+  u32 regs[kRegs];
 
   // read(address) gives 16 bytes.
   template <class Read>

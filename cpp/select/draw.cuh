@@ -91,7 +91,7 @@ DEVICE int draw_within_bounds() {
 // For a plain row whose k is past the short list.
 DEVICE int draw_from_many() {
   const Strips strips = Strips::of(kPlain);
-  return draw_from_long_list(list_best(strips, top_k(), first_floor(unordered(strips.top))));
+  return draw_from_long_list(list_best(strips, top_k(), first_floor()));
 }
 
 // For any row that the other routes leave. It is a type of its own, so that all views share its code.
@@ -101,7 +101,7 @@ struct DrawFromAny {
   DEVICE int operator()() const {
     if (!list_suffices()) return draw_from_wide_kept();
     const Strips strips = Strips::of(kAdjusted);
-    const Key floor = first_floor(unordered(strips.top));
+    const Key floor = first_floor();
     const int count = has_no_floor ? list_best_slowly(strips, top_k(), floor) : list_best(strips, top_k(), floor);
     return count > kShortList ? draw_from_long_list(count) : draw_from_short_list(count);
   }
@@ -109,6 +109,7 @@ struct DrawFromAny {
 
 // Warp 0 gets the token. With `needs_kept`, `row().kept` is set after the next barrier. The scratch must be clear.
 // Only the usual routes are inlined. finish_by(route) ends the row with the token of any other, and does not return.
+// A route captures nothing, since the compiler would spill that.
 template <View kView, class FinishBy>
 DEVICE int draw(FinishBy finish_by) {
   const u32 top = row().tops[kAdjusted], k = parameters<TopK>().top_k;
@@ -117,21 +118,19 @@ DEVICE int draw(FinishBy finish_by) {
       const int token = is_warp(0) ? best_token(top, kView) : -1;
       return keep_alone(make_key(top, token)), token;
     }
-    const Key floor = first_floor(unordered(top));
-    if (uniform(has<TopP>())) finish_by([=] { return draw_from_nucleus<kView>(floor); });
+    if (uniform(has<TopP>())) finish_by([] { return draw_from_nucleus<kView>(first_floor()); });
     if constexpr (kView == kAdjusted) {
-      return race_above<kView>(floor, row().purpose);
+      return race_above<kView>(first_floor(), row().purpose);
     } else {
-      float least;
-      const int token = start_race<kView>(least, floor, row().purpose);
+      const int token = start_race<kView>(first_floor(), row().purpose);
       if (UNLIKELY(uniform(token == kNoDraw)))
-        finish_by([=] { return race_further<kView>(least, floor, row().purpose); });
+        finish_by([] { return race_further<kView>(first_floor(), row().purpose); });
       return token;
     }
   }
   int count = kTooMany;
   if (LIKELY(list_suffices() & (k <= kMostTried))) {
-    count = try_list_best({kView, top}, k, first_floor(unordered(top)));
+    count = try_list_best({kView, top}, k, first_floor());
     if (LIKELY(count <= kShortList)) return draw_from_short_list(count);
     reset_scratch();
   }

@@ -1,7 +1,7 @@
 // The kept set. Each filter raises a floor: first those that go by the best logit alone, then top-k, then top-p.
 
 // What the filters before top-k leave.
-DEVICE Key first_floor(float top) {
+DEVICE Key first_floor(float top = row().softmax().top) {
   Key floor = kAnyFinite;
   for_each_feature<Trait::kRaisesFloor>(row().header.flags,
                                         [&](const auto& filter, Flags) { floor = max(floor, filter.floor(top)); });
@@ -100,7 +100,7 @@ DEVICE_CALL void find_nucleus(Key floor, Key base) {
 
 // The same for any filters, but slow for a top-k that fits the list.
 DEVICE void find_wide_kept() {
-  Key floor = first_floor(row().softmax().top), base = base_floor(row().softmax().top);
+  Key floor = first_floor(), base = base_floor(row().softmax().top);
   if (has<TopK>()) {
     const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
     floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;

@@ -136,13 +136,18 @@ DEVICE float lowered(float least, Key best) { return fmaxf(value_of(best), least
 
 constexpr float kLikelyEnough = -2;  // the best token alone scores more in all but 1 race of 1,600
 
-// The race in rounds, from one at `least`. If that is kLikelyEnough, its strips have been picked, unless too many.
+// The rounds that follow start_race(), which has left its picks and bins in the scratch.
 template <View kView, class ScoreOffset = NoOffset>
-DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset offset = {}) {
+DEVICE_CALL int race_further(Key floor, u32 purpose, ScoreOffset offset = {}) {
   constexpr int kMostSteps = 6;
+  const bool is_flat = scratch().num_picked > kFewStrips;  // then the best score will be higher
+  const bool is_picked = !is_flat && !std::is_same_v<ScoreOffset, NoOffset>;
+  float least = is_flat     ? fmaxf(kLikelyEnough, score_of_few_strips())
+                : is_picked ? kLikelyEnough
+                            : lowered(kLikelyEnough, 0);
 #pragma unroll 1
   for (int round = 1;; ++round) {
-    if (round > 1 || least != kLikelyEnough || scratch().num_picked > kFewStrips) {
+    if (round > 1 || !is_picked) {
       update_shared([&] { scratch().num_picked = 0; });
       for_own_bounds(kView, floor, [&](const Bounds& bounds, u32 first) {
         pick(bounds.at_least(least), [&](u32 i) { return first + i; });
@@ -162,11 +167,10 @@ DEVICE_CALL int race_further(float least, Key floor, u32 purpose, ScoreOffset of
 
 constexpr int kNoDraw = -2;  // a draw that finds no token gives -1
 
-// The first round, which settles most races. It needs the bounds for this noise, and a clear scratch. Where it gives
-// kNoDraw, race_further() goes on from `least`. A race with an offset leaves the scoring to that too, which saves its
-// code.
+// The first round, which settles most races, or else gives kNoDraw. It needs the bounds for this noise, and a clear
+// scratch. A race with an offset leaves all of the scoring to race_further(), which saves its code.
 template <View kView, class ScoreOffset = NoOffset>
-DEVICE int start_race(float& least, Key floor, u32 purpose, ScoreOffset offset = {}) {
+DEVICE int start_race(Key floor, u32 purpose, ScoreOffset offset = {}) {
   for_own_bounds(kView, floor, [&](const Bounds& bounds, u32 first) {
     const u32 bits = bounds.at_least(kLikelyEnough);
     if (bits) atomicMax(&scratch().bins[lane()], ordered(bounds.greatest()));
@@ -174,19 +178,15 @@ DEVICE int start_race(float& least, Key floor, u32 purpose, ScoreOffset offset =
   });
   __syncthreads();
   const u32 count = scratch().num_picked;
-  const bool is_flat = count > kFewStrips;  // then the best score will be higher
-  if (!std::is_same_v<ScoreOffset, NoOffset> || UNLIKELY(is_flat))
-    return least = fmaxf(kLikelyEnough, is_flat ? score_of_few_strips() : NAN), kNoDraw;
+  if (!std::is_same_v<ScoreOffset, NoOffset> || UNLIKELY(count > kFewStrips)) return kNoDraw;
   const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, offset));
-  least = lowered(kLikelyEnough, best);
   return LIKELY(value_of(best) >= kLikelyEnough) ? id_of(best) : kNoDraw;
 }
 
 template <View kView, class ScoreOffset = NoOffset>
 DEVICE_CALL int race_above(Key floor, u32 purpose, ScoreOffset offset = {}) {
-  float least;
-  const int token = start_race<kView>(least, floor, purpose, offset);
-  return LIKELY(token != kNoDraw) ? token : race_further<kView>(least, floor, purpose, offset);
+  const int token = start_race<kView>(floor, purpose, offset);
+  return LIKELY(token != kNoDraw) ? token : race_further<kView>(floor, purpose, offset);
 }
 
 // The same from any state of the scratch, over `row().kept`.

@@ -1,5 +1,7 @@
 // The best token, and the best k. The k best tokens lie in the k best strips, so only those are re-read.
 
+constexpr u32 kMostTried = kFewStrips * 3 / 4;  // the greatest k whose strips the block can usually read at once
+
 // The lowest id among equal maxima, found by one warp: the first chunk that has it, then its strips in order.
 DEVICE int best_token(u32 top, View view = kAdjusted) {
   u32 chunk = ~0u;
@@ -89,6 +91,8 @@ DEVICE_CALL int list_best_slowly(Strips strips, u32 k, Key floor) {
       const u32 found = max(count - static_cast<int>(k - needed), 1);  // about how many ties those strips held
       tried = min(max(tried * needed / found, tried) * 3 / 2 + 4, needed);
     }
+  } else if (k <= kMostTried) {  // a mask has left few strips, and usually few tokens in them
+    if (const int count = list_afresh(strips, floor); count <= kShortList) return count;
   }
   return list_best_of_crowd(strips, k, floor);
 }
@@ -121,8 +125,6 @@ DEVICE int list_best(Strips strips, u32 k, Key floor) {
   const int count = list_from_many(strips, pick_reaching(strips, least, false), least);
   return UNLIKELY(count > kListCapacity) ? list_best_of_crowd(strips, k, least) : count;
 }
-
-constexpr u32 kMostTried = kFewStrips * 3 / 4;
 
 constexpr int kTooMany = kListCapacity + 1, kNoFloor = kTooMany + 1;
 

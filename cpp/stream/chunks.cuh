@@ -2,7 +2,7 @@
 //
 // Idea:      keep only each strip's maximum, and each chunk's maximum and sums. Whatever is decided later re-reads
 //            the few strips that can matter, mostly from cache.
-// Invariant: a chunk's sums are made in one fixed order, whichever block or routine streams it.
+// Invariant: a chunk's sums are made in one fixed order, whichever block streams it.
 // Cost:      one read of the row, shared among the blocks of a cluster.
 
 constexpr int kVectorsPerLane = kChunk / kVector / 32;
@@ -64,16 +64,22 @@ struct Chunk {
 
 // The maximum of this lane's own strip, or NaN. Four neighbouring lanes share each strip, and each lane has a part
 // of four strips, so they trade maxima until each holds one.
+DEVICE float own_strip_top(float4 tops) {
+  const auto [a, b, c, d] = tops;
+  const bool far = lane() & 2, odd = lane() & 1;
+  const float first = max_or_nan(far ? c : a, __shfl_xor_sync(kAllLanes, far ? a : c, 2));
+  const float second = max_or_nan(far ? d : b, __shfl_xor_sync(kAllLanes, far ? b : d, 2));
+  return max_or_nan(odd ? second : first, __shfl_xor_sync(kAllLanes, odd ? first : second, 1));
+}
+
 template <class T>
 DEVICE float own_strip_top(const Chunk<T>& chunk) {
   const auto a = chunk.vectors[0].top(), b = chunk.vectors[1].top(), c = chunk.vectors[2].top(),
              d = chunk.vectors[3].top();
-  const bool far = lane() & 2, odd = lane() & 1;
   if constexpr (Vector<T>::kIsFloat) {
-    const float first = max_or_nan(far ? c : a, __shfl_xor_sync(kAllLanes, far ? a : c, 2));
-    const float second = max_or_nan(far ? d : b, __shfl_xor_sync(kAllLanes, far ? b : d, 2));
-    return max_or_nan(odd ? second : first, __shfl_xor_sync(kAllLanes, odd ? first : second, 1));
+    return own_strip_top(float4{a, b, c, d});
   } else {
+    const bool far = lane() & 2, odd = lane() & 1;
     using Pair = typename Vector<T>::Pair;
     const auto fold = [](Pair left, Pair right) { return __hmax2_nan(Pair{left.x, right.x}, Pair{left.y, right.y}); };
     const Pair low = fold(a, b), high = fold(c, d);
@@ -88,6 +94,24 @@ DEVICE float moment_of(float bits) { return fast_exp2(bits) * fmaxf(bits, -200.f
 
 struct Sums {
   float weight, moment;
+
+  DEVICE void add(float value, Softmax softmax) {
+    weight += softmax.weight(value), moment += moment_of(softmax.bits(value));
+  }
+
+  // The same sums for a higher top, below which the old one has this log2 of a weight.
+  DEVICE Sums lowered_by(float bits) const {
+    return {weight * fast_exp2(bits), moment * fast_exp2(bits) + weight * moment_of(bits)};
+  }
+
+  // The weight of the whole warp. If asked, it also writes the moment.
+  DEVICE float total(bool with_moment, float& place) const {
+    if (UNLIKELY(with_moment)) {
+      const float all = Sum::in_warp(moment);
+      if (lane() == 0) place = all;
+    }
+    return Sum::in_warp(weight);
+  }
 };
 
 // A lane's sums. Both come from one walk, or the compiler would hold every weight for a second.
@@ -104,18 +128,9 @@ DEVICE Sums lane_sums(const Chunk<T>& chunk, Softmax softmax) {
   return {chains[0] + chains[1], moment};
 }
 
-// The chunk's sum of weights, with those of its edits. If asked, it also writes the moment.
 template <class T>
-DEVICE float sum_chunk(const Chunk<T>& chunk, Softmax softmax, bool with_moment, float& moment,
-                       const float* edit = nullptr, const float* end = nullptr) {
-  Sums sums = UNLIKELY(with_moment) ? lane_sums<true>(chunk, softmax) : lane_sums<false>(chunk, softmax);
-#pragma unroll 1
-  for (; edit != end; ++edit) sums.weight += softmax.weight(*edit), sums.moment += moment_of(softmax.bits(*edit));
-  if (UNLIKELY(with_moment)) {
-    sums.moment = Sum::in_warp(sums.moment);
-    if (lane() == 0) moment = sums.moment;
-  }
-  return Sum::in_warp(sums.weight);
+DEVICE Sums lane_sums(const Chunk<T>& chunk, Softmax softmax, bool with_moment) {
+  return UNLIKELY(with_moment) ? lane_sums<true>(chunk, softmax) : lane_sums<false>(chunk, softmax);
 }
 
 // The clamp keeps a chunk that is all -inf from making NaNs.
@@ -136,17 +151,38 @@ struct Share {
   static DEVICE Share of(u32 rank, u32 blocks, Span span) {
     return {span.first_chunk() + rank * kWarps + whole_warp(), blocks * kWarps};
   }
+  static DEVICE Share of_row() {
+    return row().plan.streams_alone ? of(0, 1, row().span) : of(Cluster().rank, Cluster().size, row().span);
+  }
   static DEVICE u32 rank_for(u32 chunk, u32 blocks, Span span) {
     return (chunk - span.first_chunk()) / kWarps & (blocks - 1);
   }
 };
 
-// kInBody is kNone for the kernel's own body: no feature prepares the row, and its tables lie in shared memory.
-enum Adjustments { kInBody, kNone, kSparse, kDense };
+// kInBody is kNone for the kernel's own body: no feature prepares the row, it needs no moment, and its tables lie in
+// shared memory.
+enum Adjustments { kInBody, kNone, kSparse };
 
 struct Tops {
   u32 strip, chunk, raw_chunk;  // ordered
 };
+
+// Edited and masked tokens drop out of a chunk, and each strip's edits come back in. These are the lane's own strip's.
+DEVICE u32 dropped_bits(Tables tables, u32 strip) {
+  return bans_unedited() ? ~0u : (row().plan.has_edits ? tables.edited()[strip] : 0) | masked_bits(strip);
+}
+DEVICE u32 of_vector(u32 strip_bits, int vector) {
+  return __shfl_sync(kAllLanes, strip_bits, vector, 4) >> lane() % 4 * kVector;
+}
+
+template <class Visit>
+DEVICE void for_edits_in(Tables tables, u32 strip, Visit visit) {
+  const u32 edited = row().plan.has_edits ? tables.edited()[strip] : 0;
+  if (!edited) return;
+  const float* edits = row().edit_values + first_edit_of(tables, strip);
+#pragma unroll 1
+  for (int index = 0; index < __popc(edited); ++index) visit(edits[index]);
+}
 
 // Fills the tables for one chunk, all but the bounds.
 template <Adjustments kAdjustments, class T>
@@ -156,40 +192,25 @@ DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan)
   ChunkSummary summary{};
   summary.top = summary.raw_top = Max::in_warp(top);
   if (plan.sums_raw) {
-    const Softmax softmax = below(summary.raw_top, row().raw_inverse_temperature);
-    summary.raw_sum = sum_chunk(chunk, softmax, plan.sums_moment, tables.moments()[index].y);
+    const bool with_moment = kAdjustments != kInBody && plan.sums_moment;
+    const Sums sums = lane_sums(chunk, below(summary.raw_top, row().raw_inverse_temperature), with_moment);
+    summary.raw_sum = sums.total(with_moment, tables.moments()[index].y);
   }
-
-  // Edited and masked tokens drop out of the chunk, and each strip's edits come back in.
-  const float *edits = nullptr, *edits_end = nullptr;
-  if constexpr (kAdjustments > kNone) {
+  if constexpr (kAdjustments == kSparse) {
     tables.best(kRaw)[strip] = top >> 16;
-    const u32 edited = plan.has_edits ? tables.edited()[strip] : 0,
-              dropped = bans_unedited() ? ~0u : edited | masked_bits(strip);
-    // The dense kind has long code, and needs the registers. Its loop stays rolled, which puts this copy on the stack.
-    Chunk<T> copy = chunk;
-#pragma unroll(kAdjustments == kDense ? 1 : kVectorsPerLane)
-    for (int v = 0; v < kVectorsPerLane; ++v) {
-      Vector<T> vector = copy.vectors[v];
-      u32 bits = __shfl_sync(kAllLanes, dropped, v, 4) >> lane() % 4 * kVector;
-      if constexpr (kAdjustments == kDense) {
-        vector = without_edit(dense_values(vector, first_id_in(index, v)), first_id_in(index, v));
-        if (!(vector.top() < INFINITY)) bits = 0;  // no ban may hide a NaN or +inf
-      }
-      copy.vectors[v] = vector.without(bits);
-    }
-    chunk = copy;
+    const u32 dropped = dropped_bits(tables, strip);
+    FOR_UNROLLED (v, kVectorsPerLane) chunk.vectors[v] = chunk.vectors[v].without(of_vector(dropped, v));
     float best = own_strip_top(chunk);
-    if (edited) edits = row().edit_values + first_edit_of(tables, strip), edits_end = edits + __popc(edited);
-#pragma unroll 1
-    for (const float* edit = edits; edit != edits_end; ++edit) best = max_or_nan(best, *edit);
+    for_edits_in(tables, strip, [&](float edit) { best = max_or_nan(best, edit); });
     top = ordered(best);
     summary.top = Max::in_warp(top);
   }
   if (plan.sums_kept) {
     const Softmax softmax = below(summary.top, row().inverse_temperature);
     const bool with_moment = kAdjustments != kInBody && plan.sums_kept_moment;
-    summary.sum = sum_chunk(chunk, softmax, with_moment, tables.moments()[index].x, edits, edits_end);
+    Sums sums = lane_sums(chunk, softmax, with_moment);
+    if (kAdjustments == kSparse) for_edits_in(tables, strip, [&](float edit) { sums.add(edit, softmax); });
+    summary.sum = sums.total(with_moment, tables.moments()[index].x);
   }
   tables.best(kAdjusted)[strip] = top >> 16;
   if (lane() == 0) tables.summaries()[index] = summary;

@@ -21,7 +21,7 @@ DEVICE void for_columns(u32 begin, u32 end, Visit visit) {
 
 DEVICE_CALL void stream_narrow() {
   const Narrow& narrow = shared_launch().narrow;
-  const Share share = Share::of(Cluster().rank, Cluster().size, row().span);
+  const Share share = Share::of_row();
   const Tables tables = Tables::of_row();
 #pragma unroll 1
   for (int at = 128 * threadIdx.x; at < narrow.width * bytes_of(row().dtype); at += 128 * kThreads)

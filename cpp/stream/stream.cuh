@@ -2,22 +2,9 @@
 
 template <Adjustments kAdjustments, class T>
 DEVICE_CALL void stream() {
-  const bool alone = kAdjustments > kNone && row().plan.streams_alone;
-  const Share share = alone ? Share::of(0, 1, row().span) : Share::of(Cluster().rank, Cluster().size, row().span);
+  const Share share = Share::of_row();
   const auto load = [](u32 index) {
-    const Span span = row().span;
-    if constexpr (kAdjustments != kDense) {
-      return Chunk<T>::load(row().logits, index, span, Streamer::of(shared_launch()));
-    } else {
-      prefetch_counts(index * kChunk + lane() * kStrip);
-      if (is_narrow() || !is_whole(row().logits, index * kChunk, kChunk, span))
-        return Chunk<float>::of<true>(index, [](u32 first) { return raw_values(first); });
-      return with_dtype(row().dtype, [&](auto zero) {
-        const auto* logits = reinterpret_cast<const decltype(zero)*>(row().logits);
-        return Chunk<float>::of(
-            index, [&](u32 first) { return Vector<decltype(zero)>::load_aligned(logits + first).widened(); });
-      });
-    }
+    return Chunk<T>::load(row().logits, index, row().span, Streamer::of(shared_launch()));
   };
   const u32 end = row().span.end_chunk();
   if (share.first < end) stream_from<kAdjustments>(load(share.first), share, end, load);
@@ -37,5 +24,5 @@ DEVICE void stream_row() {
   if (!row().plan.is_dense && !is_narrow()) return stream_any_dtype<kSparse>();
   if (!row().plan.is_dense && !row().plan.has_edits && !has_masks() && !row().plan.sums_kept_moment)
     return stream_narrow();
-  stream<kDense, float>();
+  stream_dense();
 }

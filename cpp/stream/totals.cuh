@@ -22,8 +22,7 @@ DEVICE float weight_of(ChunkSummary chunk, Softmax softmax) {
 
 // A chunk's moment, from weights relative to its own top to those of the row.
 DEVICE float rescaled_moment(float moment, float sum, u32 top, Softmax softmax) {
-  const float bits = softmax.bits(unordered(max(top, kOrderedLowest)));
-  return moment * fast_exp2(bits) + sum * moment_of(bits);
+  return Sums{sum, moment}.lowered_by(softmax.bits(unordered(max(top, kOrderedLowest)))).moment;
 }
 
 // These two are for one warp each.

@@ -11,9 +11,9 @@ BUILT = ROOT / "build/cuda/launch"
 # The build's time follows the count of PTX instructions, which is for one architecture.
 INSTRUCTIONS = 100_000
 # Bytes of stack, and of spill stores and loads in the kernel's own body. A reload there costs every step.
-STACK, SPILLS, RELOADS = 448, 48, 0
-CALLED_SPILLS = 128  # in any function that it calls, apart from the streams of adjusted fp32 chunks
-WIDE_STREAM, WIDE_STREAM_SPILLS = "streamILNS0_11AdjustmentsE[23]Ef", 512
+STACK, SPILLS, RELOADS = 320, 48, 0
+CALLED_SPILLS = 128  # in any function that it calls, apart from the stream of masked fp32 chunks
+WIDE_STREAM, WIDE_STREAM_SPILLS = "streamILNS0_11AdjustmentsE2Ef", 512
 
 needs_a_build = pytest.mark.skipif(not BUILT.exists(), reason="needs the compiler's files, from a build in this folder")
 
