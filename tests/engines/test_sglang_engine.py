@@ -36,6 +36,7 @@ ON_A_GPU = {
 }
 KINDS = EVERYWHERE | (ON_A_CPU if ON_CPU else ON_A_GPU)
 ENGINE = DEVICE_OPTIONS | {"sampling_backend": "trt_sampler", "max_total_tokens": 8192, "max_running_requests": 16}
+ENGINE["enable_custom_logit_processor"] = True
 ENGINE |= {"context_length": 512, "chunked_prefill_size": 16, "cuda_graph_bs_decode": [1, 4, 16]}
 
 LENGTH = 1 + 3 * (STEPS + 1)
@@ -60,7 +61,8 @@ TOGETHER = {name: (PROMPT, settings) for name, settings in REPEATABLE.items()} |
 }
 # SGLang verifies in a graph only a batch without edits, and after a few rounds.
 LONG = DRAWN | {"sampling_seed": 5, "max_new_tokens": LENGTH if ON_CPU else 100}
-ALONE = {"long": (PROMPT, LONG), "bad alone": ([toy.DOOMED], DRAWN)}
+PROCESSED = REPEATABLE["edited"] | {"custom_params": {"token_ids": [7]}}
+ALONE = {"processed": (PROMPT, PROCESSED), "long": (PROMPT, LONG), "bad alone": ([toy.DOOMED], DRAWN)}
 CROWD = {f"crowd {index}": ([index], DRAWN | {"top_k": 3, "top_p": 1, "max_new_tokens": 200}) for index in range(48)}
 
 pytestmark = [] if ON_CPU else pytest.mark.gpu
@@ -73,6 +75,7 @@ def processes(kind):
 def generate(kind):
     """Keeps the last piece of each request's stream."""
     from sglang.srt.entrypoints.engine import Engine
+    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
 
     os.environ["SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH"] = str(int(kind == "verify_graphs"))
     os.environ["SGLANG_ENABLE_PP_SPEC"] = str(int(kind == "stages"))
@@ -80,6 +83,8 @@ def generate(kind):
 
     async def stream(prompt, settings):
         options = {"return_logprob": True, "top_logprobs_num": 3, "stream": True}
+        if settings is PROCESSED:
+            options["custom_logit_processor"] = DisallowedTokensLogitsProcessor.to_str()
         pieces = await engine.async_generate(input_ids=prompt, sampling_params=dict(settings), **options)
         return [piece async for piece in pieces][-1]
 
@@ -141,6 +146,12 @@ def test_an_unseeded_request_continues_from_its_own_tokens(run, kind):
     rows = [toy.edited_row(EDITS, tokens[:at], (PROMPT + tokens[:at])[-1]) for at in range(LENGTH)]
     expected = (torch.stack(rows) / DRAWN["temperature"]).log_softmax(1)[range(LENGTH), tokens].tolist()
     assert [each[0] for each in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_custom_logit_processor_acts_after_the_edits(run, kind):
+    without_7 = REPEATABLE["edited"] | {"logit_bias": EDITS["logit_bias"] | {"7": -math.inf}}
+    assert run(kind)[0]["processed"]["output_ids"] == toy.decode(PROMPT, without_7)[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
