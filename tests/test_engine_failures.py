@@ -34,6 +34,14 @@ def test_a_bad_row_fails_its_entry_only_if_the_step_reaches_it(device, draft, to
     assert (out.tokens.tolist(), out.errors.tolist()) == ([tokens], [error])
 
 
+def test_an_entry_whose_rows_pass_the_end_of_the_logits_fails_alone(device):
+    sampler = EngineSampler(vocab_size=4, max_slots=2, max_drafts=1, device=device)
+    binding = sampler.bind(EngineState(temperature=torch.zeros(2, device=device)))
+    drafts = ChainDrafts(first_rows=ints([0, 2, 4], device), input_ids=ints([0, 3, 0, 3], device))
+    out = sampler.step(binding, best_is_three(device, 3), lengths=ints([4, 4], device), drafts=drafts)
+    assert (out.tokens.tolist(), out.errors.tolist()) == ([[3, 3], [0, -1]], [0, RowError.MISPLACED])
+
+
 @pytest.mark.parametrize("length", [5, 40, 10**8])
 def test_a_length_past_the_tokens_fails_its_row_alone(device, length):
     sampler = EngineSampler(vocab_size=4, max_slots=2, device=device)

@@ -23,9 +23,9 @@ struct Location {
   // For a launch that says where each entry's rows are. An engine's end where the next entry's begin.
   DEVICE void look_up_logits(const Launch& launch) {
     first_row = __ldg(launch.logits.first_rows + entry);
-    int end = launch.logits.num_rows;
-    if (is_mode<Mode::ENGINE>(launch)) end = min(end, __ldg(launch.logits.first_rows + entry + 1));
-    num_rows = first_row >= 0 && first_row < end ? end - first_row : 0;
+    const int all = launch.logits.num_rows;
+    const int end = is_mode<Mode::ENGINE>(launch) ? __ldg(launch.logits.first_rows + entry + 1) : all;
+    num_rows = first_row >= 0 && first_row < end && end <= all ? end - first_row : 0;
     logits_row = node < num_rows ? first_row + node : -1;
     logits = launch.logits.data + logits_row * launch.logits.stride;
   }

@@ -112,7 +112,7 @@ def _rows_of(inputs: EngineInputs, entry: int) -> range:
         width = 1 if inputs.drafts is None else inputs.drafts.input_ids.shape[1]
         return range(entry * width, (entry + 1) * width)
     first, end = inputs.drafts.first_rows[entry : entry + 2].tolist()
-    return range(first, min(end, len(inputs.logits))) if first >= 0 else range(0)
+    return range(first, end) if first >= 0 and end <= len(inputs.logits) else range(0)
 
 
 def _tree(
