@@ -81,6 +81,7 @@ def test_speculation_keeps_the_json_valid_and_strict_keeps_it_the_same(executor,
         ({"type": "array", "uniqueItems": "yes"}, [0], r"is not valid: 'type' fails at \$.uniqueItems"),
         ([1], [0], "json_schema must be a JSON object"),
         ({}, [], "needs an end token"),
+        ({}, 2, "end_ids must be a list"),
         ({}, [10**6], "outside the vocabulary"),
     ],
 )

@@ -343,6 +343,12 @@ def test_step_refuses_a_bad_output(device, name, shape, words):
         sampler.step(StepInputs(logits=torch.zeros(2, VOCAB, device=device), slots=slots), out)
 
 
+def test_logits_with_an_axis_for_drafts_are_refused(device):
+    sampler = make_sampler(VOCAB, device)
+    with refused("logits", "[rows, vocab]", [1, 3, VOCAB]):
+        sampler.sample_async([add(sampler)], torch.zeros(1, 3, VOCAB, device=device))
+
+
 @pytest.mark.gpu
 def test_logits_on_the_host_are_refused():
     sampler = make_sampler(VOCAB, "cuda")

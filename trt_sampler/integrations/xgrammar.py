@@ -39,12 +39,12 @@ class SchemaCompiler:
         if not isinstance(schema, Mapping | bool):
             raise checks.wrong_type("json_schema", schema, "a JSON object")
         json_schema.check_spelling(schema)
-        if not end_ids:
+        if not (end_ids := checks.integers("end_ids", end_ids)):
             raise ValueError("json_schema needs an end token to finish with: set end_id, and not ignore_eos")
         checks.in_vocabulary("end_id", max(end_ids), len(self._pieces))
         try:
             # With free whitespace, a small model can pad until it runs out of tokens.
-            grammar = self._compiler(tuple(end_ids)).compile_json_schema(json.dumps(schema), any_whitespace=False)
+            grammar = self._compiler(end_ids).compile_json_schema(json.dumps(schema), any_whitespace=False)
         except RuntimeError as error:
             cause = _SOURCE_PLACE.sub("", str(error).strip())
             raise ValueError(f"xgrammar cannot compile the JSON Schema: {checks.one_line(cause)}") from error

@@ -22,6 +22,8 @@ def as_int32_ids(ids: Tensor | None) -> Tensor | None:
 
 def check_logits(logits: Tensor, rows: int | None, min_width: int, device: torch.device) -> Tensor:
     """Returns the logits with a last stride of 1."""
+    if isinstance(logits, Tensor) and logits.ndim != 2:
+        raise ValueError(f"logits must have shape [rows, vocab], with all drafts as rows, got {list(logits.shape)}")
     checks.tensor("logits", logits, (None, None), device, checks.FLOAT_DTYPES, contiguous=False)
     height, width = logits.shape
     if rows is not None and height != rows:
