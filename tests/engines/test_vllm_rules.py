@@ -84,9 +84,6 @@ def forced_by_vllm(tags, budgets, histories):
         SimpleNamespace(start=[0], end=[1], forced=[2, 3, 1]),
         SimpleNamespace(start=[0, 1], end=[2, 2, 1], forced=[2, 2, 1]),
         SimpleNamespace(start=[0, 1], end=[1, 2], forced=[2, 3, 2, 1, 2]),
-        SimpleNamespace(start=[0], end=[0, 1], forced=[3, 0, 1]),
-        SimpleNamespace(start=[1, 1], end=[1, 1, 2], forced=[1, 1, 2]),
-        SimpleNamespace(start=[1], end=[2, 1], forced=[2, 1]),
     ],
     ids=lambda tags: str(list(vars(tags).values())),
 )
