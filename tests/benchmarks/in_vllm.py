@@ -2,10 +2,11 @@
 
 Verifying drafts needs an engine of its own, with the n-gram drafter, and so do thinking tags. vLLM's sampler ignores
 `extra_args`, so that workload sets ours with them against vLLM's without. Admission is the host's time in the sampler
-over a step that admits the whole batch, less that of a step that admits nothing. The first engine also scores
-one chunk of a prompt, with vLLM's code and with ours.
+over a step that admits the whole batch, less that of a step that admits nothing. A pause of the host spoils a round's
+tokens a second, but not the engine's median step. The first engine also scores one chunk of a prompt, both ways.
 """
 
+import gc
 import itertools
 import json
 import sys
@@ -58,6 +59,8 @@ def main(argv=None):
                     if not drafts:  # a step that admits verifies nothing, so there is none to compare it with
                         stock, ours = (sides[side]["admission_us"] for side in ("stock", "ours"))
                         print(f"{'':<26}admission, us: stock {stock:.0f}, ours {ours:.0f}")
+                    medians = ", ".join(f"{side} {result['step_us']:.0f}" for side, result in sides.items())
+                    print(f"{'':<26}the engine's median step, us: {medians}")
     return 0
 
 
@@ -125,19 +128,23 @@ def measure(llm, board, options, workload, batch):
     common = of_all | {"max_tokens": options.tokens, "ignore_eos": True}
     settings = [SamplingParams(**common | ({} if row else of_first)) for row in range(batch)]
     sides = ("stock", "ours") if workload == "verify" else ("stock", "ours", "free")
-    admissions = {side: [] for side in sides}
+    admissions, steps = ({side: [] for side in sides} for _ in range(2))
 
     def generate(side, profiles):
+        gc.collect()  # or the last round's results are collected during this one
         board.start(side, batch * (1 + DRAFTS * (workload == "verify")), profiles)
         start = time.perf_counter()
         results = llm.generate(prompts, settings, use_tqdm=False)
         rate = sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - start)
         if not profiles:
             admissions[side].append(board.admission_us - board.admitting_steps * median(board.host_us))
+            steps[side] += [(end - begin) * 1e6 for begin, end in itertools.pairwise(board.starts)]
         return rate, board.host_us, board.gpu_us
 
     results = in_engine.alternate(sides, options.rounds, generate)
-    return {side: result | {"admission_us": median(admissions[side])} for side, result in results.items()}
+    for side, result in results.items():
+        result |= {"admission_us": median(admissions[side]), "step_us": median(steps[side] or [0])}
+    return results
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class Board:
         """Only steps of this many rows are timed."""
         self._samplers, self._rows, self._profiles, self._admitted = self._sides[side], rows, profiles, False
         self.host_us, self.gpu_us, self.admission_us, self.admitting_steps = [], None, 0, 0
+        self.starts = []  # of the timed steps, in seconds
 
     def admit(self, method, *args):
         start = time.perf_counter()
@@ -60,6 +61,7 @@ class Board:
             self.admitting_steps, self._admitted = self.admitting_steps + 1, False
         elif rows == self._rows:
             self.host_us.append(microseconds)
+            self.starts.append(start)
             if self._profiles and self.gpu_us is None:
                 self.gpu_us = device_microseconds(lambda: sampler(logits, *args))
         return output

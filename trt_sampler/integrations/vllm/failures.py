@@ -1,7 +1,7 @@
 """Carries a step's failed requests from the sampler into the output that the worker sends to the scheduler.
 
 Copying each row's status to the host would slow every step. But the kernel also counts its failures in host memory, so
-the statuses are read only if that count moved while the step ran.
+the statuses are read only if that count has moved.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from vllm.outputs import RequestError
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from trt_sampler.engine import EngineSampler
 from trt_sampler.integrations.plug_in import VLLM
 from trt_sampler.integrations.vllm.scheduler import OutputWithFailures
 from trt_sampler.layout import RowError
@@ -21,20 +22,33 @@ from trt_sampler.layout import RowError
 STATUS_SHIFT = 16  # where a status lies in `num_rejected`, on its way between ranks
 
 
+class Counts:
+    """seen: the kernel's counts of failures when vLLM last waited for a step. A step need not read them itself."""
+
+    def __init__(self, engine: EngineSampler) -> None:
+        self._engine, self.seen = engine, engine.failures
+
+    def moved_since(self, earlier: dict[RowError, int] | None) -> bool:
+        self.seen = now = self._engine.failures
+        return now != earlier
+
+
 @dataclasses.dataclass(slots=True)
 class Output(SamplerOutput):
-    """errors:        each entry's `RowError`, or 0.
-    may_have_failed: to be asked once the step has run. If it says no, `errors` are all 0.
-    refused:       by request id, why the worker could not serve a request that it admitted for this step.
+    """errors:       each entry's `RowError`, or 0.
+    counts, seen: the sampler's `Counts`, and their `seen` from before the step. Without them `errors` are always read.
+    refused:      by request id, why the worker could not serve a request that it admitted for this step.
     """
 
     errors: Tensor | None = None
-    may_have_failed: Callable[[], bool] = lambda: True
+    counts: Counts | None = None
+    seen: dict[RowError, int] | None = None
     refused: dict[str, str] | None = None
 
     def failures(self, request_ids: list[str]) -> dict[str, RequestError]:
+        """To be asked once the step has run."""
         found = {}
-        if self.errors is not None and self.may_have_failed():
+        if self.errors is not None and (self.counts is None or self.counts.moved_since(self.seen)):
             statuses = zip(request_ids, self.errors.tolist(), strict=True)
             found = {id_: RequestError("sampling_error", RowError(cause).message) for id_, cause in statuses if cause}
         if self.refused:

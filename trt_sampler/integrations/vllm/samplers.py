@@ -91,6 +91,7 @@ class Sampler(stock.Sampler):
         reader = extras.ExtraReader(config, key)
         self.extras_writer = extras.ExtrasWriter(self, self.bound.extras, reader)
         self.fallback = fallback.Fallback(self, self.bound, config.model_config.max_logprobs, bool(reader.tags))
+        self._failure_counts = failures.Counts(self.engine)
         self._planned_for, self._rehearsed = b"", 0
         if self.custom_processors:
             noting = _Custom(self.custom_processors, self.bound)
@@ -104,19 +105,23 @@ class Sampler(stock.Sampler):
     def apply_staged_writes(self) -> None:
         self.bound.publish()
 
-    def __call__(self, logits: Tensor, input_batch: Any) -> failures.Output:
-        return self.step(logits, input_batch, None, False)
+    def __call__(
+        self, logits: Tensor, batch: Any, drafts: ChainDrafts | None = None, counts_on_device: bool = False
+    ) -> failures.Output:
+        """`counts_on_device` says that only the device knows how many rows each request has.
 
-    def step(self, logits: Tensor, batch: Any, drafts: ChainDrafts | None, counts_on_device: bool) -> failures.Output:
-        """`counts_on_device` says that only the device knows how many rows each request has."""
-        engine, slots = self.engine, batch.idx_mapping_np.tobytes()
-        if self.bound.refresh() or slots != self._planned_for:
+        The forward pass has left the host's caches cold, so a step that admits nothing makes as few calls as it can.
+        """
+        engine, slots, refused = self.engine, batch.idx_mapping_np.tobytes(), None
+        if self.bound.is_stale or slots != self._planned_for:
+            self.bound.refresh()
             self._plan, self._planned_for = self._make_plan(batch.idx_mapping_np), slots
+            refused = None if self.is_sharded else self.extras_writer.take_refused()
         uses, binding, dims, options = self._plan
         lengths = batch.seq_lens if batch.seq_lens.shape[0] == batch.num_reqs else batch.seq_lens[: batch.num_reqs]
         if uses & state.ENGINE_EDITS:
             options = options | self.fallback.edit(logits, batch)
-        failed_before = engine.failures
+        seen = self._failure_counts.seen
         out = engine.step(binding, logits, lengths=lengths, slots=batch.idx_mapping, drafts=drafts, **options)
         del options  # the edited copy, before scoring makes another
         if uses & state.TRACE:
@@ -127,8 +132,7 @@ class Sampler(stock.Sampler):
         if self.is_sharded:
             out.rejected.add_(out.errors, alpha=1 << failures.STATUS_SHIFT)
         else:
-            result.errors, result.refused = out.errors, self.extras_writer.take_refused()
-            result.may_have_failed = lambda: engine.failures != failed_before
+            result.errors, result.counts, result.seen, result.refused = out.errors, self._failure_counts, seen, refused
         if dims is not None:
             scores: Any = out.logprob_ids, out.logprobs, out.ranks
             if uses & (state.TRACE | state.WIDE):
@@ -182,7 +186,7 @@ class RejectionSampler(stock_rejection.RejectionSampler):
             input_indices=input_batch.logits_indices,
             logits=None if draft_logits is None else draft_logits.values[..., : self.sampler.engine.vocab_size],
         )
-        return self.sampler.step(logits, input_batch, drafts, self.enable_adaptive_verification)
+        return self.sampler(logits, input_batch, drafts, self.enable_adaptive_verification)
 
 
 class _Custom:

@@ -74,6 +74,7 @@ class BoundState:
     extras:  the settings that vLLM has no tensors for.
     custom:  by slot, whether a custom logits processor edits the request's rows.
     by_slot: what each slot's request uses, as of the last `refresh`.
+    is_stale: whether vLLM has admitted a request since then.
     """
 
     def __init__(self, sampler: Any, engine: EngineSampler) -> None:
@@ -83,7 +84,7 @@ class BoundState:
         self._read_used = attrgetter(*_USED_WHERE.values())
         self._owners = [getattr(sampler, path.partition(".")[0]) for path in _USED_WHERE.values()][1:]  # min-p has none
         self._in_use: list[Any] = [0] * len(self._owners)
-        self._always, self._is_stale = _ALWAYS | _draft_temperature(sampler.sampling_states), True
+        self._always, self.is_stale = _ALWAYS | _draft_temperature(sampler.sampling_states), True
         self._mirrors: dict[int, _Mirror] = {}
         self._current: set[int] = set()
 
@@ -92,7 +93,7 @@ class BoundState:
 
         It is copied once more when its last user is replaced, since drafts are drawn with every group bound.
         """
-        sampler, self._is_stale = self._sampler, True
+        sampler, self.is_stale = self._sampler, True
         sampler.sampling_states.apply_staged_writes()
         before, self._in_use = self._in_use, list(map(np.count_nonzero, self._read_used(sampler)[1:]))
         for owner, was_used, is_used in zip(self._owners, before, self._in_use, strict=True):
@@ -102,11 +103,10 @@ class BoundState:
             if owner is not None:
                 owner.apply_staged_writes()
 
-    def refresh(self) -> bool:
-        """Returns whether vLLM has admitted a request since the last call."""
-        if not self._is_stale:
-            return False
-        sampler, self._is_stale, self._current = self._sampler, False, set()
+    def refresh(self) -> None:
+        if not self.is_stale:
+            return
+        sampler, self.is_stale, self._current = self._sampler, False, set()
         budgets, traces = sampler.thinking_budget_state, sampler.trace_replay_state
         columns = list(self._read_used(sampler))  # in the order of their bits
         columns.append(sampler.sampling_states.num_logprobs >= 0)
@@ -117,7 +117,6 @@ class BoundState:
         if self.extras.slots:
             self.by_slot = self.by_slot.astype(np.uint16)
             self.by_slot[list(self.extras.slots)] |= EXTRAS
-        return True
 
     def binding(self, uses: int) -> Binding:
         """It holds only the groups that are used, and is good until `refresh` finds a change."""
