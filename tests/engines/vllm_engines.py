@@ -11,10 +11,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 WORKER = "trt_sampler.integrations.vllm.Worker"
-_IN_TORCH = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
+_OPS = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
+_IN_TORCH = {"ir_op_priority": {op: ["native"] for op in _OPS}}  # a CPU's default, and names that releases change
 WITHOUT_KERNELS = {
     "attention_backend": "TRITON_ATTN",
-    "kernel_config": {"enable_jit_warmup": False, "ir_op_priority": {op: ["native"] for op in _IN_TORCH}},
+    "kernel_config": {"enable_jit_warmup": False} | (_IN_TORCH if torch.cuda.is_available() else {}),
     "enable_prefix_caching": False,
     "disable_log_stats": True,
     "gpu_memory_utilization": 0.05,  # it need only be free: the cache's size is given
