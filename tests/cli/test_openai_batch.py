@@ -10,8 +10,6 @@ from tests.cli.test_batch import read
 from tests.executor import models
 from trt_sampler import SamplingParams
 
-openai = pytest.importorskip("openai.types")
-
 MESSAGES = [{"role": "user", "content": "Hi"}]
 NUMBERS = itertools.count()
 
@@ -109,6 +107,7 @@ REFUSED = {  # in a chat: a value that asks for nothing, and one that asks for s
 
 
 def test_every_key_of_openais_requests_is_accounted_for():
+    openai = pytest.importorskip("openai.types")
     kinds = openai.chat.completion_create_params, openai.completion_create_params
     keys = {key for kind in kinds for key in kind.CompletionCreateParamsStreaming.__annotations__}
     assert keys - {*OF_THE_SAMPLER, *HONOURED, *HARMLESS, *REFUSED} == set()
@@ -151,6 +150,7 @@ def test_openais_clients_can_read_the_answers(answers):
     assert {(record["error"], record["response"]["status_code"]) for record in records} == {(None, 200)}
     chat, stopped, echoed, scored, _ = (record["response"]["body"] for record in records)
 
+    openai = pytest.importorskip("openai.types")
     chat = openai.chat.ChatCompletion.model_validate(chat, strict=True)
     assert [(choice.message.content, choice.finish_reason) for choice in chat.choices] == [('"yes"', "stop")] * 2
     assert chat.usage.completion_tokens == sum(len(choice.logprobs.content) for choice in chat.choices)
