@@ -8,4 +8,4 @@ block-size: 16
 kv-cache-memory-bytes: 16777216
 gpu-memory-utilization: 0.05
 compilation-config: '{"mode": 0, "custom_ops": ["none"]}'
-kernel-config: '{"enable_jit_warmup": false, "ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"], "rotary_embedding": ["native"], "rotary_embedding_query_only": ["native"]}}'
+kernel-config: '{"enable_jit_warmup": false}'

@@ -83,10 +83,10 @@ def thinking_requests(seed, count):
     return [
         (
             rng.choices(IDS, k=rng.choice([2, 14])) + rng.choice([START, START, [*START, 4, 3], [*START, 3, 1], []]),
-            {"max_tokens": 6, "temperature": rng.choice([0.0, 1.0]), "logprobs": 2, "ignore_eos": True}
+            {"max_tokens": 6, "temperature": rng.choice([0.0, 1.0]), "logprobs": 2, "ignore_eos": True, "seed": number}
             | {"thinking_token_budget": rng.choice([0, 1, 2, 3, 2**40, None]), "allowed_token_ids": [0, 1, 2, 4]},
         )
-        for _ in range(count)
+        for number in range(count)
     ]
 
 
