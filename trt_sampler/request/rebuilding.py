@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_sampler.backends.reference.slot import ends_in_loop
+from trt_sampler.backends.reference.slot import ends_in_loop, open_thought
 from trt_sampler.common import checks
 from trt_sampler.features.fields import as_ids
 from trt_sampler.features.thinking import exit_ids
@@ -42,12 +42,8 @@ def _finish_reason(state: RequestState, tokens: list[int]) -> FinishReason | Non
 
 
 def _is_thinking(state: RequestState, tokens: list[int]) -> bool:
-    params, history = state.params, (*state.prompt_ids, *tokens)
-    if params.thinking_start_ids and params.thinking_end_ids:
-        start, end, exits = params.thinking_start_ids, params.thinking_end_ids, exit_ids(params)
-        for at in reversed(range(len(history))):
-            if history[at] in exits or history[at : at + len(end)] == end:
-                break
-            if history[at : at + len(start)] == start:
-                return True
-    return False
+    params = state.params
+    if not (params.thinking_start_ids and params.thinking_end_ids):
+        return False
+    start, end, exits = list(params.thinking_start_ids), list(params.thinking_end_ids), list(exit_ids(params))
+    return open_thought([*state.prompt_ids, *tokens], start, end, exits) is not None

@@ -86,12 +86,7 @@ class Slot:
         ids = self.items(header.start_ids, (header.closing_ids - header.start_ids) // 4).tolist()
         start, exits = ids[: header.num_start_ids], ids[header.num_start_ids :]
         end = self.items(header.closing_ids, header.num_closing_ids)[-header.num_end_ids :].tolist()
-        for at in reversed(range(len(history))):
-            if history[at] in exits or history[at : at + len(end)] == end:
-                return None
-            if history[at : at + len(start)] == start:
-                return at + len(start)
-        return None
+        return open_thought(history, start, end, exits)
 
     def _loop_reason(self, history: list[int]) -> int:
         return int(FinishReason.REPETITION) if self.loops(history) and self.thinking_since(history) is None else 0
@@ -101,6 +96,16 @@ def ends_with(history: list[int], tokens: list[int], earliest: int) -> bool:
     """Whether the history ends with these tokens, which may not begin before position `earliest`."""
     start = len(history) - len(tokens)
     return start >= earliest and history[start:] == tokens
+
+
+def open_thought(history: list[int], start: list[int], end: list[int], exits: list[int]) -> int | None:
+    """The position after the last start sequence, unless the end sequence or an exit has followed it."""
+    for at in reversed(range(len(history))):
+        if history[at] in exits or history[at : at + len(end)] == end:
+            return None
+        if history[at : at + len(start)] == start:
+            return at + len(start)
+    return None
 
 
 def ends_in_loop(tokens: list[int], shortest: int, longest: int, count: int) -> bool:
