@@ -31,7 +31,8 @@ _SIZES = (
     "num_attention_heads",
     "num_key_value_heads",
 )
-_SHAPES = {"cuda": (128_256, 2048, 8192, 16, 32, 8), "cpu": (2048, 128, 128, 1, 2, 2)}
+LLAMA_1B, LLAMA_8B = (128_256, 2048, 8192, 16, 32, 8), (128_256, 4096, 14_336, 32, 32, 8)
+_SHAPES = {"cuda": LLAMA_1B, "cpu": (2048, 128, 128, 1, 2, 2)}
 _DEFAULTS = {
     "cuda": {"batches": [1, 32, 256], "tokens": 128, "rounds": 3},
     "cpu": {"batches": [1, 3], "tokens": 12, "rounds": 2},
@@ -58,6 +59,11 @@ def parse_options(description, workloads, argv):
     return options
 
 
+def sizes_of(shape):
+    """The shape as fields of a model's configuration."""
+    return dict(zip(_SIZES, shape, strict=True))
+
+
 def save_model(folder, options):
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -66,7 +72,7 @@ def save_model(folder, options):
         "max_position_embeddings": 131_072,
         "tie_word_embeddings": True,
     }
-    (folder / "config.json").write_text(json.dumps(config | dict(zip(_SIZES, _SHAPES[options.device], strict=True))))
+    (folder / "config.json").write_text(json.dumps(config | sizes_of(_SHAPES[options.device])))
 
 
 def realistic_logits(options, rows):

@@ -23,7 +23,7 @@ from statistics import geometric_mean
 import torch
 
 from tests.benchmarks import in_engine, pairs, sglang_probe
-from tests.benchmarks.in_engine import FILTERS, PENALTIES
+from tests.benchmarks.in_engine import FILTERS, LLAMA_1B, LLAMA_8B, PENALTIES, sizes_of
 from tests.benchmarks.options import make_parser, parse
 from tests.benchmarks.speculation import SAMPLED
 from tests.engines.sglang_processes import DEVICE_OPTIONS, ON_CPU, started
@@ -42,18 +42,13 @@ WAYS = {
 }
 EAGLE = {"speculative_algorithm": "EAGLE", "speculative_draft_model_path": "head", "speculative_num_steps": 3}
 EAGLE |= {"speculative_eagle_topk": 1, "speculative_num_draft_tokens": 4, "speculative_draft_load_format": "dummy"}
-_SIZES = [
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-]
-_1B, _8B, _TINY = (128_256, 2048, 8192, 16, 32, 8), (128_256, 4096, 14_336, 32, 32, 8), (512, 128, 128, 1, 2, 2)
 # For each part: the model, its batches, and each request's tokens.
-PARTS = {"step": (_1B, (1, 32, 256), 64), "verify": (_1B, (1, 32, 256), 96), "rate": (_8B, (1, 32, 128), 192)}
-_DRY_RUN = _TINY, (2,), 9
+PARTS = {
+    "step": (LLAMA_1B, (1, 32, 256), 64),
+    "verify": (LLAMA_1B, (1, 32, 256), 96),
+    "rate": (LLAMA_8B, (1, 32, 128), 192),
+}
+_DRY_RUN = (512, 128, 128, 1, 2, 2), (2,), 9
 _LEAST_REQUESTS = 4  # of a cell of `rate`, in rounds if its batch is smaller
 _ROOM_FOR_ALL = 120e9  # bytes of the GPU. With fewer, the large models start after the small ones have ended
 _PATIENCE = 400  # seconds for an engine's answer. A first import can take minutes
@@ -75,7 +70,7 @@ def serve(pipe, part, way, options):
     from sglang.srt.entrypoints.engine import Engine
 
     shape, batches, tokens = PARTS[part] if options.device == "cuda" else _DRY_RUN
-    config = dict(zip(_SIZES, shape, strict=True), model_type="llama", dtype="bfloat16", tie_word_embeddings=False)
+    config = dict(sizes_of(shape), model_type="llama", dtype="bfloat16", tie_word_embeddings=False)
     for name, kind, layers in (("target", "LlamaForCausalLM", shape[3]), ("head", "LlamaForCausalLMEagle", 1)):
         Path(name).mkdir()
         Path(name, "config.json").write_text(
@@ -200,7 +195,7 @@ def main(argv=None):
     options.pairs, options.deadline = pairs.recorded(options.pairs).resolve(), time.monotonic() + options.budget
     groups = [options.parts]
     if options.device == "cuda" and torch.cuda.get_device_properties(0).total_memory < _ROOM_FOR_ALL:
-        groups = [[part for part in options.parts if PARTS[part][0] is shape] for shape in (_1B, _8B)]
+        groups = [[part for part in options.parts if PARTS[part][0] is shape] for shape in (LLAMA_1B, LLAMA_8B)]
     with (options.out / "sglang.jsonl").open("w") as file:
         outcomes = [run_together(parts, options, file) for parts in groups if parts]
     return int(not all(outcomes))

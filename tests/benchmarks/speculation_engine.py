@@ -11,13 +11,13 @@ from transformers import LlamaConfig
 from vllm import SamplingParams
 from vllm.v1.worker import gpu_worker
 
+from tests.benchmarks.in_engine import LLAMA_8B, sizes_of
 from tests.benchmarks.pairs import Replay
 from tests.engines import vllm_engines
 from trt_sampler.integrations import plug_in
 from trt_sampler.integrations import vllm as ours
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_LLAMA_8B, _SMALL = (128_256, 4096, 14_336, 32, 32), (2048, 128, 64, 1, 4)
+_SMALL = (2048, 128, 64, 1, 4, 1)
 _BEST = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
 _PROMPT_TAIL = [6, 7, 8]
 
@@ -69,8 +69,7 @@ class OurWorker(_Replaying, ours.Worker):
 @contextmanager
 def running(way, drafts, device, pairs, batches, tokens, is_small, **speculative):
     """Gives an `LLM` with room for the largest of the batches, at so many tokens a request."""
-    shape = dict(zip(_SIZES, _SMALL if is_small else _LLAMA_8B, strict=True), architectures=["LlamaForCausalLM"])
-    shape["num_key_value_heads"] = shape["num_attention_heads"] // 4
+    shape = dict(sizes_of(_SMALL if is_small else LLAMA_8B), architectures=["LlamaForCausalLM"])
     rows, length = max(batches), 1 + len(_PROMPT_TAIL) + tokens + 2 * (1 + drafts)
     token_bytes = (1 + shape["num_hidden_layers"]) * shape["hidden_size"]  # bf16 keys and values, a quarter as wide
     options = {
