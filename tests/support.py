@@ -78,6 +78,15 @@ def decode(sampler, requests, model, drafter=None):
     return requests
 
 
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def interrupted(call, number, package=trt_sampler):
     """Presses Ctrl-C at that entry or return among the package's calls. Returns whether there were as many.
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import MODEL, add, decode, make_sampler
+from tests.support import MODEL, add, decode, default_dtype, make_sampler
 from trt_sampler import Request, SamplingParams
 
 hf = pytest.importorskip("transformers")
@@ -234,6 +234,14 @@ def test_a_configs_presence_and_frequency_penalties_hold(model, settings, search
     theirs = run(model, ours=False, logits_processor=[penalize], **settings)
     assert ours.sequences.tolist() == theirs.sequences.tolist() != run(model, **settings).sequences.tolist()
     torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=1e-4)
+
+
+def test_the_presence_penalty_is_not_rounded_to_torchs_default_dtype(model):
+    settings = {"presence_penalty": 0.7, "max_new_tokens": 3, "output_scores": True, "return_dict_in_generate": True}
+    expected = run(model, **settings).scores
+    with default_dtype(torch.bfloat16):
+        found = run(model, **settings).scores
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,15 @@
 """torch's global modes change no result."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 
-from tests.support import add, decode, make_sampler, toy_model
+from tests.support import add, decode, default_dtype, make_sampler, toy_model
 from trt_sampler import SamplingParams, StepInputs
 from trt_sampler.explain import explain
+from trt_sampler.rl import Rollout
 
 VOCAB = 40
 MODEL = toy_model(VOCAB)
-
-
-@contextmanager
-def default_dtype(dtype):
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture(
@@ -78,3 +68,14 @@ def test_a_mode_changes_nothing(mode, run):
 
 def test_logits_and_draft_probabilities_may_require_grad():
     assert decoded(lambda prefixes: MODEL(prefixes).requires_grad_() * 1) == decoded()
+
+
+@pytest.mark.parametrize("settings", [{}, {"frequency_penalty": 0.3}, {"presence_penalty": 0.7}], ids=str)
+def test_a_replay_keeps_its_settings_in_fp32(settings):
+    sampler, row = make_sampler(VOCAB), torch.arange(VOCAB) / 2
+    scores = {"logprobs": 0, "logprobs_mode": "processed", "return_kept_ids": True}
+    request = add(sampler, temperature=0.7, seed=1, max_tokens=16, **scores, **settings)
+    rollout = Rollout.from_requests(decode(sampler, [request], lambda prefixes: row[None]))
+    with default_dtype(torch.bfloat16):
+        replayed = rollout.replay(row.expand(1, 16, -1))
+    torch.testing.assert_close(replayed, rollout.logprobs, rtol=0, atol=1e-4)

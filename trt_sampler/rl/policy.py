@@ -112,8 +112,8 @@ class Policy:
 
         prompt_ends, ignored = ends - offsets, params.prompt_ignore_length
         is_seen = counts_since(prompt_ends.clamp(max=ignored or 0)) > 0
-        counts = counts_since(prompt_ends if ignored is None else prompt_ends.clamp(max=ignored))
+        counts = counts_since(prompt_ends if ignored is None else prompt_ends.clamp(max=ignored)).to(logits.dtype)
         values, repetition = logits[:, ids], params.repetition_penalty or 1.0
         values = torch.where(values > 0, values / repetition, values * repetition).where(is_seen, values)
-        subtracted = counts * (params.frequency_penalty or 0.0) + (counts > 0) * (params.presence_penalty or 0.0)
+        subtracted = counts * (params.frequency_penalty or 0.0) + counts.sign() * (params.presence_penalty or 0.0)
         logits[:, ids] = values - subtracted

@@ -119,7 +119,7 @@ class Rollout:
         if logits.shape[1] != steps:
             logits = logits[:, prompt_length - 1 : -1]
         tokens = self.completion_ids.masked_fill(self.completion_mask == 0, -1).to(logits.device)
-        temperatures = torch.tensor([policy.temperature for policy in self.policies], device=logits.device)
+        temperatures = logits.new_tensor([policy.temperature for policy in self.policies], dtype=torch.float32)
         if (mode := self.policies[0].params.logprobs_mode) != "processed":
             is_tempered = (temperatures > 0) & (mode == "tempered")
             return replay_logprobs(logits, tokens, temperature=temperatures.where(is_tempered, 1))

@@ -12,4 +12,4 @@ class OutputPenalties:
         # Only the padding of a finished row can lie outside the vocabulary.
         output = input_ids[:, self._prompt_length :].clamp(0, scores.shape[1] - 1)
         counts = torch.zeros_like(scores).scatter_add_(1, output, scores.new_ones(output.shape))
-        return scores - counts * self._frequency - (counts > 0) * self._presence
+        return scores - counts * self._frequency - counts.sign() * self._presence
