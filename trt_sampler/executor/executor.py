@@ -1,5 +1,6 @@
 """`Executor`: admits requests as room comes free, with one forward pass and one sampling launch a step."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,6 @@ from trt_sampler.common import checks
 from trt_sampler.executor.budget import TokenBudget
 from trt_sampler.executor.cached_model import CachedModel
 from trt_sampler.executor.generation import Generation
-from trt_sampler.executor.history import History
 from trt_sampler.executor.loading import end_ids
 from trt_sampler.params import SamplingParams
 from trt_sampler.request import LogitsProcessor, Request
@@ -77,7 +77,7 @@ class Executor:
         self._drafter, self._worker = drafter, SpecWorkerBase(self.sampler)
         self._max_num_tokens = checks.integer("max_num_tokens", max_num_tokens, 1)
         self._waiting: deque[Generation] = deque()
-        self._running: dict[Generation, History] = {}
+        self._running: dict[Generation, int] = {}  # with the length of the longest row that each last had
 
     def with_end_id(self, params: SamplingParams) -> SamplingParams:
         """The settings, with the model's end ids where they name none."""
@@ -160,29 +160,29 @@ class Executor:
         except BaseException:
             self.sampler.drain()
             for generation in self._running:
-                generation.transcript.rewind()
+                generation.rewind()
             self._read_text()
             raise
 
     def _read_text(self) -> None:
         for generation in self._running:
-            for index in generation.transcript.detokenizer.update():
+            for index in generation.reader.update():
                 self.sampler.stop(generation.request, index)
-            if generation.transcript.failure is not None:
+            if generation.failure is not None:
                 self._end(generation)
 
     def _end(self, generation: Generation) -> None:
         self.sampler.cancel(generation.request)
-        generation.transcript.detokenizer.update()
+        generation.reader.update()
 
     def _retire(self) -> None:
-        self._running = {generation: rows for generation, rows in self._running.items() if not generation.finished}
+        self._running = {generation: size for generation, size in self._running.items() if not generation.finished}
 
     def _admit(self) -> list[Generation]:
         """First come, first served: a wide or long request waits for its room, and none overtakes it."""
         budget = TokenBudget(self._max_num_tokens)
-        for generation, history in self._running.items():
-            budget.add(generation.request.params.num_slots, history.longest)
+        for generation, length in self._running.items():
+            budget.add(generation.request.params.num_slots, length)
         refused = []
         while self._waiting:
             generation = self._waiting[0]
@@ -190,7 +190,7 @@ class Executor:
                 if not generation.finished and not self._start(generation, budget):
                     break
             except ValueError as error:
-                generation.transcript.fail(str(error))
+                generation.fail(str(error))
                 self._end(generation)
                 refused.append(generation)
             self._waiting.popleft()
@@ -201,16 +201,16 @@ class Executor:
         request, length, limit = generation.request, generation.prompt_length, self.sampler.args.max_seq_len
         if length >= limit:  # it may be only the beginning of a huge prompt
             raise ValueError(f"the prompt has at least {length} tokens: max_seq_len={limit} leaves no room for more")
-        budget.add(request.params.num_slots, length, scored=not generation.transcript.prompt_scored)
+        budget.add(request.params.num_slots, length, scored=not generation.prompt_scored)
         if not (request.slots or request.finished):  # else an interrupted step has added it
             if request.params.num_slots > self.sampler.num_free_slots or (self._running and budget.exceeded):
                 return False
             self.sampler.add_request(request)
-        self._running[generation] = History(request)
+        self._running[generation] = length
         return True
 
     def _draft(self, batch: list[Generation]) -> None:
-        lone = [g for g in batch if not g.ranked and g.request.params.n == 1]
+        lone = [g for g in batch if not g.reader.ranked and g.request.params.n == 1]
         if self._drafter is not None and lone:
             requests, budgets = [g.request for g in lone], list(map(self._draft_budget, lone))
             self._drafter.propose(self._worker, requests, budgets, partial(self._bitmask, lone))
@@ -223,7 +223,8 @@ class Executor:
 
     def _sample(self, batch: list[Generation]) -> None:
         requests = [generation.request for generation in batch]
-        prefixes = [self._running[generation].row_prefixes() for generation in batch]
+        prefixes = list(map(_packed_prefixes, requests))
+        self._running.update(zip(batch, (len(rows[-1]) for rows in prefixes), strict=True))
         drafted = [(request, len(request.draft_ids)) for request in requests if len(request.draft_ids)]
         owners = [generation for generation in batch for _ in range(generation.request.num_rows)]
         # A constraint gets its tokens as a list, which the request makes faster than an array can.
@@ -246,20 +247,30 @@ class Executor:
             chain = len(request.draft_ids) > 0  # its rows are the last positions of one sequence
             sequences += rows[-1:] if chain else rows
             counts += [len(rows)] if chain else [1] * len(rows)
-        unscored = [generation for generation in self._running if not generation.transcript.prompt_scored]
+        unscored = [generation for generation in self._running if not generation.prompt_scored]
         prompts = [generation.request.prompt_ids for generation in unscored]
         lengths = list(map(len, prompts))
         all_rows = self.vocabulary.ban_unused(self.model([*sequences, *prompts], counts + lengths))
         logits, *prompt_logits = all_rows.split([sum(counts), *lengths])
         for generation, rows_of_prompt in zip(unscored, prompt_logits, strict=True):
             self.sampler.score_prompt(generation.request, rows_of_prompt)
-            generation.transcript.prompt_scored = True
+            generation.prompt_scored = True
         return logits
 
     def _bitmask(self, owners: Sequence[Generation], prefixes: Sequence[Sequence[int]]) -> Tensor | None:
         rows = [
-            ([Guarded(g.constraints, g.transcript.fail)], prefix[g.prompt_length :]) if g.constraints else ([], [])
+            ([Guarded(g.constraints, g.fail)], prefix[g.prompt_length :]) if g.constraints else ([], [])
             for g, prefix in zip(owners, prefixes, strict=True)
         ]
         bitmask = build_bitmask(rows, self.sampler.vocab_size)
         return None if bitmask is None else bitmask.to(self.sampler.device)
+
+
+def _packed_prefixes(request: Request) -> list["array[int]"]:
+    """`request.row_prefixes()` for a loop with no step in flight, as arrays, which copy at the speed of memory."""
+    state = request.internals
+    prompt = array("i", state.prompt.tobytes())
+    if state.beams is not None:
+        return [prompt + array("i", path.tobytes()) for path in state.beams.paths([])[: request.num_rows]]
+    prefixes = [prompt + sample.packed() for sample in state.live]
+    return prefixes + [prefixes[0] + array("i", path) for path in state.draft_paths()]

@@ -100,6 +100,7 @@ class BeamLog:
         self.steps = steps or []
         self.launched = len(self.steps)
         self._ranked = len(self.steps), hypotheses or []  # how many steps have been searched for them
+        self._traced = np.zeros((params.num_slots, 0), np.int32)  # the latest `paths` that had no pending steps
 
     @property
     def num_rows(self) -> int:
@@ -115,20 +116,21 @@ class BeamLog:
     def best(self, reason: FinishReason | None) -> list[Generated]:
         """The best `n`. Until the search is done, running beams compete too, and carry `reason`."""
         if not self.steps:
-            empty = Sequence(self._params, 0, [])
-            empty.finish_reason, empty.beam = reason, (0.0, 0.0)
-            return [empty]
+            return [Sequence(self._params, 0, [], finish_reason=reason, beam=(0.0, 0.0))]
         ends = self.hypotheses() + ([] if self.steps[-1].is_last else self._running(reason))
         return [BeamPath(self._params, index, self.steps, end) for index, end in enumerate(_best(ends, self._params.n))]
 
     def paths(self, pending: list[BeamStep]) -> np.ndarray:
         """[slots, steps]: each beam's tokens after the `pending` steps too. A dead beam gets valid ids."""
-        steps = self.steps + pending
+        steps, known = self.steps + pending, self._traced.shape[1]
         beams = np.arange(self._params.num_slots)
         tokens = np.zeros((len(beams), len(steps)), np.int32)
-        for at in reversed(range(len(steps))):
+        for at in reversed(range(known, len(steps))):
             tokens[:, at] = steps[at].tokens[beams]
             beams = steps[at].parents[beams].clip(min=0)
+        tokens[:, :known] = self._traced[beams]
+        if not pending:
+            self._traced = tokens
         return tokens
 
     def progress(self) -> Progress:

@@ -1,6 +1,7 @@
 """What one sample has generated. Steps append to it, and callers see it through a `SequenceOutput`."""
 
 from array import array
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,41 +10,30 @@ from trt_sampler.params import SamplingParams
 from trt_sampler.request.scores import TokenScores, decode_for
 
 
+@dataclass(slots=True, eq=False)
 class Sequence:
     """slot:       where it runs, while a sampler holds its request.
-    score_rows: if `is_scored`, each token's row of `StepOutputs.scores`. A token from elsewhere has an empty one.
+    score_rows: if scores are wanted, each token's row of `StepOutputs.scores`. A token from elsewhere has an empty one.
     kept_rows:  with `return_kept_ids`, each token's int32 ids.
     beam:       for a beam that was stored, its cumulative logprob and score.
 
     The cost of each list that it gives follows that list's own length.
     """
 
-    __slots__ = (
-        "_packed",
-        "_raw_sum",
-        "_scores",
-        "beam",
-        "finish_reason",
-        "index",
-        "is_scored",
-        "kept_rows",
-        "params",
-        "score_rows",
-        "slot",
-        "tokens",
-    )
+    params: SamplingParams
+    index: int
+    tokens: list[int]
+    _scores: list[TokenScores] = field(default_factory=list)  # of the tokens that have been decoded
+    finish_reason: FinishReason | None = None
+    beam: tuple[float, float] | None = None
+    slot: int = -1
+    score_rows: list[bytes] = field(init=False)
+    kept_rows: list[bytes] = field(init=False)
+    _packed: "array[int]" = field(init=False)
+    _raw_sum: tuple[int, float] = (0, 0.0)  # how many tokens it covers, and their sum
 
-    def __init__(
-        self, params: SamplingParams, index: int, tokens: list[int], scores: list[TokenScores] | None = None
-    ) -> None:
-        self.params, self.index, self.tokens = params, index, tokens
-        self.finish_reason: FinishReason | None = None
-        self.beam: tuple[float, float] | None = None
-        self.slot, self.is_scored = -1, params.wants_scores
-        self.score_rows, self.kept_rows = [b""] * len(tokens), [b""] * len(tokens)
-        self._scores = scores or []  # of the tokens that have been decoded
-        self._packed = array("i")
-        self._raw_sum = (0, 0.0)  # how many tokens it covers, and their sum
+    def __post_init__(self) -> None:
+        self.score_rows, self.kept_rows, self._packed = [b""] * len(self.tokens), [b""] * len(self.tokens), array("i")
 
     def __len__(self) -> int:
         return len(self.tokens)

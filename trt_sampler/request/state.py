@@ -87,9 +87,8 @@ class RequestState:
 
     def all_samples(self) -> list[Sequence]:
         if self.num_unmade:
-            samples = self.samples + [Sequence(self.params, index, []) for index in range(1, self.params.num_slots)]
-            for sample in samples[1:]:
-                sample.finish_reason = self.ended_by
+            indices = range(1, self.params.num_slots)
+            samples = self.samples + [Sequence(self.params, at, [], finish_reason=self.ended_by) for at in indices]
             self.live, self.samples = [] if self.ended_by else samples.copy(), samples
         return self.samples
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import chain, compress
 from typing import Any
 
@@ -27,6 +28,7 @@ _FEW_IN = 8  # up to one entry in so many is quicker to send to a throwaway list
 _run_all = deque[None](maxlen=0).extend
 
 
+@dataclass(slots=True, eq=False)
 class PendingStep:
     """dropped:  the slots that have been given up or stopped since the launch. Their entries reach nobody.
     before:   after tensor-level steps, each entry's length and finish reason at the launch, on the host.
@@ -34,30 +36,19 @@ class PendingStep:
     drained:  whether `drain` has delivered it.
     """
 
-    drained = False
+    batch: Batch
+    _layout: OutputLayout[StepOutputs]
+    _host_buffer: HostBuffer
+    failures: dict[int, str]
+    before: Tensor | None
+    dropped: set[int] = field(default_factory=set)
+    drained: bool = False
+    _appended: list[bool] = field(default_factory=list)
     _outcome: tuple[list[Request], Ended] | None = None
-
-    def __init__(
-        self,
-        batch: Batch,
-        buffer: OutputLayout[StepOutputs],
-        host_buffer: HostBuffer,
-        failures: dict[int, str],
-        before: Tensor | None,
-    ) -> None:
-        self.batch, self._buffer, self._host_buffer, self.failures, self.before = (
-            batch,
-            buffer,
-            host_buffer,
-            failures,
-            before,
-        )
-        self.dropped: set[int] = set()
-        self._appended: list[bool] = []
 
     def results(self) -> Results:
         """Waits for this step alone."""
-        results = self._buffer.split(self._host_buffer.collect())
+        results = self._layout.split(self._host_buffer.collect())
         if self.dropped:
             results["status"][:, self.batch.entries_in(self.dropped)] = 0
         return results
