@@ -13,7 +13,6 @@ from typing import Any
 from trt_sampler.cli import openai_results, records, terminal
 from trt_sampler.cli.prompt_file import Line
 from trt_sampler.common.extras import import_extra
-from trt_sampler.executor import Generation
 
 
 class Answers:
@@ -23,7 +22,6 @@ class Answers:
         self.failed = 0
         self._path, self._model = args.input, args.model
         self._unwritten = deque(lines)
-        self._generations: dict[int, Generation] = {}
         tqdm = import_extra("tqdm", extra="transformers").tqdm
         self._progress = tqdm(total=len(lines), unit="prompt", file=sys.stderr, disable=None)
 
@@ -40,9 +38,6 @@ class Answers:
             if missing:
                 terminal.note(f"{self._path}: no answer to line{'s' * (len(missing) > 1)} {_ranges(missing)}")
 
-    def expect(self, line: Line, generation: Generation) -> None:
-        self._generations[line.number] = generation
-
     def write_ready(self) -> None:
         """Stops at the first line that still runs."""
         with _ctrl_c_put_off():
@@ -50,12 +45,11 @@ class Answers:
                 self._unwritten.popleft()
 
     def _write_if_ready(self, line: Line) -> bool:
-        generation = self._generations.get(line.number)
+        generation = line.generation
         if line.error is None and not (generation and generation.finished):
             return False
-        result: dict[str, Any] = (
-            records.record(self._generations.pop(line.number)) if generation else {"error": line.error}
-        )
+        result: dict[str, Any] = records.record(generation) if generation else {"error": line.error}
+        line.generation = None  # a long file's answers must not pile up
         if "error" in result:
             self.failed += 1
             message = f"{self._path}, line {line.number}: {result['error']}"

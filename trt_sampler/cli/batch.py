@@ -9,7 +9,6 @@ from trt_sampler.cli import terminal
 from trt_sampler.cli.answers import Answers
 from trt_sampler.cli.prompt_file import Line, read_lines
 from trt_sampler.cli.session import Session
-from trt_sampler.executor import Generation
 
 
 def run(args: argparse.Namespace, defaults: Mapping[str, Any]) -> int:
@@ -33,16 +32,11 @@ def _generate(session: Session, lines: list[Line], answers: Answers) -> None:
     while unread or active:
         while unread and active < executor.sampler.args.max_num_sequences:
             line = unread.popleft()
-            if generation := _submit(session, line):
-                answers.expect(line, generation)
-                active += 1
+            try:
+                if line.request:
+                    line.generation = session.submit(line.prompt, line.request, raw=line.is_openai)
+                    active += 1
+            except (ImportError, ValueError) as error:
+                line.error = str(error)
         active -= sum(generation.finished for generation in executor.step())
         answers.write_ready()
-
-
-def _submit(session: Session, line: Line) -> Generation | None:
-    try:
-        return None if line.request is None else session.submit(line.prompt, line.request, raw=line.is_openai)
-    except (ImportError, ValueError) as error:
-        line.error = str(error)
-        return None

@@ -12,6 +12,7 @@ from trt_sampler.common import checks
 from trt_sampler.executor import load_tokenizer
 from trt_sampler.features import SETTINGS
 from trt_sampler.integrations import watermark_key
+from trt_sampler.integrations.params.source import lookup
 from trt_sampler.watermark import detect
 
 
@@ -82,22 +83,18 @@ def _test_records(detector: _Detector, path: str) -> int:
 
 def _outputs(record: Mapping[str, Any]) -> list[Any]:
     """Those of `generate`, the choices of an OpenAI response or batch result, or else the record itself."""
-    response = _field(_field(record, "response"), "body")
+    response = lookup(lookup(record, "response"), "body")
     for holder, name in ((record, "outputs"), (record, "choices"), (response, "choices")):
-        if (outputs := _field(holder, name)) is not None:
+        if (outputs := lookup(holder, name)) is not None:
             return checks.items(name, outputs)
     return [record]
 
 
 def _token_ids(detector: _Detector, output: Any) -> Any:
     """Ids go before text, since tokenising a text again may split it otherwise."""
-    if (token_ids := _field(output, "token_ids")) is not None:
+    if (token_ids := lookup(output, "token_ids")) is not None:
         return token_ids
-    for text in (_field(output, "text"), _field(_field(output, "message"), "content")):
+    for text in (lookup(output, "text"), lookup(lookup(output, "message"), "content")):
         if text is not None:
             return detector.tokenize(text)
     raise ValueError('there is nothing to test: a record, or each of its "outputs", needs "token_ids" or "text"')
-
-
-def _field(value: Any, name: str) -> Any:
-    return value.get(name) if isinstance(value, Mapping) else None

@@ -5,13 +5,13 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
-from importlib import metadata
 from typing import Literal, NamedTuple
 
 import torch
 
 from trt_sampler import backends, sampling_utils
 from trt_sampler.cli import terminal
+from trt_sampler.common.extras import installed_version
 from trt_sampler.integrations.plug_in import SGLANG, VLLM, Engine
 from trt_sampler.sampler import TorchSampler
 
@@ -69,15 +69,10 @@ def _extension() -> Finding:
 
 
 def _jit_cache() -> Finding:
-    try:
-        return Finding("ok", "JIT cache", f"flashinfer-jit-cache {metadata.version('flashinfer-jit-cache')}")
-    except metadata.PackageNotFoundError:
-        return Finding(
-            "note",
-            "JIT cache",
-            "none, so FlashInfer may compile for minutes at first use. "
-            "To skip that, install flashinfer-jit-cache and flashinfer-cubin",
-        )
+    if version := installed_version("flashinfer-jit-cache"):
+        return Finding("ok", "JIT cache", f"flashinfer-jit-cache {version}")
+    fix = "To skip that, install flashinfer-jit-cache and flashinfer-cubin"
+    return Finding("note", "JIT cache", f"none, so FlashInfer may compile for minutes at first use. {fix}")
 
 
 def _nvcc() -> Finding:

@@ -16,10 +16,6 @@ from trt_sampler.params import SamplingParams
 _READ_LATER = {"thinking_token_budget": "thinking_token_budget", "dry_sequence_breakers": "dry_breaker"}
 
 
-def is_request(fields: Mapping[str, Any]) -> bool:
-    return "body" in fields or "custom_id" in fields
-
-
 def translate(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The body's prompt and settings. OpenAI's defaults hold where neither it nor `defaults` has a value."""
     body = _checked_body(fields)

@@ -1,7 +1,6 @@
 """The command's flags. This module imports no torch, so help and a wrong flag are answered at once."""
 
 import argparse
-from importlib import metadata
 from typing import Any
 
 from trt_sampler.args import (
@@ -14,6 +13,7 @@ from trt_sampler.args import (
     Args,
 )
 from trt_sampler.cli import setting_flags
+from trt_sampler.common.extras import installed_version
 from trt_sampler.integrations import watermark_key
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +25,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trt-sampler", description="Run a language model on an exact token sampler.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    version = installed_version("trt-sampler") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, text in (
         ("generate", _add_generate, "Generate text from a prompt, or from a file of prompts."),
@@ -35,13 +36,6 @@ def build_parser() -> argparse.ArgumentParser:
     ):
         add_flags(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
     return parser
-
-
-def _version() -> str:
-    try:
-        return metadata.version("trt-sampler")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:

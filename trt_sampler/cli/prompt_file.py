@@ -7,14 +7,16 @@ from typing import Any
 from trt_sampler.cli import json_lines, openai_batch
 from trt_sampler.cli.request import CliRequest, as_flags
 from trt_sampler.common import checks
+from trt_sampler.executor import Generation
 
 
 @dataclass
 class Line:
     """Has either a `request` or an `error`. `id` is the user's own, and is passed through.
 
-    is_openai: it is a line of OpenAI's batch files, whose `prompt` is text to continue, whatever the flags say.
-    echo:      its answer repeats that prompt.
+    is_openai:  it is a line of OpenAI's batch files, whose `prompt` is text to continue, whatever the flags say.
+    echo:       its answer repeats that prompt.
+    generation: from when the request is submitted until its answer is written.
     """
 
     number: int
@@ -25,6 +27,7 @@ class Line:
     echo: bool = False
     request: CliRequest | None = None
     error: str | None = None
+    generation: Generation | None = None
 
     @property
     def label(self) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def read_lines(path: str, defaults: Mapping[str, Any]) -> list[Line]:
 
 
 def _fill(line: Line, fields: dict[str, Any], defaults: Mapping[str, Any]) -> None:
-    line.id, line.is_openai = fields.pop("id", None), openai_batch.is_request(fields)
+    line.id, line.is_openai = fields.pop("id", None), "body" in fields or "custom_id" in fields
     if line.is_openai:
         line.custom_id = fields.get("custom_id")
         line.id = line.custom_id if line.id is None else line.id

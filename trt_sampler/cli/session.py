@@ -31,8 +31,7 @@ class Session:
         _check_sizes(args)
         target, tokenizer = model.load(args, args.model)
         vocabulary = Vocabulary(tokenizer, CachedModel(target).vocab_size)
-        limits = list_limits(_servable(requests, vocabulary))
-        params = [each.params for each in requests if each.params.num_slots <= _WIDEST]
+        params = list(_servable(requests, vocabulary))
         drafter: Drafter | None = PromptLookup() if args.prompt_lookup else None
         if args.draft_model:
             draft, draft_tokenizer = model.load(args, args.draft_model)
@@ -56,7 +55,7 @@ class Session:
                 acceptance=args.acceptance or "strict",
                 backend=args.backend,
                 **building,
-                **limits,
+                **list_limits(params),
             )
         device = self.executor.sampler.device
         kernels = "plain PyTorch" if device.type == "cpu" else torch.cuda.get_device_name(device)

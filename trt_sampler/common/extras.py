@@ -1,6 +1,7 @@
-"""Imports optional libraries, with an error that says what to install."""
+"""Optional libraries: which are installed, and an import whose error says what to install."""
 
 import importlib
+from importlib import metadata
 from typing import Any
 
 
@@ -12,3 +13,11 @@ def import_extra(name: str, extra: str | None = None) -> Any:
         raise ImportError(
             f"this needs {name}, which did not import ({error}). Run: pip install 'trt-sampler[{extra or name}]'"
         ) from error
+
+
+def installed_version(distribution: str) -> str | None:
+    """It imports nothing of the library."""
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

@@ -21,6 +21,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from trt_sampler import sampling_utils
+from trt_sampler.common.extras import installed_version
 
 # For each release, the names that it added: by class, and separated by spaces.
 Names = Mapping[str, Mapping[str, str]]
@@ -55,11 +56,7 @@ class Engine:
     flag: str
 
     def installed_version(self) -> str | None:
-        """It does not import the engine."""
-        try:
-            return metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+        return installed_version(self.distribution)
 
     def is_new(self) -> bool:
         """A build for another CUDA, such as 1.0+cu129, is the same release. A nightly is not."""

@@ -1,10 +1,10 @@
 """transformers' `GenerationConfig`. A setting that `generate` would not act on is off here too."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from trt_sampler.common import checks
-from trt_sampler.integrations.params.source import Source, Unsupported, always, unless, unless_empty
+from trt_sampler.integrations.params.source import Source, Unsupported, always, pairs, unless, unless_empty
 from trt_sampler.params import SamplingParams
 
 _LOWEST = -(2**63)
@@ -139,16 +139,10 @@ def _bad_words(source: Source, ends: list[int]) -> list[tuple[int, ...]]:
 
 
 def _token_biases(sequence_bias: Any) -> dict[int, float]:
-    pairs = (
-        sequence_bias.items() if isinstance(sequence_bias, Mapping) else checks.items("sequence_bias", sequence_bias)
-    )
     biases = {}
-    for entry in pairs:
-        pair = checks.items("an entry of sequence_bias", entry)
-        if len(pair) != 2:
-            raise checks.wrong_type("an entry of sequence_bias", entry, "a list of ids and a bias")
-        ids = checks.integers("a sequence of sequence_bias", pair[0])
+    for sequence, bias in pairs("sequence_bias", sequence_bias, "a list of ids and a bias"):
+        ids = checks.integers("a sequence of sequence_bias", sequence)
         if len(ids) != 1:
             raise ValueError(f"trt_sampler does not support sequence_bias for several tokens, got {checks.shown(ids)}")
-        biases[ids[0]] = checks.bias("a bias of sequence_bias", pair[1])
+        biases[ids[0]] = checks.bias("a bias of sequence_bias", bias)
     return biases

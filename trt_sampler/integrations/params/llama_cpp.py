@@ -1,13 +1,13 @@
 """The body of a request to llama.cpp's server."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from trt_sampler.common import checks
 from trt_sampler.features.fields import as_ids
 from trt_sampler.integrations.params import llama_cpp_chain, serving
-from trt_sampler.integrations.params.source import Source, Unsupported, always, unless, unless_empty
+from trt_sampler.integrations.params.source import Source, Unsupported, always, pairs, unless, unless_empty
 from trt_sampler.params import SamplingParams, Words, logit_bias_from_json
 
 # Its settings that other servers lack.
@@ -158,14 +158,10 @@ def _scores(source: Source) -> dict[str, Any]:
 
 def _biases(source: Source, end_id: int | Sequence[int] | None) -> dict[int, float]:
     """Pairs or a mapping, in which false is a ban and a token's biases add up. `ignore_eos` bans the end ids."""
-    given = source.get("logit_bias", [])
-    pairs = logit_bias_from_json(given).items() if isinstance(given, Mapping) else checks.items("logit_bias", given)
     biases: dict[int, float] = {}
-    for entry in pairs:
-        if len(pair := checks.items("an entry of logit_bias", entry)) != 2:
-            raise checks.wrong_type("an entry of logit_bias", entry, "an id and a bias")
-        token = checks.integer("a logit_bias id", pair[0])
-        bias = -math.inf if pair[1] is False else checks.bias("a bias of logit_bias", pair[1])
+    for id_, value in pairs("logit_bias", logit_bias_from_json(source.get("logit_bias", [])), "an id and a bias"):
+        token = checks.integer("a logit_bias id", id_)
+        bias = -math.inf if value is False else checks.bias("a bias of logit_bias", value)
         biases[token] = biases.get(token, 0) + bias
     if checks.boolean("ignore_eos", source.get("ignore_eos", False)) and end_id is not None:
         biases |= dict.fromkeys(as_ids(checks.id_or_ids("end_id", end_id)), -math.inf)

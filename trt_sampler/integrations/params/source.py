@@ -25,6 +25,16 @@ def lookup(settings: Any, name: str, default: Any = None) -> Any:
     return settings.get(name, default) if isinstance(settings, Mapping) else getattr(settings, name, default)
 
 
+def pairs(name: str, given: Any, parts: str) -> list[list[Any]]:
+    """From a mapping, or from a list of pairs. `parts` says what a pair holds."""
+    entries = given.items() if isinstance(given, Mapping) else checks.items(name, given)
+    listed = [checks.items(f"an entry of {name}", entry) for entry in entries]
+    for pair in listed:
+        if len(pair) != 2:
+            raise checks.wrong_type(f"an entry of {name}", pair, parts)
+    return listed
+
+
 def wrong_container(name: str, value: Any, expected: str) -> checks.WrongType:
     """It shows only the type, since settings in any form may hold a watermark's key."""
     return checks.WrongType(f"{name} must be {expected}, got {type(value).__name__}")
