@@ -85,3 +85,7 @@ def transformers_generate(device, prompt, **options):
     ids = torch.tensor([tokenizer().encode(prompt)], device=device)
     options = {"do_sample": False, "pad_token_id": 1, "return_dict_in_generate": True, **options}
     return ids.shape[1], model(device).generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+
+def spell(vocabulary, token_ids):
+    return b"".join(vocabulary.pieces[token] for token in token_ids)

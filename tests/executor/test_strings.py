@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.executor import models
-from tests.executor.models import PROMPTS, Script, complete, make_executor
+from tests.executor.models import PROMPTS, Script, complete, make_executor, spell
 from trt_sampler import FinishReason, SamplingParams
 from trt_sampler.text.constraints import build_bitmask, string_bans
 from trt_sampler.text.stream import TextStream
@@ -105,7 +105,7 @@ def test_bad_strings_ban_exactly_the_tokens_that_would_complete_one(bad):
     ids = range(len(vocabulary.pieces))
 
     def clean(output):
-        return not any(string.encode() in vocabulary.spell(output) for string in bad)
+        return not any(string.encode() in spell(vocabulary, output) for string in bad)
 
     outputs = [o for length in range(4) for o in itertools.product(ids, repeat=length) if clean(o)]
     assert allowed(vocabulary, outputs, bad=bad) == [[clean((*output, token)) for token in ids] for output in outputs]
@@ -148,14 +148,14 @@ def executor():
 def test_a_stop_string_inside_and_across_tokens_cuts_each_sample(executor, n):
     settings = {"temperature": 1.0, "top_k": 5, "seed": 2, "n": n, "max_tokens": 14, "logprobs": 0}
     free = complete(executor, PROMPTS[4], **settings)
-    seam = len(executor.vocabulary.spell(free[0].token_ids[:6]))
+    seam = len(spell(executor.vocabulary, free[0].token_ids[:6]))
     stop = free[0].text[seam - 2 : seam + 2]
     stopped = complete(executor, PROMPTS[4], stop=stop, **settings)
     assert [c.text for c in stopped] == [c.text.partition(stop)[0] for c in free]
     assert [c.finish_reason is FinishReason.STOP_WORDS for c in stopped] == [stop in c.text for c in free]
     ids = stopped[0].token_ids
-    assert stop.encode() in executor.vocabulary.spell(ids)
-    assert stop.encode() not in executor.vocabulary.spell(ids[:-1])
+    assert stop.encode() in spell(executor.vocabulary, ids)
+    assert stop.encode() not in spell(executor.vocabulary, ids[:-1])
     assert stopped[0].cumulative_logprob == pytest.approx(sum(free[0].logprobs[: len(ids)]), abs=1e-2)
     assert executor.sampler.num_free_slots == executor.sampler.args.max_num_sequences
 

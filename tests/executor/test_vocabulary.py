@@ -3,6 +3,7 @@
 import pytest
 
 from tests.executor import models
+from tests.executor.models import spell
 from trt_sampler.text import Vocabulary
 
 tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
@@ -49,7 +50,7 @@ def vocabulary():
 
 @pytest.mark.model
 def test_byte_level_tokens_spell_the_text_that_they_encode(vocabulary):
-    assert vocabulary.spell([*vocabulary.encode(UNICODE), models.tokenizer().eos_token_id]).decode() == UNICODE
+    assert spell(vocabulary, [*vocabulary.encode(UNICODE), models.tokenizer().eos_token_id]).decode() == UNICODE
 
 
 @pytest.mark.model

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 import torch
 
+from tests.executor.models import spell
 from tests.executor.test_vocabulary import LLAMA, decoders, make_tokenizer
 from tests.support import add, make_sampler, step, toy_model
 from trt_sampler import FinishReason, Request, SamplingParams
@@ -84,7 +85,7 @@ def test_the_deltas_of_each_sample_add_up_to_its_text_up_to_the_stop(device, voc
             for index in detokenizer.update():
                 sampler.stop(request, index)
     for index, (whole, completion) in enumerate(zip(free.outputs, detokenizer.completions(), strict=True)):
-        own, text = [delta for delta in deltas if delta.index == index], vocabulary.spell(whole.token_ids).decode()
+        own, text = [delta for delta in deltas if delta.index == index], spell(vocabulary, whole.token_ids).decode()
         end = min((text.find(stop) for stop in ("b a", "aab") if stop in text), default=None)
         assert "".join(delta.text for delta in own) == completion.text == text[:end]
         assert [value for delta in own for value in delta.logprobs] == completion.logprobs
@@ -102,7 +103,7 @@ def test_a_ranked_request_gives_its_deltas_at_the_end_best_first(vocabulary, ran
         assert (detokenizer.deltas(), detokenizer.texts()) == ([], [])
         assert detokenizer.completions()[0].token_ids == request.outputs[0].token_ids
         step(sampler, [request], MODEL(request.row_prefixes()))
-    texts = [vocabulary.spell(output.token_ids).decode() for output in request.outputs]
+    texts = [spell(vocabulary, output.token_ids).decode() for output in request.outputs]
     assert [(delta.index, delta.text) for delta in detokenizer.deltas()] == list(enumerate(texts))
     assert detokenizer.deltas() == []
     with pytest.raises(ValueError, match="stop strings cannot be used with beams or best_of"):

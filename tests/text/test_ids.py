@@ -3,6 +3,7 @@
 import pytest
 
 from tests.executor import models
+from tests.executor.models import spell
 from tests.executor.test_vocabulary import LLAMA, decoders, make_tokenizer, tokenizers, transformers
 from trt_sampler.text import Vocabulary, breaker_ids, thinking_tags
 
@@ -51,7 +52,7 @@ def test_the_rest_of_a_string_gets_no_leading_space_and_may_begin_within_a_chara
 def test_a_real_tokenizers_breakers_spell_the_string_and_are_found_in_a_text(string):
     vocabulary = models.vocabulary()
     words = [[word] if isinstance(word, int) else list(word) for word in breaker_ids(vocabulary, string)]
-    assert all(string.encode() in vocabulary.spell(word) for word in words)
+    assert all(string.encode() in spell(vocabulary, word) for word in words)
     holders = [[id_] for id_, piece in enumerate(vocabulary.pieces) if string.encode() in piece]
     assert [word for word in words if len(word) == 1] == holders
     for text in (f"It ended.{string}", f"It ended {string}"):

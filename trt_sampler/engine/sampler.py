@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import NoneType
 from typing import Any, Literal
 
@@ -89,10 +89,11 @@ class EngineSampler:
         self.max_slots = checks.integer("max_slots", max_slots, 1, largest("max_num_sequences"))
         self.max_drafts = checks.integer("max_drafts", max_drafts, 0, largest("max_draft_len"))
         logprob_flags = int(Score.LOGPROBS | _MODES[checks.choice("logprobs_mode", logprobs_mode, _MODES)])
-        self._top_p_base = checks.choice("top_p_base", top_p_base, BASES)
+        top_p_base = checks.choice("top_p_base", top_p_base, BASES)
         self._max_list_ids = checks.integer("max_list_ids", max_list_ids)
-        self._max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
-        history = self._max_seq_len and self._max_seq_len + self.max_drafts
+        max_seq_len = 0 if max_seq_len is None else checks.integer("max_seq_len", max_seq_len, 1, 1 << 30)
+        self._limits = ExtraLimits(vocab_size=self.vocab_size, max_seq_len=max_seq_len, top_p_base=top_p_base)
+        history = max_seq_len and max_seq_len + self.max_drafts
         self._seed = secrets.randbits(63) if seed is None else checks.seed("seed", seed)
         config = BackendConfig(
             vocab_size=self.vocab_size,
@@ -137,13 +138,8 @@ class EngineSampler:
 
         max_ids: the room for one slot's forced ids, thinking tags and DRY's breakers of several tokens.
         """
-        limits = ExtraLimits(
-            vocab_size=self.vocab_size,
-            max_seq_len=self._max_seq_len,
-            max_ids=checks.integer("max_ids", max_ids, 0, largest("max_forced_tokens")),
-            top_p_base=self._top_p_base,
-        )
-        return Extras(limits, self.max_slots, self.device)
+        max_ids = checks.integer("max_ids", max_ids, 0, largest("max_forced_tokens"))
+        return Extras(replace(self._limits, max_ids=max_ids), self.max_slots, self.device)
 
     def bind(self, state: EngineState, extras: Extras | None = None) -> Binding:
         """Checks the tensors once. Their values may change between steps; bind again if one is replaced.
@@ -153,7 +149,7 @@ class EngineSampler:
         Raises ValueError on a wrong shape, dtype, stride or device.
         """
         checks.instance("state", state, EngineState)
-        base = BASES[self._top_p_base]
+        base = BASES[self._limits.top_p_base]
         bound, num_slots = bind_columns(state, self.vocab_size, self.device, base, self._max_list_ids)
         records = None if extras is None else self._check_extras(extras, state)
         return Binding(state, min(num_slots, self.max_slots), bound, records)
@@ -261,12 +257,11 @@ class EngineSampler:
     def _check_extras(self, extras: Extras, state: EngineState) -> Tensor:
         """Returns their records."""
         limits = checks.instance("extras", extras, Extras).limits
-        made_for = limits.vocab_size, limits.max_seq_len, limits.top_p_base, len(extras.records)
-        if made_for != (self.vocab_size, self._max_seq_len, self._top_p_base, self.max_slots):
+        if replace(self._limits, max_ids=limits.max_ids) != limits or len(extras.records) != self.max_slots:
             raise ValueError("extras must come from this sampler's make_extras")
         checks.tensor("extras", extras.records, (None, None), self.device)
-        if self._max_seq_len and state.tokens is None:
+        if limits.max_seq_len and state.tokens is None:
             raise ValueError("with max_seq_len, extra settings need a state that has tokens")
-        if self._max_seq_len and state.tokens is not None and state.tokens.shape[1] > self._max_seq_len:
-            raise ValueError(f"tokens has {state.tokens.shape[1]} columns, more than max_seq_len={self._max_seq_len}")
+        if limits.max_seq_len and state.tokens is not None and state.tokens.shape[1] > limits.max_seq_len:
+            raise ValueError(f"tokens has {state.tokens.shape[1]} columns, more than max_seq_len={limits.max_seq_len}")
         return extras.records

@@ -9,15 +9,11 @@ from torch import Tensor
 from trt_sampler import sampling_utils
 from trt_sampler.args import Args
 from trt_sampler.common import checks
-from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD
 from trt_sampler.common.nvtx import ranged
 from trt_sampler.layout import Acceptance, DraftKind
 from trt_sampler.sampler import TorchSampler
 from trt_sampler.step import StepInputs, StepOutputs
 from trt_sampler.step.checks import as_int32_ids, check_inputs, check_logits
-
-DISABLE_TEMP_VAL = GREEDY_TEMPERATURE_THRESHOLD / 10
-"""A temperature that marks a row as greedy, and is still safe to divide by."""
 
 
 class SpecWorkerBase:

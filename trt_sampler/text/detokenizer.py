@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from trt_sampler.common import checks
 from trt_sampler.layout import FinishReason
@@ -13,7 +12,7 @@ from trt_sampler.text.strings import searches_for
 from trt_sampler.text.thinking import shown_tags
 from trt_sampler.text.vocabulary import Vocabulary
 
-T = TypeVar("T")
+_BY_TOKEN = ("token_ids", "logprobs", "top_logprobs", "named_logprobs", "entropies", "kept_sets")
 
 
 @dataclass(frozen=True)
@@ -108,22 +107,14 @@ class Detokenizer:
 def _completion(whole: SequenceOutput, stream: TextStream, first_token: int = 0, first_part: int = 0) -> Completion:
     """Drafts, or steps that came before the stop, may have left tokens behind a stop string."""
     output, count = whole.since(first_token), stream.num_tokens - first_token
-
-    def cut(values: list[T] | None) -> list[T] | None:
-        return None if values is None else values[:count]
-
-    cumulative, logprobs = output.cumulative_logprob, output.logprobs
+    lists = {name: getattr(output, name) for name in _BY_TOKEN}
+    cumulative = output.cumulative_logprob
     if cumulative is not None:
-        cumulative -= sum((logprobs or [])[count:])
+        cumulative -= sum((lists["logprobs"] or [])[count:])
     return Completion(
         text="".join(stream.parts[first_part:]),
-        token_ids=output.token_ids[:count],
         finish_reason=FinishReason.STOP_WORDS if stream.stopped else output.finish_reason,
         score=output.score,
         cumulative_logprob=cumulative,
-        logprobs=cut(logprobs),
-        top_logprobs=cut(output.top_logprobs),
-        named_logprobs=cut(output.named_logprobs),
-        entropies=cut(output.entropies),
-        kept_sets=cut(output.kept_sets),
+        **{name: values and values[:count] for name, values in lists.items()},
     )

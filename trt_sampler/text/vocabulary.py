@@ -1,6 +1,5 @@
 """Between text and ids: prompts on the way in, and each token's bytes on the way out."""
 
-from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -50,9 +49,6 @@ class Vocabulary:
     def template(self) -> ChatTemplate:
         """For this package's own use."""
         return ChatTemplate(self.tokenizer)
-
-    def spell(self, token_ids: Iterable[int]) -> bytes:
-        return b"".join(map(self.pieces.__getitem__, token_ids))
 
     @torch.inference_mode()
     def ban_unused(self, logits: Tensor) -> Tensor:

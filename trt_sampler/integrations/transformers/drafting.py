@@ -3,7 +3,6 @@
 They are verified strictly, so the tokens are those of the same call without drafts.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import transformers as hf
@@ -13,12 +12,8 @@ from trt_sampler.args import largest
 from trt_sampler.common import checks
 from trt_sampler.common.transfer import upload
 from trt_sampler.executor import CachedModel
-from trt_sampler.sampler import TorchSampler
 from trt_sampler.speculative import SpecWorkerBase
 from trt_sampler.speculative.drafters import PromptLookup
-
-Draft = Callable[[list[int], int], list[int]]
-"""Maps the text so far, and the most drafts that may follow it, to the drafts."""
 
 _DEFAULT_NGRAM = 2  # as in transformers
 _REFUSED = ("output_attentions", "output_hidden_states", "assistant_ensemble_weight", "speculation_type")
@@ -31,8 +26,9 @@ class LookupDrafter:
         self.max_drafts = _count(self.name, config.prompt_lookup_num_tokens)
         self._lookup = PromptLookup(_count("max_matching_ngram_size", config.max_matching_ngram_size or _DEFAULT_NGRAM))
 
-    def start(self, sampler: TorchSampler, slots: Tensor) -> Draft:
-        return self._lookup.continuation
+    def draft(self, worker: SpecWorkerBase, slots: Tensor, text: list[int], budget: int) -> list[int]:
+        """At most `budget` drafts that may follow the text so far."""
+        return self._lookup.continuation(text, budget)
 
 
 class AssistantDrafter:
@@ -54,22 +50,17 @@ class AssistantDrafter:
         self.max_drafts = _count("num_assistant_tokens", int(setting("num_assistant_tokens")))
         self._least_confidence = setting("assistant_confidence_threshold") or 0
 
-    def start(self, sampler: TorchSampler, slots: Tensor) -> Draft:
-        worker = SpecWorkerBase(sampler)
-
-        def draft(text: list[int], budget: int) -> list[int]:
-            drafts: list[int] = []
-            if self._model.max_length is not None:
-                budget = min(budget, self._model.max_length - len(text) + 1)
-            while len(drafts) < budget:
-                logits = self._model([text + drafts]).to(sampler.device)
-                earlier = upload(drafts, sampler.device)[None] if drafts else None
-                drafts.append(int(worker.sample_draft_tokens(logits, slots, earlier)[0]))
-                if self._least_confidence and logits[0].float().softmax(0)[drafts[-1]] < self._least_confidence:
-                    break
-            return drafts
-
-        return draft
+    def draft(self, worker: SpecWorkerBase, slots: Tensor, text: list[int], budget: int) -> list[int]:
+        drafts: list[int] = []
+        if self._model.max_length is not None:
+            budget = min(budget, self._model.max_length - len(text) + 1)
+        while len(drafts) < budget:
+            logits = self._model([text + drafts]).to(slots.device)
+            earlier = upload(drafts, slots.device)[None] if drafts else None
+            drafts.append(int(worker.sample_draft_tokens(logits, slots, earlier)[0]))
+            if self._least_confidence and logits[0].float().softmax(0)[drafts[-1]] < self._least_confidence:
+                break
+        return drafts
 
 
 Drafter = LookupDrafter | AssistantDrafter

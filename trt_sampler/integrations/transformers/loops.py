@@ -15,6 +15,7 @@ from trt_sampler.integrations.transformers.steps import SamplerSteps
 from trt_sampler.layout import RowError, StatusRow
 from trt_sampler.request import Request
 from trt_sampler.sampler import TorchSampler
+from trt_sampler.speculative import SpecWorkerBase
 
 
 def sample(
@@ -30,7 +31,7 @@ def sample(
     With a drafter there is one row, and a pass can give it several tokens. Criteria and the streamer see each in turn.
     """
     steps, size = SamplerSteps(sampler, requests, plan), len(runner.ids)
-    draft = drafter.start(sampler, steps.slots) if drafter else None
+    worker = SpecWorkerBase(sampler)
     running, lengths = np.ones(size, bool), np.zeros(size, np.int64)
     drafts: list[int] = []
     while True:
@@ -61,9 +62,10 @@ def sample(
         running &= status[StatusRow.FINISH] == 0
         if not running.any():
             break
-        if drafter and draft:
+        if drafter:
             budget = min(drafter.max_drafts, (plan.params.max_tokens or 0) - int(lengths[0]) - 1)
-            drafts = draft(requests[0].prompt_ids + runner.ids[0, -lengths[0] :].tolist(), budget)
+            text = requests[0].prompt_ids + runner.ids[0, -lengths[0] :].tolist()
+            drafts = drafter.draft(worker, steps.slots, text, budget)
         runner.advance(drafts)
     if streamer is not None:
         streamer.end()

@@ -50,7 +50,7 @@ class ModelRunner:
         if mask is not None and 0 < input_ids.shape[1] <= mask.shape[1]:
             self.prompt_mask = mask[:, -input_ids.shape[1] :].to(input_ids.device) != 0
         self._drafted_cache = self._croppable_cache(drafted_by) if drafted_by else None
-        self._beams = config.num_beams > 1
+        self._beams, self._returns_dict = config.num_beams > 1, config.return_dict_in_generate
         compiled = not self._beams and model._valid_auto_compile_criteria(model_kwargs, config)
         self._forward = model.get_compiled_call(config.compile_config) if compiled else model
         self._exit_stack = ExitStack()
@@ -125,12 +125,8 @@ class ModelRunner:
     def record(self, name: str, value: Any) -> None:
         self.recorded[name] = (*self.recorded.get(name, ()), value)
 
-    @property
-    def returns_dict(self) -> bool:
-        return bool(self._config.return_dict_in_generate)
-
     def result(self, sequences: Tensor, rollout: Rollout | None = None, **beam_fields: Tensor | None) -> Any:
-        if not self.returns_dict:
+        if not self._returns_dict:
             return sequences
         output = _OUTPUTS[self._beams, self._has_encoder]
         values: dict[str, Any] = {**self.recorded, **beam_fields}
@@ -148,7 +144,7 @@ class ModelRunner:
         self._outputs, logits = outputs, outputs.logits[:, -num_nodes:]
         self._all_logits = logits if logits.dtype in checks.FLOAT_DTYPES else logits.float()
         self._go_to(0)
-        if not self.returns_dict:
+        if not self._returns_dict:
             return
         for kind in self._recorded_kinds():
             name = f"decoder_{kind}" if self._has_encoder else kind
@@ -158,7 +154,7 @@ class ModelRunner:
 
     def _go_to(self, node: int) -> None:
         self._node, self.logits, self._kwargs = node, self._all_logits[:, node], self._one_longer(self._kwargs)
-        if self.returns_dict and self._config.output_logits:
+        if self._returns_dict and self._config.output_logits:
             self.record("logits", self.float_logits())
 
     def _one_longer(self, kwargs: dict[str, Any]) -> dict[str, Any]:
