@@ -10,8 +10,9 @@ import torch
 from trt_sampler.backends import BackendConfig, launcher, load_extension
 from trt_sampler.backends.cuda import CudaBackend
 from trt_sampler.backends.library import DTYPES
+from trt_sampler.backends.protocol import ForDraw
 from trt_sampler.engine import ChainDrafts, EngineSampler, EngineState
-from trt_sampler.layout import Mode
+from trt_sampler.layout import Mode, Ties
 from trt_sampler.ops import guard
 from trt_sampler.ops.arguments import FilterArgs
 from trt_sampler.step import StepInputs, StepOutputs, columns
@@ -83,6 +84,19 @@ def test_columns_are_counted_and_never_overrun_their_list(backend, launches, cou
     found = bytes(launches[0].columns)
     assert int.from_bytes(found[:8], "little") == count
     assert found[8:] == (fields if count <= columns.MAX_COLUMNS else b"").ljust(len(found) - 8, b"\0")
+
+
+def test_rows_without_records_are_their_own_slots(backend, launches):
+    logits, out, tokens = torch.ones(3, 8), torch.ones(3, 8), ints(3)
+    backend.sample_rows(logits, b"", StepOutputs(new_tokens=tokens), given := ints(3))
+    backend.filter_rows(logits, b"", out, Ties.KEPT, True, for_draw := ForDraw(ints(3), ints(1).long()))
+    backend.filter_rows(logits, b"", out, Ties.ALL_KEPT, False)
+    for struct, mode in zip(launches, (Mode.STATELESS, Mode.FILTER, Mode.FILTER), strict=True):
+        assert_fields(struct, batch_mode=mode, logits_data=logits, batch_size=3, table_num_slots=3)
+    assert_fields(launches[0], out_new_tokens=tokens, overrides_tokens=given)
+    assert_fields(launches[1], filtered_rows=out, filtered_ties=Ties.KEPT, filtered_as_probs=1, filtered_num_offsets=1)
+    assert_fields(launches[1], filtered_is_bad=for_draw.is_bad, filtered_first_numbers=for_draw.first_numbers)
+    assert_fields(launches[2], filtered_ties=Ties.ALL_KEPT, filtered_as_probs=0, filtered_is_bad=0)
 
 
 @pytest.fixture

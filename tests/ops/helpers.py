@@ -2,7 +2,6 @@ import numpy as np
 import torch
 from scipy import stats
 
-from trt_sampler.layout import Ties
 from trt_sampler.ops import torch_impl
 from trt_sampler.ops.arguments import FilterArgs
 
@@ -16,7 +15,7 @@ def randomness(device, seed=1, offset=0):
 
 def probs_in_torch(logits, *filters):
     """`compute_probs_from_logits` without a kernel of ours or FlashInfer's, on any device."""
-    return torch_impl.compute_probs(logits, FilterArgs(*filters), Ties.KEPT)
+    return torch_impl.compute_probs(logits, FilterArgs(*filters))
 
 
 def assert_rows(actual, expected):

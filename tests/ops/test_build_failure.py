@@ -1,9 +1,11 @@
 import pytest
 import torch
 
+from tests.ops.helpers import randomness
 from trt_sampler import Request, SamplingParams, TorchSampler, backends
 from trt_sampler import sampling_utils as ops
-from trt_sampler.ops import backend, cuda_impl, guard
+from trt_sampler.ops import cuda_impl, guard
+from trt_sampler.ops.arguments import FilterArgs
 from trt_sampler.speculative import SpecWorkerBase
 
 NINJA = """Ninja build failed. Ninja output:
@@ -60,9 +62,9 @@ def test_warn_warns_once_with_the_fix(build):
     assert len(caught) == 1
 
 
-def test_a_setting_that_needs_the_kernels_overrules_warn(build):
+def test_the_backend_that_needs_the_kernels_is_named(build):
     with pytest.raises(RuntimeError, match=r'libcurand-dev.* backend="flashinfer"') as caught:
-        ops.warm_up_flashinfer("cuda", 8, on_build_failure="warn", needed_by='backend="flashinfer"')
+        ops.FlashInferDrawer("cuda", 8, 2, seed=0)
     assert caught.value.__cause__ is build.side_effect
 
 
@@ -73,10 +75,9 @@ def test_running_out_of_memory_is_no_build_failure(build):
 
 
 def test_an_op_called_directly_raises_the_same_error(build, mocker):
-    mocker.patch.object(backend, "torch_impl", cuda_impl)
     mocker.patch.object(guard, "_launch")
     with pytest.raises(RuntimeError, match="libcurand-dev"):
-        ops.sampling_from_probs_op(torch.ones(1, 4))
+        cuda_impl.draw_from_probs(torch.ones(1, 4), FilterArgs(), *randomness("cpu").values(), True)
 
 
 @pytest.mark.parametrize("backend", ["auto", "flashinfer"])

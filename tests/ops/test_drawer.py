@@ -72,14 +72,14 @@ def test_cake_is_taken_where_it_can_be_and_shows_by_keeping_exactly_k(top_k_max)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("top_k_max", [None, 50, 1000])
-def test_a_draw_never_syncs_and_keeps_no_memory(top_k_max):
+def test_a_draw_never_syncs_and_keeps_only_the_guards_scratch(top_k_max):
     drawer = FlashInferDrawer("cuda", 128_256, 8, seed=0)
     logits, settings = seeded_logits(8, 128_256, "cuda", torch.bfloat16), parameters(8, "cuda")
     allocated = torch.cuda.memory_allocated()
     with no_sync():
         for rows in range(1, 9):
             drawer.draw(logits[:rows], *(setting[:rows] for setting in settings), top_k_max=top_k_max)
-    assert torch.cuda.memory_allocated() <= allocated
+    assert torch.cuda.memory_allocated() <= allocated + 8 * 2048  # Cake's own workspace would take 8 KB a row
 
 
 @pytest.mark.gpu

@@ -66,10 +66,10 @@ def check_scale_and_mask(logits):
 def test_limits(gpu):
     rows, filters = torch.ones(ROWS, 9, device=gpu), hostile_filters(gpu)
     for offset in (torch.tensor([-3], device=gpu), torch.arange(2 * ROWS, device=gpu)[::2] << 33):
-        for first_numbers, top_k, top_p in (
-            guard.limit(rows, filters, offset),
-            guard.normalize(rows, filters, offset)[2],
-        ):
+        for guarded in (guard.limit, lambda *arguments: guard.normalize(*arguments)[2]):
+            for leftover in guard.scratch(rows, filters, offset)[1]:
+                leftover.zero_()
+            first_numbers, top_k, top_p = guarded(rows, filters, offset)
             assert torch.equal(first_numbers, offset * 256)
             assert top_k.tolist() == [2, 9, 2, 9, 2, 2, 9, 9, 9, 1, 9, 3]
             expected = [0.5, 16, 0.5, 16, 1e-20, 0.9, 0.7, 0.9, 16, 0.9, 1e-20, 1e-20]
@@ -110,9 +110,10 @@ def test_the_fused_filter_takes_any_values_as_they_are(device, width, dtype):
     """On the CPU the reference stands in for the kernel."""
     logits, filters = hostile_logits(width, device, dtype), hostile_filters(device)
     logits[5:, [width // 3, -1]] = 11  # close enough to the others to leave top-p a choice
-    for ties in (Ties.KEPT, Ties.ALL_KEPT):
-        found, expected = (each.compute_probs(logits, filters, ties) for each in (cuda_impl, torch_impl))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-30)
+    found, expected = (each.compute_probs(logits, filters) for each in (cuda_impl, torch_impl))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-30)
+    found = cuda_impl._fused_filter(logits, filters, Ties.ALL_KEPT, as_probs=True)
+    torch.testing.assert_close(found, torch_impl.compute_probs(logits, filters, False), rtol=1e-4, atol=1e-30)
     filters = filters._replace(temperature=1.0)
     assert torch.equal(cuda_impl.filter_logits(logits, filters), torch_impl.filter_logits(logits, filters))
 
@@ -121,7 +122,7 @@ def test_the_fused_filter_takes_any_values_as_they_are(device, width, dtype):
 def test_the_fused_filter_gives_flashinfer_safe_rows_and_offsets(device, mocker, offsets):
     draw, mark = mocker.patch.object(flashinfer, "draw_soonest"), mocker.patch.object(guard, "mark_bad_rows")
     logits, offset = hostile_logits(6, device, torch.float32), torch.tensor(offsets, device=device)
-    cuda_impl.draw_from_logits(logits, hostile_filters(device), Ties.KEPT, randomness(device)["seed"], offset)
+    cuda_impl.draw_from_logits(logits, hostile_filters(device), randomness(device)["seed"], offset, True)
     probs, _, first_numbers = draw.call_args.args
     assert probs[:4].tolist() == [[1, 0, 0, 0, 0, 0]] * 4
     assert torch.equal(first_numbers, offset * 256)

@@ -4,9 +4,6 @@ import torch
 from tests.ops.helpers import INF, NAN, assert_rows, captured, probs_in_torch, randomness, seeded_logits
 from tests.support import no_sync
 from trt_sampler import sampling_utils as ops
-from trt_sampler.layout import Ties
-from trt_sampler.ops import cuda_impl, flashinfer, guard
-from trt_sampler.ops.arguments import FilterArgs
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -101,7 +98,7 @@ def test_a_bad_row_harms_no_other(compute_probs, device, vocab, poison):
     [
         pytest.param(lambda x: ops.softmax_op(ops.top_k_mask_logits_op(x, 3)), id="mask, softmax"),
         pytest.param(lambda x: ops.top_p_renorm_probs_op(ops.softmax_op(x, 0.0), 0.9), id="softmax, top-p"),
-        pytest.param(lambda x: ops.softmax_op(ops.filter_logits(x, 3, 0.9, top_k_max=3)), id="filter, softmax"),
+        pytest.param(lambda x: ops.softmax_op(ops.filter_logits(x, 3, 0.9)), id="filter, softmax"),
         pytest.param(lambda x: ops.softmax_op(ops.safely_apply_temperature_inplace(x, 0.5)), id="divide, softmax"),
         pytest.param(lambda x: ops.compute_probs_from_logits(x, 0.8, 3, 0.9), id="compute_probs"),
         pytest.param(lambda x: ops.sampling_batch_spec_dec_one_model_for_rejection(x, 0.8, 3, 0.9)[1], id="rejection"),
@@ -174,6 +171,14 @@ def test_top_k_mask_blanks_bad_rows_whether_or_not_it_is_on(device, vocab, top_k
     assert torch.equal(ops.top_k_mask_logits_op(logits, top_k), expected)
 
 
+@pytest.mark.parametrize("vocab", [5, 128_256])
+def test_top_k_mask_takes_any_int32_as_it_is(device, vocab):
+    top_k = torch.tensor([3, 0, 3, -1, 1, vocab, 0, -(1 << 31), (1 << 31) - 1, 2] * 4, dtype=torch.int32)
+    logits = seeded_logits(len(top_k), vocab, "cpu", torch.bfloat16)
+    masked = ops.top_k_mask_logits_op(logits.to(device), top_k.to(device))
+    assert torch.equal(masked.cpu(), ops.top_k_mask_logits_op(logits, top_k))
+
+
 def test_a_row_too_wide_for_the_fused_kernel_is_filtered_in_torch(device):
     logits = torch.full((1, (1 << 20) + 4), -9.0, device=device)
     logits[0, [5, 1 << 20, -1]] = torch.tensor([3.0, 3, 1], device=device)
@@ -195,14 +200,10 @@ def test_filter_keeps_underflowed_tokens_where_top_p_is_off(device):
     assert filtered.tolist() == [[0, -500], [0, -INF]]
 
 
-@pytest.mark.parametrize("top_k_max", [50, 1000, 2000])
-def test_top_k_max_changes_nothing_without_ties(device, top_k_max):
-    logits = seeded_logits(4, 50_257, device)
-    logits[2, 5] = NAN
-    top_k = torch.tensor([1, top_k_max, 7, 20], device=device)
-    top_p = torch.tensor([0.9, 1.0, 0.9, 0.7], device=device)
-    filtered = ops.filter_logits(logits, top_k, top_p, top_k_max=top_k_max)
-    assert torch.equal(filtered, ops.filter_logits(logits, top_k, top_p))
+@pytest.mark.parametrize("top_k_max", [None, 1, 2, 2000])
+def test_top_k_max_changes_nothing_not_even_at_a_tie(device, top_k_max):
+    logits = torch.tensor([[1.0, 3, 2, 2]], device=device)
+    assert ops.filter_logits(logits, 2, None, top_k_max=top_k_max).tolist() == [[-INF, 3, 2, 2]]
 
 
 @pytest.mark.parametrize(
@@ -242,8 +243,7 @@ stages = pytest.mark.parametrize(
         pytest.param(lambda x, k, p: ops.top_k_mask_logits_op(x, k), id="mask"),
         pytest.param(lambda x, k, p: ops.compute_probs_from_logits(x, 0.8, k, p), id="probs"),
         pytest.param(lambda x, k, p: probs_in_torch(x, 0.8, k, p), id="torch"),
-        pytest.param(lambda x, k, p: ops.filter_logits(x, k, p), id="filter"),
-        pytest.param(lambda x, k, p: ops.filter_logits(x, k, p, top_k_max=50), id="filter with top_k_max"),
+        pytest.param(lambda x, k, p: ops.filter_logits(x, k, p, top_k_max=50), id="filter"),
         pytest.param(lambda x, k, p: ops.top_p_renorm_probs_op(x.exp(), p), id="renorm"),
     ],
 )
@@ -285,48 +285,6 @@ def test_two_streams_share_no_scratch():
             results.append(ops.softmax_op(ops.top_k_mask_logits_op(inputs[turn % 2], 50)))
     torch.cuda.synchronize()
     assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
-
-
-@pytest.fixture
-def gpu(mocker):
-    properties = mocker.patch.object(flashinfer, "_gpu").return_value
-    properties.configure_mock(major=9, multi_processor_count=132)
-    return properties
-
-
-@pytest.mark.parametrize(("version", "num_sms"), [("0.6.4", 132), ("0.6.13", 132), ("0.7.8", 16)])
-def test_a_top_k_mask_that_can_hang_is_never_launched(mocker, gpu, version, num_sms):
-    mocker.patch.object(ops.require_flashinfer(), "__version__", version)
-    sampling, gpu.multi_processor_count = mocker.patch.object(flashinfer, "_sampling"), num_sms
-    logits, filters = torch.tensor([[1.0, 3, 2]]), FilterArgs(top_k=2)
-    assert cuda_impl.mask_top_k(logits, filters).tolist() == [[-INF, 3, 2]]
-    assert_rows(cuda_impl.compute_probs(logits, filters, Ties.KEPT), [[0, 0.7311, 0.2689]])
-    sampling.assert_not_called()
-
-
-@pytest.mark.parametrize(("version", "top_k_if_off"), [("0.6.14", 1), ("0.7.8", 0)])
-def test_a_later_flashinfer_masks_and_only_the_latest_meets_a_row_without_top_k(mocker, gpu, version, top_k_if_off):
-    mocker.patch.object(ops.require_flashinfer(), "__version__", version)
-    kernel, limit = mocker.patch.object(flashinfer, "_mask_top_k"), mocker.patch.object(guard, "limit")
-    mocker.patch.object(guard, "mask_bad_rows")
-    assert cuda_impl.mask_top_k(torch.ones(1, 4), FilterArgs(top_k=2)) is kernel.return_value
-    assert limit.call_args.args[-1] == top_k_if_off
-
-
-def test_softmax_brings_its_own_scratch_in_every_version(mocker, gpu):
-    mocker.patch.object(flashinfer, "flashinfer_is_at_least", return_value=True)
-    kernel = mocker.patch.object(flashinfer, "_sampling").return_value.get_sampling_module().softmax
-    for _ in range(2):
-        flashinfer.softmax(torch.zeros(1, 8))
-    first, second = (call.args[0] for call in kernel.call_args_list)
-    assert first.data_ptr() != second.data_ptr()
-
-
-def test_a_gpu_of_few_sms_never_meets_flashinfers_clusters(mocker, gpu):
-    gpu.multi_processor_count = 16
-    sampling, zero = mocker.patch.object(flashinfer, "_sampling").return_value, torch.tensor([0])
-    flashinfer.draw_soonest(torch.ones(1, 128_256), zero, zero)
-    assert [name for name, *_ in sampling.method_calls] == ["sampling_from_probs"]
 
 
 @pytest.mark.parametrize("top_k", [5, torch.tensor([1.5]), torch.tensor([1], dtype=torch.int16)], ids=str)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from packaging.version import Version
@@ -290,3 +292,16 @@ def test_rows_past_two_to_the_31_elements():
     del logits
     torch.cuda.empty_cache()
     assert torch.equal(tokens.long(), best)
+
+
+@pytest.mark.gpu
+def test_threads_on_the_default_stream_share_no_scratch(cuda_case):
+    def draw(number):
+        rows = cuda_case.rows(64)
+        rows[number] = NAN
+        source = randomness("cuda", offset=number)
+        return torch.stack([cuda_case(rows, **source) for _ in range(200)])
+
+    expected = [draw(number) for number in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(draw, range(4)), expected))

@@ -30,7 +30,12 @@ SHARED_MEMORY_LIMIT = 0
 
 # A launch, and what reads its arguments from each of the step's parts.
 _Prepared = tuple[PreparedLaunch, list[attrgetter]]
-_SAMPLE, _USUAL_STEP = int(Mode.SAMPLE), (StepInputs, StepOutputs, "overrides_tokens")  # it skips `_launch`'s work
+_SAMPLE, _STATELESS, _FILTER = int(Mode.SAMPLE), int(Mode.STATELESS), int(Mode.FILTER)
+# The signatures of the launches that skip `_launch`'s work. A row without a record is its own slot.
+_USUAL_STEP = (StepInputs, StepOutputs, "overrides_tokens")
+_ROWS = ("logits", "columns", "batch_size", "table_num_slots")
+_SAMPLED_ROWS = (StepOutputs, *_ROWS, "overrides_tokens")
+_FILTERED_ROWS = (*_ROWS, "filtered_rows", "filtered_ties", "filtered_as_probs", "filtered_is_bad", "first_numbers")
 _NO_OVERRIDES = {"overrides_bitmask": 0, "overrides_processed_rows": 0}
 
 
@@ -97,15 +102,14 @@ class CudaBackend:
         self._launch(Mode.ELECT, inputs, out, out_scores=0, **shards, **_NO_OVERRIDES)
 
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
-        self._launch(Mode.STATELESS, out, **_rows(logits, columns), overrides_tokens=given)
+        launch, (read_outputs,) = self._prepared.get(_SAMPLED_ROWS) or self._prepare(_SAMPLED_ROWS)
+        launch(_STATELESS, *read_outputs(out), logits, columns, size := logits.shape[0], size, given)
 
     def filter_rows(
         self, logits: Tensor, columns: Columns, out: Tensor, ties: Ties, as_probs: bool, for_draw: ForDraw | None = None
     ) -> None:
-        filtered = {"filtered_rows": out, "filtered_ties": ties, "filtered_as_probs": as_probs}
-        if for_draw is not None:
-            filtered.update(filtered_is_bad=for_draw.is_bad, first_numbers=for_draw.first_numbers)
-        self._launch(Mode.FILTER, **_rows(logits, columns), **filtered)
+        launch, _ = self._prepared.get(_FILTERED_ROWS) or self._prepare(_FILTERED_ROWS)
+        launch(_FILTER, logits, columns, size := logits.shape[0], size, out, ties, as_probs, *(for_draw or ()))
 
     def prepare_for_engine(self, form: EngineForm) -> PreparedLaunch:
         constants = {
@@ -189,12 +193,6 @@ class CudaBackend:
             table.count_tokens(-1)
         if self._base.table_num_slots:  # `sample_logits` has none, and must not wait even the first time
             torch.cuda.current_stream(self._device).synchronize()
-
-
-def _rows(logits: Tensor, columns: Columns) -> dict[str, object]:
-    """Rows without a record, each of which is its own slot."""
-    size = logits.shape[0]
-    return {"logits": logits, "columns": columns, "batch_size": size, "table_num_slots": size}
 
 
 def _narrow(narrow: VocabularyMap | None) -> dict[str, object]:

@@ -17,7 +17,7 @@ TopK = int | Tensor | None
 TopP = float | Tensor | None
 Temperature = float | Tensor | None
 
-_REAL_DTYPES = (*checks.FLOAT_DTYPES, torch.float64)
+_INTEGERS, _REALS = (int, Integral), (float, Real)  # an abstract class is slow to ask
 
 
 class FilterArgs(NamedTuple):
@@ -99,19 +99,25 @@ def _checked_counter(name: str, value: Tensor | None, device: torch.device, rows
 
 def _checked_top_k(top_k: int | Tensor, rows: Tensor) -> TopK:
     if isinstance(top_k, Tensor):
-        return checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES)
-    if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < -1:
+        is_ready = top_k.dtype in checks.TOP_K_DTYPES and _fits(top_k, rows)
+        return top_k if is_ready else checks.per_row("top_k", top_k, rows, checks.TOP_K_DTYPES)
+    if isinstance(top_k, bool) or not isinstance(top_k, _INTEGERS) or top_k < -1:
         raise ValueError(f"top_k must be None, an integer >= -1 or a tensor, got {checks.shown(top_k)}")
     return int(top_k) if 0 < top_k < rows.shape[1] else None
 
 
 def _checked_real(name: str, value: float | Tensor, rows: Tensor, most: float) -> float | Tensor:
     if isinstance(value, Tensor):
-        checks.per_row(name, value, rows, _REAL_DTYPES)
-        return value if value.dtype is torch.float32 and not value.requires_grad else value.detach().float()
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= most:
+        is_ready = value.dtype is torch.float32 and not value.requires_grad and _fits(value, rows)
+        return value if is_ready else checks.floats_per_row(name, value, rows)
+    if isinstance(value, bool) or not isinstance(value, _REALS) or not 0 <= value <= most:
         raise ValueError(f"{name} must be None, a number in [0, {most}] or a tensor, got {checks.shown(value)}")
     return float(min(value, MAX_TEMPERATURE))
+
+
+def _fits(value: Tensor, rows: Tensor) -> bool:
+    """Whether it has a value for each row. `checks` takes twice as long to tell, and is left to say what is wrong."""
+    return value.device == rows.device and value.shape == (rows.shape[0],)
 
 
 def _describe(value: object) -> str:

@@ -1,4 +1,4 @@
-"""The `OpsBackend` of CUDA tensors: FlashInfer's kernels, each behind a guard or the fused filter.
+"""The ops on CUDA tensors: FlashInfer's kernels, each behind a guard or the fused filter.
 
 FlashInfer must never meet a bad row. So the launch in front of it writes a stand-in, which is certain of token 0, and
 flags the row. A launch behind it then turns the results of flagged rows into -1 and zeros.
@@ -20,10 +20,13 @@ _FLAGS = columns.of(flags=flags_of(lambda feature: feature.name in FilterArgs._f
 
 
 def mask_top_k(logits: Tensor, filters: FilterArgs) -> Tensor:
-    if filters.top_k is None or not flashinfer.can_mask_top_k(logits):
+    top_k = filters.top_k
+    if top_k is None or not flashinfer.can_mask_top_k(logits):
         return filter_logits(logits, filters)
-    masked = flashinfer.mask_top_k(logits, guard.limit(logits, filters, None, flashinfer.top_k_if_off()).top_k)
-    guard.mask_bad_rows(logits, masked, filters.top_k)
+    if_off = flashinfer.top_k_if_off()
+    is_safe = isinstance(top_k, int) or (not if_off and top_k.dtype is torch.int32 and top_k.is_contiguous())
+    masked = flashinfer.mask_top_k(logits, top_k if is_safe else guard.limit(logits, filters, None, if_off).top_k)
+    guard.mask_bad_rows(logits, masked, top_k)
     return masked
 
 
@@ -40,10 +43,10 @@ def softmax(logits: Tensor, filters: FilterArgs) -> Tensor:
     return probs
 
 
-def compute_probs(logits: Tensor, filters: FilterArgs, ties: Ties) -> Tensor:
+def compute_probs(logits: Tensor, filters: FilterArgs) -> Tensor:
     if logits.shape[1] > MAX_VOCAB_SIZE:
-        return torch_impl.compute_probs(logits, filters, ties)
-    return _fused_filter(logits, filters, ties, as_probs=True)
+        return torch_impl.compute_probs(logits, filters)
+    return _fused_filter(logits, filters, Ties.KEPT, as_probs=True)
 
 
 def renorm_top_p(weights: Tensor, filters: FilterArgs) -> Tensor:
@@ -64,15 +67,17 @@ def draw_from_probs(weights: Tensor, filters: FilterArgs, seed: Tensor, offset: 
 
 
 def draw_from_logits(
-    logits: Tensor, filters: FilterArgs, ties: Ties, seed: Tensor, offset: Tensor
+    logits: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, filters_make_greedy: bool
 ) -> tuple[Tensor, Tensor]:
     if logits.shape[1] > MAX_VOCAB_SIZE:
-        probs = torch_impl.compute_probs(logits, filters, ties)
+        probs = torch_impl.compute_probs(logits, filters, filters_make_greedy)
         return draw_from_probs(probs, FilterArgs(), seed, offset, True), probs
-    for_draw = ForDraw(guard.empty_flags(logits), torch.empty_like(offset))
-    probs = _fused_filter(logits, filters, ties, True, _FLAGS + columns.of(seed=offset), for_draw)
-    tokens = flashinfer.draw_soonest(probs, seed, for_draw.first_numbers)
-    guard.mark_bad_rows(for_draw.is_bad, tokens, probs)
+    is_bad, (first_numbers, _, _) = guard.scratch(logits, FilterArgs(), offset)
+    assert first_numbers is not None
+    ties = Ties.KEPT if filters_make_greedy else Ties.ALL_KEPT
+    probs = _fused_filter(logits, filters, ties, True, offset, ForDraw(is_bad, first_numbers))
+    tokens = flashinfer.draw_soonest(probs, seed, first_numbers)
+    guard.mark_bad_rows(is_bad, tokens, probs)
     return tokens, probs
 
 
@@ -81,11 +86,11 @@ def _fused_filter(
     filters: FilterArgs,
     ties: Ties,
     as_probs: bool,
-    fields: columns.Columns = _FLAGS,
+    offset: Tensor | None = None,
     for_draw: ForDraw | None = None,
 ) -> Tensor:
-    logits, (temperature, top_k, top_p) = logits if logits.stride(1) == 1 else logits.contiguous(), filters
-    fields += columns.of(temperature=temperature, top_k=top_k, top_p=1 if top_p is None else top_p)
-    out = torch.empty_like(logits, dtype=torch.float32 if as_probs else None, memory_format=torch.contiguous_format)
+    logits, (temperature, top_k, top_p) = logits if logits.stride()[1] == 1 else logits.contiguous(), filters
+    fields = _FLAGS + columns.of(seed=offset, temperature=temperature, top_k=top_k, top_p=1 if top_p is None else top_p)
+    out = guard.empty_rows(logits, torch.float32 if as_probs else logits.dtype)
     backend_for(logits.device, logits.shape[1]).filter_rows(logits, fields, out, ties, as_probs, for_draw)
     return out

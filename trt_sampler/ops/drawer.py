@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common.constants import NUMBERS_PER_DRAW
-from trt_sampler.layout import Ties
-from trt_sampler.ops import cake
+from trt_sampler.ops import cake, flashinfer, operators
 from trt_sampler.ops.arguments import checked_filters, checked_rows
-from trt_sampler.ops.backend import ops_backend
-from trt_sampler.ops.warm_up import launch_and_wait, warm_up_flashinfer
+from trt_sampler.ops.gate import KernelBuildError
+from trt_sampler.ops.warm_up import warm_up_flashinfer
 
-_SETTING = 'backend="flashinfer"'
 _FIRST_CAKE_OFFSET = 1 << 62  # Cake counts on the host, far from where the device's count will ever be
 
 
@@ -22,19 +20,23 @@ class FlashInferDrawer:
     """
 
     def __init__(self, device: torch.device | str, vocab_size: int, max_rows: int, seed: int) -> None:
-        device = torch.device(device)
-        warm_up_flashinfer(device, vocab_size, on_build_failure="raise", needed_by=_SETTING)
         self._vocab_size = vocab_size
         self._max_rows = max_rows
         self._cake_seed = seed % (1 << 63)
         self._cake_offset = _FIRST_CAKE_OFFSET
         self._workspace: cake.Workspace | None = None
-        # Outside inference mode, so that `draw` may advance the offset both in and out of it.
-        with torch.inference_mode(False):
-            self._seed = torch.full((1,), self._cake_seed, dtype=torch.int64, device=device)
-            self._offset = torch.zeros_like(self._seed)
-        if device.type == "cuda":
-            launch_and_wait(self._warm_up, device, _SETTING)
+        try:
+            warm_up_flashinfer(device, vocab_size, on_build_failure="raise")
+            # Outside inference mode, so that `draw` may advance the offset both in and out of it.
+            with torch.inference_mode(False):
+                self._seed = torch.full((1,), self._cake_seed, dtype=torch.int64, device=device)
+                self._offset = torch.zeros_like(self._seed)
+            if self._seed.is_cuda:
+                self._warm_up()
+                flashinfer.wait(self._seed.device)
+        except KernelBuildError as error:
+            error.args = (f'{error} backend="flashinfer" cannot run without them, whatever on_build_failure says.',)
+            raise
 
     def draw(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, *, top_k_max: int | None
@@ -63,7 +65,7 @@ class FlashInferDrawer:
             tokens = cake.draw(logits, filters, top_k_max, self._workspace, self._cake_seed, self._cake_offset)
             self._cake_offset += NUMBERS_PER_DRAW
         else:
-            tokens, _ = ops_backend(logits).draw_from_logits(logits, filters, Ties.KEPT, self._seed, self._offset)
+            tokens, _ = operators.draw_from_logits(logits, filters, self._seed, self._offset, True)
             self._offset += 1
         return tokens
 
@@ -73,7 +75,7 @@ class FlashInferDrawer:
         self.draw(logits, half, logits.new_zeros(1, dtype=torch.int32), half, top_k_max=None)
         if not cake.serves(logits, 1):
             return
-        self._workspace = cake.Workspace.for_rows(self._max_rows, logits.device)
+        self._workspace = cake.make_workspace(self._max_rows, logits.device)
         for top_k_max in (2, cake.MAX_TOP_K):  # a small k takes one kernel, a large one may take two
             top_k = logits.new_full((1,), top_k_max, dtype=torch.int32)
             self.draw(logits, half, top_k, half, top_k_max=top_k_max)

@@ -4,12 +4,15 @@ import functools
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 import torch
 from packaging.version import InvalidVersion, Version
 
 MIN_FLASHINFER_VERSION = "0.6.4"
+_SEED_PER_ROW_VERSION = "0.7.2"  # earlier ones accept a seed and an offset for each row, and read only the first
 
 _PREBUILT = "install flashinfer-jit-cache and flashinfer-cubin, in the version of flashinfer-python"
 
@@ -65,27 +68,34 @@ def flashinfer_version() -> str:
 
 
 def flashinfer_is_at_least(version: str) -> bool:
-    return _is_at_least(str(require_flashinfer().__version__), version)
+    return _is_at_least(require_flashinfer().__version__, version)
 
 
-class diagnose_build_failure:
-    """A context that turns whatever a FlashInfer call raises into a KernelBuildError that names the fix.
+def require_seed_support(seed: torch.Tensor, offset: torch.Tensor, *_: object) -> None:
+    """`require_flashinfer`, and ValueError if that version would not read all of `seed` and `offset`."""
+    if not flashinfer_is_at_least(_SEED_PER_ROW_VERSION) and (seed.numel() > 1 or offset.numel() > 1):
+        raise ValueError(
+            f"a seed or an offset for each row needs FlashInfer {_SEED_PER_ROW_VERSION} or later, since "
+            f"{flashinfer_version()} reads only the first. Upgrade it, give tensors of shape [1], or call "
+            "sample_logits, which takes a seed for each row with every version."
+        )
 
-    Any call may be the one that compiles, and arguments are checked before this point. Every op enters it, and a
-    class costs a quarter of `contextmanager`'s time.
+
+@contextmanager
+def diagnose_build_failure() -> Iterator[None]:
+    """Turns whatever a FlashInfer call raises into a KernelBuildError that names the fix.
+
+    Any call may be the one that compiles, and arguments are checked before this point.
     """
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, KernelBuildError | torch.OutOfMemoryError):
-            raise KernelBuildError(_diagnosis(error)) from error
+    try:
+        yield
+    except (KernelBuildError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise KernelBuildError(_diagnosis(error)) from error
 
 
 def _import_flashinfer() -> ModuleType:
-    if "flashinfer" in sys.modules:
-        return importlib.import_module("flashinfer")
     # Kernels that sampling never uses fill a screen with deprecation warnings as they are imported.
     # A filter would not do: CUTLASS installs one of its own in front, on the way.
     with warnings.catch_warnings(record=True) as caught:

@@ -1,7 +1,7 @@
 """The guards, each one launch of cpp/kernels/guard.cu. They make any rows and filters safe for FlashInfer.
 
 Rows are on CUDA, are not empty, and are only read. `is_bad` is int32 [rows], with 1 for a row that was replaced by one
-that is certain of token 0.
+that is certain of token 0. It and the `Limits` are scratch, which the thread's next op may overwrite.
 """
 
 from functools import cache
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trt_sampler.backends.launcher import Fields, Launcher, PreparedLaunch
 from trt_sampler.ops.arguments import FilterArgs
+from trt_sampler.ops.scratch import reused
 
 _LIMIT, _NORMALIZE, _SCALE, _MASK_BAD_ROWS, _MARK_BAD_ROWS = range(5)
 # The arguments of a launch, in order, and the fields of the kernel's `Guard` that each fills.
@@ -47,21 +48,21 @@ class Limits(NamedTuple):
 
 def limit(rows: Tensor, filters: FilterArgs, offset: Tensor | None = None, top_k_if_off: int = 0) -> Limits:
     """Guards the filters and the offset alone, and reads no row. A k that is off becomes `top_k_if_off`, or vocab."""
-    limits = _empty_limits(rows, filters, offset)
+    _, limits = scratch(rows, filters, offset)
     _launch(rows.get_device())(_LIMIT, rows, None, None, None, *filters, offset, *limits, top_k_if_off)
     return limits
 
 
 def normalize(weights: Tensor, filters: FilterArgs, offset: Tensor | None = None) -> tuple[Tensor, Tensor, Limits]:
     """Each row over its sum in fp32, `is_bad`, and what `limit` gives."""
-    probs, is_bad, limits = _empty_floats(weights), empty_flags(weights), _empty_limits(weights, filters, offset)
+    probs, (is_bad, limits) = empty_rows(weights, torch.float32), scratch(weights, filters, offset)
     _launch(weights.get_device())(_NORMALIZE, _readable(weights), probs, is_bad, None, *filters, offset, *limits)
     return probs, is_bad, limits
 
 
 def scale(logits: Tensor, temperature: float | Tensor) -> tuple[Tensor, Tensor]:
     """fp32 (logits - maximum) / temperature, and `is_bad`. A greedy row is -inf but for its lowest best id."""
-    scaled, is_bad = _empty_floats(logits), empty_flags(logits)
+    scaled, (is_bad, _) = empty_rows(logits, torch.float32), _scratch(logits, logits.shape[0], 0, False, False)
     _launch(logits.get_device())(_SCALE, _readable(logits), scaled, is_bad, None, temperature)
     return scaled, is_bad
 
@@ -76,37 +77,31 @@ def mark_bad_rows(is_bad: Tensor, tokens: Tensor | None, probs: Tensor | None) -
     _launch(is_bad.get_device())(_MARK_BAD_ROWS, probs, probs, is_bad, tokens)
 
 
-def empty_flags(rows: Tensor) -> Tensor:
-    return rows.new_empty(rows.shape[0], dtype=torch.int32)
+def empty_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if rows.dtype is dtype and rows.stride() == (rows.shape[1], 1):
+        return torch.empty_like(rows)  # without keywords it takes half the time
+    return torch.empty_like(rows, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def scratch(rows: Tensor, filters: FilterArgs, offset: Tensor | None = None) -> tuple[Tensor, Limits]:
+    """Room for `is_bad`, and for the `Limits` of what is given."""
+    num_offsets = 0 if offset is None else offset.numel()
+    return _scratch(rows, rows.shape[0], num_offsets, filters.top_k is not None, filters.top_p is not None)
+
+
+@reused
+def _scratch(device: torch.device, count: int, num_offsets: int, has_k: bool, has_p: bool) -> tuple[Tensor, Limits]:
+    return torch.empty(count, dtype=torch.int32, device=device), Limits(
+        torch.empty(num_offsets, dtype=torch.int64, device=device) if num_offsets else None,
+        torch.empty(count, dtype=torch.int32, device=device) if has_k else None,
+        torch.empty(count, dtype=torch.float32, device=device) if has_p else None,
+    )
 
 
 @cache
 def _launch(device: int) -> PreparedLaunch:
     launcher = Launcher(device)
     return launcher.prepare(launcher.extension.guard, launcher.extension.Guard(), _ARGUMENTS)
-
-
-def _empty_floats(rows: Tensor) -> Tensor:
-    if rows.dtype is torch.float32 and rows.stride() == (rows.shape[1], 1):
-        return torch.empty_like(rows)  # without keywords it takes half the time
-    return torch.empty_like(rows, dtype=torch.float32, memory_format=torch.contiguous_format)
-
-
-def _empty_limits(rows: Tensor, filters: FilterArgs, offset: Tensor | None) -> Limits:
-    return Limits(
-        None if offset is None else torch.empty_like(offset),
-        _empty_per_row(filters.top_k, rows, torch.int32),
-        _empty_per_row(filters.top_p, rows, torch.float32),
-    )
-
-
-def _empty_per_row(value: float | Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Like `empty_like` of any tensor with one dimension, it is contiguous."""
-    if value is None:
-        return None
-    if isinstance(value, Tensor) and value.dtype is dtype:
-        return torch.empty_like(value)
-    return rows.new_empty(rows.shape[0], dtype=dtype)
 
 
 def _readable(rows: Tensor) -> Tensor:

@@ -9,11 +9,8 @@ RuntimeError if its kernels do not build.
 from torch import Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.layout import Ties
-from trt_sampler.ops import cake
-from trt_sampler.ops.arguments import FilterArgs, Temperature, TopK, TopP, checked_filters, checked_rows
-from trt_sampler.ops.backend import ops_backend
-from trt_sampler.ops.operators import fake_logits, fake_probs, operator
+from trt_sampler.ops import operators
+from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_filters, checked_rows
 
 
 def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:
@@ -23,7 +20,7 @@ def top_k_mask_logits_op(logits: Tensor, top_k: TopK) -> Tensor:
     A bad row (NaN, +inf or all -inf) comes out all -inf. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _mask_top_k(logits, checked_filters(logits, top_k=top_k))
+    return operators.mask_top_k(logits, checked_filters(logits, top_k=top_k))
 
 
 def softmax_op(logits: Tensor, temperature: Temperature = None) -> Tensor:
@@ -33,7 +30,7 @@ def softmax_op(logits: Tensor, temperature: Temperature = None) -> Tensor:
     is one-hot at its lowest best id. A bad row (NaN, +inf or all -inf) is all 0. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _softmax(logits, checked_filters(logits, temperature))
+    return operators.softmax(logits, checked_filters(logits, temperature))
 
 
 def top_p_renorm_probs_op(probs: Tensor, top_p: TopP) -> Tensor:
@@ -43,7 +40,7 @@ def top_p_renorm_probs_op(probs: Tensor, top_p: TopP) -> Tensor:
     A bad row (NaN, infinite, negative or all 0) is all 0. No sync; graph-safe.
     """
     probs = checked_rows("probs", probs)
-    return _renorm_top_p(probs, checked_filters(probs, top_p=top_p))
+    return operators.renorm_top_p(probs, checked_filters(probs, top_p=top_p))
 
 
 def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: TopK, top_p: TopP) -> Tensor:
@@ -54,45 +51,17 @@ def compute_probs_from_logits(logits: Tensor, temperatures: Temperature, top_k: 
     and a bad row (NaN, +inf or all -inf) is all 0. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    return _compute_probs(logits, checked_filters(logits, temperatures, top_k, top_p))
+    return operators.compute_probs(logits, checked_filters(logits, temperatures, top_k, top_p))
 
 
 def filter_logits(logits: Tensor, top_k: TopK, top_p: TopP, *, top_k_max: int | None = None) -> Tensor:
     """A copy of `logits` [rows, vocab] with -inf outside what top-k and then top-p keep, ties included.
 
     top_k, top_p: None (off), a number or a tensor [rows].
-    top_k_max:    a promise that 1 <= k <= top_k_max in every row. It lets the call go through Cake, which
-                  is built at first use, breaks ties by the lower id, and drops tokens 2^53 times less
-                  likely than the best.
+    top_k_max:    None or a positive integer. It changes nothing, since the filter needs no bound on k.
     A bad row (NaN, +inf or all -inf) comes out all -inf. No sync; graph-safe.
     """
     logits = checked_rows("logits", logits)
-    top_k_max = None if top_k_max is None else checks.integer("top_k_max", top_k_max, low=1)
-    return _filter_logits(logits, checked_filters(logits, None, top_k, top_p), top_k_max)
-
-
-@operator("mask_top_k", fake_logits)
-def _mask_top_k(logits: Tensor, filters: FilterArgs) -> Tensor:
-    return ops_backend(logits).mask_top_k(logits, filters)
-
-
-@operator("softmax", fake_probs)
-def _softmax(logits: Tensor, filters: FilterArgs) -> Tensor:
-    return ops_backend(logits).softmax(logits, filters)
-
-
-@operator("renorm_top_p", fake_probs)
-def _renorm_top_p(weights: Tensor, filters: FilterArgs) -> Tensor:
-    return ops_backend(weights).renorm_top_p(weights, filters)
-
-
-@operator("compute_probs", fake_probs)
-def _compute_probs(logits: Tensor, filters: FilterArgs) -> Tensor:
-    return ops_backend(logits).compute_probs(logits, filters, Ties.KEPT)
-
-
-@operator("filter_logits", fake_logits, ", int? top_k_max")
-def _filter_logits(logits: Tensor, filters: FilterArgs, top_k_max: int | None) -> Tensor:
-    if filters.top_k is not None and top_k_max is not None and cake.serves(logits, top_k_max):
-        return cake.filter_logits(logits, filters, top_k_max)
-    return ops_backend(logits).filter_logits(logits, filters)
+    if top_k_max is not None:
+        checks.integer("top_k_max", top_k_max, low=1)
+    return operators.filter_logits(logits, checked_filters(logits, None, top_k, top_p))

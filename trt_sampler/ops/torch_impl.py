@@ -1,6 +1,6 @@
 """The ops in plain torch, with FlashInfer's rule for ties: all are kept. Each filter sorts the rows.
 
-It is the `OpsBackend` of CPU tensors. All but the draws from a seed run on any device without a sync.
+They serve CPU tensors. All but the draws from a seed run on any device without a sync.
 """
 
 import numpy as np
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from trt_sampler.common.constants import GREEDY_TEMPERATURE_THRESHOLD, MAX_TEMPERATURE
-from trt_sampler.layout import Ties
 from trt_sampler.ops.arguments import FilterArgs, sanitize_top_k
 
 
@@ -34,26 +33,26 @@ def filter_logits(logits: Tensor, filters: FilterArgs) -> Tensor:
     if top_p is None:
         return masked
     # Where top-p is off, a token whose probability underflows to 0 must stay.
-    is_dropped = (compute_probs(masked, FilterArgs(top_p=top_p), Ties.ALL_KEPT) == 0) & ~(top_p[:, None] >= 1)
+    is_dropped = (compute_probs(masked, FilterArgs(top_p=top_p), False) == 0) & ~(top_p[:, None] >= 1)
     return masked.masked_fill_(is_dropped, -torch.inf)
 
 
-def softmax(logits: Tensor, filters: FilterArgs) -> Tensor:
-    return compute_probs(logits, filters, Ties.KEPT)
-
-
-def compute_probs(logits: Tensor, filters: FilterArgs, ties: Ties) -> Tensor:
+def compute_probs(logits: Tensor, filters: FilterArgs, filters_make_greedy: bool = True) -> Tensor:
+    """With `filters_make_greedy`, k = 1 and p = 0 keep one token, and not its ties."""
     temperature, top_k, top_p = filters.as_tensors(logits)
     temperature, is_greedy = divisor(temperature)
-    if ties is Ties.KEPT and top_k is not None:
+    if filters_make_greedy and top_k is not None:
         is_greedy |= top_k == 1
-    if ties is Ties.KEPT and top_p is not None:
+    if filters_make_greedy and top_p is not None:
         is_greedy |= ~(top_p > 0)
     peak, best = logits.max(1, keepdim=True)
     scaled = logits.new_empty(logits.shape, dtype=torch.float32)
     torch.sub(_top_k(logits, top_k, -torch.inf), peak.float(), out=scaled).div_(temperature[:, None])
     probs = scaled.masked_fill_(is_greedy[:, None], -torch.inf).scatter_(1, best, 0.0).softmax(1)
     return _top_p(probs, top_p).masked_fill_(~peak.isfinite(), 0.0)
+
+
+softmax = compute_probs
 
 
 def renorm_top_p(weights: Tensor, filters: FilterArgs) -> Tensor:
@@ -67,9 +66,9 @@ def draw_from_probs(weights: Tensor, filters: FilterArgs, seed: Tensor, offset: 
 
 
 def draw_from_logits(
-    logits: Tensor, filters: FilterArgs, ties: Ties, seed: Tensor, offset: Tensor
+    logits: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, filters_make_greedy: bool
 ) -> tuple[Tensor, Tensor]:
-    probs = compute_probs(logits, filters, ties)
+    probs = compute_probs(logits, filters, filters_make_greedy)
     return _draw(probs, seed, offset), probs
 
 

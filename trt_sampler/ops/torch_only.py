@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from trt_sampler.layout import Ties
 from trt_sampler.ops import torch_impl
 from trt_sampler.ops.arguments import Temperature, TopK, TopP, checked_filters, checked_generator, checked_rows
 
@@ -37,7 +36,7 @@ def top_k_top_p_sampling_batch(
     A bad row (NaN, +inf or all -inf) gives -1 and zeros.
     """
     logits = checked_rows("logits", logits)
-    probs = torch_impl.compute_probs(logits, checked_filters(logits, temperature, top_k, top_p), Ties.KEPT)
+    probs = torch_impl.compute_probs(logits, checked_filters(logits, temperature, top_k, top_p))
     return torch_impl.multinomial(probs, checked_generator(generator, probs.device)), probs
 
 

@@ -3,7 +3,7 @@
 from torch import Generator, Tensor
 
 from trt_sampler.common import checks
-from trt_sampler.layout import Ties
+from trt_sampler.ops import operators
 from trt_sampler.ops.arguments import (
     FilterArgs,
     Temperature,
@@ -13,11 +13,6 @@ from trt_sampler.ops.arguments import (
     checked_rows,
     seed_and_offset,
 )
-from trt_sampler.ops.backend import OpsBackend, ops_backend
-from trt_sampler.ops.gate import flashinfer_is_at_least, flashinfer_version
-from trt_sampler.ops.operators import fake_probs, fake_tokens, operator
-
-_SEED_PER_ROW_VERSION = "0.7.2"  # earlier ones accept a seed and an offset for each row, and read only the first
 
 
 def sampling_from_probs_op(
@@ -42,7 +37,8 @@ def sampling_from_probs_op(
     a seed or an offset for each row where FlashInfer is too old to read them; ImportError without FlashInfer;
     RuntimeError if its kernels do not build.
     """
-    return _from_probs(probs, None, None, generator, seed, offset, check_nan)
+    checked = _checked("probs", probs, (None, None, None), generator, seed, offset, check_nan)
+    return operators.draw_from_probs(*checked, bool(check_nan))
 
 
 def top_k_sampling_from_probs_op(
@@ -58,7 +54,8 @@ def top_k_sampling_from_probs_op(
 
     top_k: an integer or an integer tensor [rows]. None, 0, -1 and k >= vocab switch it off.
     """
-    return _from_probs(probs, top_k, None, generator, seed, offset, check_nan)
+    checked = _checked("probs", probs, (None, top_k, None), generator, seed, offset, check_nan)
+    return operators.draw_from_probs(*checked, bool(check_nan))
 
 
 def top_p_sampling_from_probs_op(
@@ -74,7 +71,8 @@ def top_p_sampling_from_probs_op(
 
     top_p: a number or a float tensor [rows]. None and 1 switch it off; 0 keeps the most likely alone.
     """
-    return _from_probs(probs, None, top_p, generator, seed, offset, check_nan)
+    checked = _checked("probs", probs, (None, None, top_p), generator, seed, offset, check_nan)
+    return operators.draw_from_probs(*checked, bool(check_nan))
 
 
 def top_k_top_p_sampling_from_logits_op(
@@ -94,7 +92,8 @@ def top_k_top_p_sampling_from_logits_op(
     top_k, top_p: None (off), a number or a tensor [rows].
     check_nan:    changes nothing here, since the pass that filters the rows also finds the bad ones.
     """
-    return _from_logits(logits, None, top_k, top_p, False, generator, seed, offset, check_nan)[0]
+    checked = _checked("logits", logits, (None, top_k, top_p), generator, seed, offset, check_nan)
+    return operators.draw_from_logits(*checked, False)[0]
 
 
 def sampling_batch_spec_dec_one_model(
@@ -113,7 +112,8 @@ def sampling_batch_spec_dec_one_model(
     Greedy and sampled rows mix freely, and no branch depends on a tensor's values, so one captured graph
     serves every mix. Randomness and errors are those of `sampling_from_probs_op`.
     """
-    return _from_logits(logits, temperatures, top_k, top_p, True, generator, seed, offset, check_nan)[0]
+    checked = _checked("logits", logits, (temperatures, top_k, top_p), generator, seed, offset, check_nan)
+    return operators.draw_from_logits(*checked, True)[0]
 
 
 def sampling_batch_spec_dec_one_model_for_rejection(
@@ -128,65 +128,20 @@ def sampling_batch_spec_dec_one_model_for_rejection(
     check_nan: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The tokens of `sampling_batch_spec_dec_one_model`, and the fp32 [rows, vocab] that they were drawn from."""
-    return _from_logits(logits, temperatures, top_k, top_p, True, generator, seed, offset, check_nan)
+    checked = _checked("logits", logits, (temperatures, top_k, top_p), generator, seed, offset, check_nan)
+    return operators.draw_from_logits(*checked, True)
 
 
-def _from_probs(
-    probs: Tensor,
-    top_k: TopK,
-    top_p: TopP,
+def _checked(
+    name: str,
+    rows: Tensor,
+    filters: tuple[Temperature, TopK, TopP],
     generator: Generator | None,
     seed: Tensor | None,
     offset: Tensor | None,
     check_nan: bool,
-) -> Tensor:
-    probs = checked_rows("probs", probs)
-    filters, check_nan = checked_filters(probs, None, top_k, top_p), checks.boolean("check_nan", check_nan)
-    seed, offset = seed_and_offset(probs.device, generator, seed, offset, probs.shape[0])
-    return _draw_from_probs(probs, filters, seed, offset, check_nan)
-
-
-def _from_logits(
-    logits: Tensor,
-    temperature: Temperature,
-    top_k: TopK,
-    top_p: TopP,
-    filters_make_greedy: bool,
-    generator: Generator | None,
-    seed: Tensor | None,
-    offset: Tensor | None,
-    check_nan: bool,
-) -> tuple[Tensor, Tensor]:
-    logits = checked_rows("logits", logits)
-    filters = checked_filters(logits, temperature, top_k, top_p)
+) -> tuple[Tensor, FilterArgs, Tensor, Tensor]:
+    rows = checked_rows(name, rows)
+    checked = checked_filters(rows, *filters)
     checks.boolean("check_nan", check_nan)
-    seed, offset = seed_and_offset(logits.device, generator, seed, offset, logits.shape[0])
-    return _draw_from_logits(logits, filters, seed, offset, filters_make_greedy)
-
-
-@operator("draw_from_probs", fake_tokens, ", Tensor seed, Tensor offset, bool check_nan")
-def _draw_from_probs(probs: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, check_nan: bool) -> Tensor:
-    return _backend_for(probs, seed, offset).draw_from_probs(probs, filters, seed, offset, check_nan)
-
-
-@operator(
-    "draw_from_logits",
-    lambda logits: (fake_tokens(logits), fake_probs(logits)),
-    ", Tensor seed, Tensor offset, bool filters_make_greedy",
-    "(Tensor, Tensor)",
-)
-def _draw_from_logits(
-    logits: Tensor, filters: FilterArgs, seed: Tensor, offset: Tensor, filters_make_greedy: bool
-) -> tuple[Tensor, Tensor]:
-    ties = Ties.KEPT if filters_make_greedy else Ties.ALL_KEPT
-    return _backend_for(logits, seed, offset).draw_from_logits(logits, filters, ties, seed, offset)
-
-
-def _backend_for(rows: Tensor, seed: Tensor, offset: Tensor) -> OpsBackend:
-    if (seed.numel() > 1 or offset.numel() > 1) and not flashinfer_is_at_least(_SEED_PER_ROW_VERSION):
-        raise ValueError(
-            f"a seed or an offset for each row needs FlashInfer {_SEED_PER_ROW_VERSION} or later, since "
-            f"{flashinfer_version()} reads only the first. Upgrade it, give tensors of shape [1], or call "
-            "sample_logits, which takes a seed for each row with every version."
-        )
-    return ops_backend(rows)
+    return rows, checked, *seed_and_offset(rows.device, generator, seed, offset, rows.shape[0])

@@ -49,13 +49,15 @@ def of(*, by_entry: bool = False, **fields: float | Tensor | None) -> Columns:
     """
     joined, index = b"", ColumnKind.BY_ENTRY if by_entry else 0
     for name, value in fields.items():
+        if value is None:
+            continue
         to, kind = PLACES[name]
         if isinstance(value, Tensor):
             size = value.element_size()
             if value.ndim == 1:
                 kind |= _LOADS | (_NARROWS if size == 8 and not kind else 0)
             joined += _COLUMN.pack(value.data_ptr(), _stride_of(value) * size, to, kind | index)
-        elif value is not None:
+        else:
             is_float = FIELD_TYPES[name] is FLOAT
             joined += _FLOAT_COLUMN.pack(value, to, kind) if is_float else _COLUMN.pack(int(value) % 2**64, 0, to, kind)
     return joined
@@ -83,4 +85,4 @@ def unpack(columns: Columns) -> Iterator[FieldSource]:
 
 
 def _stride_of(tensor: Tensor) -> int:
-    return tensor.stride(0) if tensor.shape[0] > 1 else 0
+    return tensor.stride()[0] if tensor.shape[0] > 1 else 0
