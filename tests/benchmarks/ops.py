@@ -32,12 +32,14 @@ MOST_STEPS = 1024  # more than a cell's timing commits to a request
 TARGETS = {
     "logits": ("the drawing ops on logits: 2.5x faster", lambda other, _: other / 2.5),
     "filter": ("`filter_logits`: 4x faster than vLLM's", lambda other, _: other / 4),
+    "hint": ("`top_k_max` never slows: within 3% and 0.2 µs", lambda other, _: 1.03 * other + 0.2),
+    "pipeline": ("`compute_probs_from_logits`: 5x faster", lambda other, _: other / 5),
     "guarded": ("on probabilities: plus 2.2 reads and 4 µs", lambda other, floors: other + 2.2 * floors["read"] + 4),
     "unguarded": ("`check_nan=False`: within 10% and 2 µs", lambda other, _: 1.1 * other + 2),
     "stage": ('the stages and `backend="flashinfer"`: within 1.25x and 10 µs', lambda other, _: 1.25 * other + 10),
     "probs": ("`return_probs`: plus 1.5 writes", lambda other, floors: other + 1.5 * floors["write"]),
     "narrow": ("a narrow drafter: at most twice a plain draw at its width", lambda other, _: 2 * other),
-    "host": ("eager: at most 30 µs more host time", lambda other, _: other + 30),
+    "host": ("eager: at most 15 µs more host time", lambda other, _: other + 15),
 }
 
 
@@ -107,6 +109,8 @@ def op_cases(x, probs):
     for_rejection = ops.sampling_batch_spec_dec_one_model_for_rejection
     yield case(for_rejection, (x, t, k, p), rng, "stage", lambda: fi.sampling_from_probs(pipeline(), **rng))
     yield case(ops.filter_logits, (x, k, p), {}, "filter", vllm_filter)
+    unhinted = partial(ops.filter_logits, x, k, p)
+    yield case(ops.filter_logits, (x, k, p), {"top_k_max": TOP_K}, "hint", unhinted, " with `top_k_max`, and without")
     for name, *limit in (("sampling_from_probs",), ("top_k_sampling_from_probs", k), ("top_p_sampling_from_probs", p)):
         op, bare = getattr(ops, f"{name}_op"), partial(from_probs, name, *limit)
         yield case(op, (probs, *limit), rng, "guarded", bare)
@@ -114,7 +118,7 @@ def op_cases(x, probs):
     yield case(ops.softmax_op, (x, t), {}, "stage", lambda: fi.softmax(x, t))
     yield case(ops.top_k_mask_logits_op, (x, k), {}, "stage", lambda: fi.top_k_mask_logits(x, k))
     yield case(ops.top_p_renorm_probs_op, (probs, p), {}, "stage", lambda: renorm(probs))
-    yield case(ops.compute_probs_from_logits, (x, t, k, p), {}, "stage", pipeline)
+    yield case(ops.compute_probs_from_logits, (x, t, k, p), {}, "pipeline", pipeline)
 
     def through_cake():
         settings = {"top_k_max": TOP_K, "philox_seed": 1, "philox_offset": 0}
