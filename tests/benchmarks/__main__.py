@@ -5,9 +5,10 @@ with 1 if a cell of ours failed. Where `tests.benchmarks.host` has written to th
 are listed too. Rows: real; flat; tied; hot (temperature 2); clustered (best tokens at low ids); one-flat and
 one-tied (one hard row among real ones). Modes: graph; eager; head (in a graph, behind an LM head).
 
-Groups: sampled (the six workloads of the geometric mean); history (penalties at each length); head; rl; main (every
-workload); hard; worst (one costly request in a plain batch); settings (each setting beside the step without it); and,
-only if named, vocabs, fp32 and eager. An axis that is named replaces that of each group.
+Groups: sampled (the six workloads of the geometric mean); history (penalties at each length); searches (DRY and an
+n-gram ban likewise); head; rl; main (every workload); hard; worst (one costly request in a plain batch); settings (each
+setting beside the step without it); and, only if named, vocabs, fp32 and eager. An axis that is named replaces that of
+each group.
 """
 
 import os

@@ -18,9 +18,8 @@ SERVING_BATCHES = (1, 32, 256)
 MOST_WITH_DRAFTS = 256
 
 SAMPLED = ("temperature", "top-k-50", "top-k-1000", "top-p", "min-p", "penalties")
-# Each workload with penalties, and the step without them that it is held to.
-WITHOUT_PENALTIES = {"penalties-top-k": "top-k-50", "penalties": "top-k-50", "penalties-top-p": "top-p"}
-_COMPARED = (*WITHOUT_PENALTIES, "top-k-50", "logprobs", "top-p")
+SEARCHING = ("ngram", "dry")
+_COMPARED = ("penalties-top-k", "penalties", "penalties-top-p", "top-k-50", "logprobs", "top-p")
 _VARIED = ("greedy", *SAMPLED, "verify", "beams-4")
 
 _MAIN = {
@@ -37,20 +36,21 @@ _FULL = {"vocabs": VOCABS, "histories": HISTORIES, "rows": ROWS, "dtypes": DTYPE
 GROUPS = {
     "sampled": {"workloads": SAMPLED, "batches": SPARSE_BATCHES},
     "history": {"workloads": _COMPARED, "histories": HISTORIES, "batches": SERVING_BATCHES},
+    "searches": {"workloads": SEARCHING, "histories": HISTORIES[::2], "batches": SERVING_BATCHES},
     "head": {"workloads": _COMPARED, "histories": HISTORIES[::2], "modes": ("head",), "batches": SERVING_BATCHES},
-    "rl": {"workloads": ("rl", "top-p"), "batches": SPARSE_BATCHES},
+    "rl": {"workloads": ("processed", "rl", "top-p"), "batches": SPARSE_BATCHES},
     "main": {},
     "hard": {"workloads": _VARIED, "rows": ("real", *HARD_ROWS, *ONE_HARD_ROW), "batches": SERVING_BATCHES},
     "vocabs": {"workloads": _VARIED, "vocabs": VOCABS, "batches": SPARSE_BATCHES},
     "fp32": {"workloads": _VARIED, "dtypes": ("fp32",), "batches": SPARSE_BATCHES},
     "eager": {"workloads": _VARIED, "modes": ("eager",), "batches": SPARSE_BATCHES},
 }
-DEFAULT_GROUPS = ("sampled", "history", "head", "rl", "main", "hard")
+DEFAULT_GROUPS = ("sampled", "history", "searches", "head", "rl", "main", "hard")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`batch` counts slots: a beam is one, and so is a sequence with its drafts. Only penalties have a history."""
+    """`batch` counts slots: a beam is one, and so is a sequence with its drafts. Few workloads have a history."""
 
     workload: str
     vocab: int
@@ -86,8 +86,8 @@ def select(groups=DEFAULT_GROUPS, *, full=False, **axes):
         chosen = _MAIN | GROUPS[group] | (_FULL if full else {}) | named
         for name, vocab, history, kind, dtype, mode, batch in product(*chosen.values()):
             workload = WORKLOADS[name]
-            size, length = -(-batch // workload.width) * workload.width, history if workload.penalised else HISTORY
-            cell = Cell(name, vocab, size, kind, dtype, mode, length)
+            size = -(-batch // workload.width) * workload.width
+            cell = Cell(name, vocab, size, kind, dtype, mode, history if workload.has_history else HISTORY)
             too_large = workload.acceptance and batch > MOST_WITH_DRAFTS and not full and "batches" not in named
             if _makes_sense(cell) and not too_large:
                 by_sampler.setdefault(cell.requests, {})[cell] = None

@@ -66,6 +66,7 @@ class Subject:
             logits=inputs.logits,
             slots=self.slots(size),
             host_slots=self._slots[:size],
+            bitmask=inputs.bitmask,
             draft_ids=inputs.draft_ids,
             draft_probs=None if workload.acceptance == "strict" else inputs.draft_probs,
         )

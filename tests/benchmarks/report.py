@@ -24,7 +24,7 @@ def markdown(setup, results, targets, comparisons=()):
             if some := {c: r for c, r in cells.items() if (WORKLOADS[c.workload].width > 1) == beams}:
                 floors = {c.batch: _number(r.floor) for c, r in some.items() if WORKLOADS[c.workload].nodes == 1}
                 parts.append(_by_batch(some, _against_peer, {"one read of the logits": floors}))
-    for mode, title in (("graph", "Penalties by the length of the history"), ("head", "Behind an LM head")):
+    for mode, title in (("graph", "By the length of the history"), ("head", "Behind an LM head")):
         cells = {c: r for c, r in results.items() if c.variant[:3] == ("real", "bf16", mode) and c.vocab == MAIN_VOCAB}
         names = {cell.workload for cell in cells if cell.variant != MAIN_VARIANT}
         if cells := {cell: result for cell, result in cells.items() if cell.workload in names}:
@@ -128,7 +128,7 @@ def _by_batch(cells, show, first_rows=None, by_history=False):
     rows = defaultdict(dict, first_rows or {})
     for cell, result in cells.items():
         workload = WORKLOADS[cell.workload]
-        history = f"; {cell.history:,} tokens" if by_history and workload.penalised else ""
+        history = f"; {cell.history:,} tokens" if by_history and workload.has_history else ""
         rows[workload.title + history][cell.batch] = show(result)
     batches = sorted({cell.batch for cell in cells})
     return table(["batch", *batches], [[name, *(row.get(b, "") for b in batches)] for name, row in rows.items()])

@@ -8,6 +8,7 @@ from torch import Tensor
 from tests.benchmarks.histories import make_histories
 from tests.benchmarks.workloads import DRAFTS, HISTORY, PERIOD
 from tests.cases import make_logits
+from trt_sampler.common.bitmask import bitmask_width
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 HARD_ROWS = ("flat", "tied", "hot", "clustered")
@@ -24,6 +25,7 @@ class Inputs:
     draft_ids: Tensor | None = None
     draft_probs: Tensor | None = None
     draft_logits: Tensor | None = None
+    bitmask: Tensor | None = None
 
 
 class Rows:
@@ -54,13 +56,20 @@ class Rows:
     def inputs(self, workload, kind, batch, dtype):
         logits = self.logits(kind, batch * workload.nodes, dtype)
         if not workload.acceptance:
-            return Inputs(logits)
+            return Inputs(logits, bitmask=self._bitmask(workload.allowed, batch) if workload.allowed else None)
         target = self._base(kind).view(-1, 1 + DRAFTS, self.vocab)
         target, rng = target[:, :DRAFTS], self._generator()
         drafter = target + 0.5 * torch.randn(target.shape, device=self.device, generator=rng)
         probs = (drafter / workload.settings(0, TEMPERATURES.get(kind))["temperature"]).softmax(-1)
         ids = (probs / torch.empty_like(probs).exponential_(generator=rng)).argmax(-1).int()
         return Inputs(logits, *(self._repeated(part, batch) for part in (ids, probs, drafter.bfloat16())))
+
+    def _bitmask(self, allowed, count):
+        """Each row allows its best token, and others at random."""
+        scores = torch.rand(PERIOD, self.vocab, generator=torch.Generator().manual_seed(0))
+        ids = scores.scatter_(1, self._base("real").argmax(1, keepdim=True).cpu(), 1).topk(allowed).indices
+        words = torch.zeros(PERIOD, bitmask_width(self.vocab), dtype=torch.int32)
+        return self._repeated(words.scatter_add_(1, ids // 32, (1 << ids % 32).int()).to(self.device), count)
 
     def _base(self, kind):
         pattern = "real" if kind in (*ONE_HARD_ROW, *TEMPERATURES) else kind

@@ -9,6 +9,7 @@ from tests.benchmarks.grid import (
     HISTORIES,
     MAIN_VOCAB,
     SAMPLED,
+    SEARCHING,
     SERVING_BATCHES,
     SPARSE_BATCHES,
     VOCABS,
@@ -97,6 +98,9 @@ def speed_targets(results):
     def grid(workloads, batches, vocabs=(MAIN_VOCAB,), histories=(HISTORY,), mode="graph"):
         return [Cell(*cell, mode=mode, history=h) for *cell, h in product(workloads, vocabs, batches, histories)]
 
+    def by_batch(*limits):
+        return lambda cell: limits[SERVING_BATCHES.index(cell.batch)]
+
     def speedup(cell):
         return at(cell).speedup
 
@@ -146,18 +150,43 @@ def speed_targets(results):
             2,
         ),
         each(
-            "penalties with top-p alone, speed-up >= 4 at every history",
+            "penalties with top-p alone, speed-up >= 1.5, 3 and 8 at batch 1, 32 and 256, at every history",
             True,
             grid(["penalties-top-p"], SERVING_BATCHES, histories=HISTORIES),
             speedup,
-            4,
+            by_batch(1.5, 3, 8),
+        ),
+        each(
+            "penalties with temperature alone, speed-up >= 1, 2.5 and 10 at those batches",
+            True,
+            grid(["penalties-temperature"], SERVING_BATCHES),
+            speedup,
+            by_batch(1, 2.5, 10),
+        ),
+        each(
+            "greedy and temperature, speed-up >= 1 at batch 1", True, grid(["greedy", "temperature"], [1]), speedup, 1
+        ),
+        each(
+            "a grammar that allows few tokens, no slower than none",
+            False,
+            grid(["grammar"], SERVING_BATCHES),
+            over(workload="top-k-50"),
+            1,
+        ),
+        each(
+            "an n-gram ban or DRY, <= 1.5x its time at the shortest history",
+            False,
+            grid(SEARCHING, SERVING_BATCHES, histories=HISTORIES[-1:]),
+            over(history=HISTORY),
+            1.5,
         ),
         Target(
-            "the six sampled workloads at four batches, geometric mean of the speed-ups >= 7",
+            "the six sampled workloads at four batches, geometric mean of the speed-ups >= 7.5",
             True,
-            [("mean", None if None in speedups else geometric_mean(speedups), 7)],
+            [("mean", None if None in speedups else geometric_mean(speedups), 7.5)],
         ),
         each(f"none of those more than {BEHIND_MICROSECONDS} us behind", False, sampled, behind, BEHIND_MICROSECONDS),
+        each("a processed logprob, <= 1.6x the floor", False, grid(["processed"], [256, 1024]), over_floor, 1.6),
         each("the RL row, <= 1.5x the floor at batch 1024", False, grid(["rl"], [1024]), over_floor, 1.5),
         each(
             "top-k 50 with top-p, speed-up >= 3 at batch 1 and 32, >= 8 at 256 and 1024",

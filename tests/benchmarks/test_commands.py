@@ -134,7 +134,8 @@ def test_worst_requests_and_settings_are_legal_and_keep_running(logits_file, tmp
     run = f"--logits {logits_file} --groups worst settings --vocabs {VOCAB} --batches 4 --histories 256"
     assert dry_run(benchmark, tmp_path, run) == 0
     targets = [target for each in comparison.load(tmp_path / "comparisons.json") for target in each.targets]
-    assert [len(target.measured) == len(target.figures) > 5 for target in targets] == [True] * 3
+    assert [len(target.measured) == len(target.figures) > 0 for target in targets] == [True] * 4
+    assert targets[1].figures[0][1] == sum(ratio > worst.USUAL_LIMIT for _, ratio, _ in targets[0].figures)
     assert "| ngrams: size 4 /constant |" in (tmp_path / "results.md").read_text()
 
 
@@ -179,8 +180,8 @@ def test_every_target_is_measured_by_the_default_cells():
         ("hard rows", Cell("top-p", 128_256, 1, "flat"), 101.0, ["top-p 128k b1 flat"]),
         ("a fifth more", Cell("min-p", 248_320, 256), 7.1, []),
         ("a fifth more", Cell("min-p", 248_320, 1024), 7.1, ["min-p 248k b1024"]),
-        ("geometric mean", Cell("top-p", 128_256, 32), 6.5e9, []),
-        ("geometric mean", Cell("top-p", 128_256, 32), 6.7e9, ["mean"]),  # 6 * (100 / 6 / 7) ** 24 = 6.61e9
+        ("geometric mean", Cell("top-p", 128_256, 32), 1.2e9, []),
+        ("geometric mean", Cell("top-p", 128_256, 32), 1.3e9, ["mean"]),  # 6 * (100 / 6 / 7.5) ** 24 = 1.26e9
         ("us behind", Cell("min-p", 128_256, 1), 100.4, []),
         ("us behind", Cell("min-p", 128_256, 1), 100.6, ["min-p 128k b1"]),
         ("shortest history", Cell("penalties", 128_256, 1, history=128_000), 7.7, []),
@@ -188,7 +189,11 @@ def test_every_target_is_measured_by_the_default_cells():
         ("1.6x the step", Cell("penalties-top-k", 128_256, 1), 9.7, []),
         ("1.6x the step", Cell("penalties-top-k", 128_256, 32), 9.7, ["penalties-top-k 128k b32"]),
         ("behind a head", Cell("penalties", 128_256, 32, mode="head"), 12.1, ["penalties 128k b32 head"]),
-        ("top-p alone", Cell("penalties-top-p", 128_256, 1, history=32_000), 26, ["penalties-top-p 128k b1 h32000"]),
+        ("top-p alone", Cell("penalties-top-p", 128_256, 1, history=32_000), 67, ["penalties-top-p 128k b1 h32000"]),
+        ("top-p alone", Cell("penalties-top-p", 128_256, 1), 66, []),
+        ("top-p alone", Cell("penalties-top-p", 128_256, 256), 13, ["penalties-top-p 128k b256"]),
+        ("a grammar", Cell("grammar", 128_256, 32), 6.1, ["grammar 128k b32"]),
+        ("or DRY", Cell("dry", 128_256, 1, history=128_000), 9.1, ["dry 128k b1 h128000"]),
         ("RL row", Cell("rl", 128_256, 1024), 7.6, ["rl 128k b1024"]),
         ("one hard row", Cell("top-p", 128_256, 32, "one-flat"), 12.5, ["top-p 128k b32 one-flat"]),
         ("4x torch", Cell("beams-4", 128_256, 8), 49.0, []),

@@ -20,18 +20,24 @@ MIN_P = {**TEMPERATURE, "min_p": 0.05}
 PENALISED = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1, "prompt_ignore_length": 0}
 LOGPROBS = {**TOP_K_50, "logprobs": 5}
 PENALTIES = {**LOGPROBS, **PENALISED}
-RL = {**TOP_P, "logprobs": 0, "logprobs_mode": "processed", "return_entropy": True, "return_kept_ids": True}
+PROCESSED = {**TOP_P, "logprobs": 0, "logprobs_mode": "processed"}
+RL = {**PROCESSED, "return_entropy": True, "return_kept_ids": True}
+SEARCHES = ("no_repeat_ngram_size", "dry_multiplier")
+WITH_HISTORY = ("repetition_penalty", *SEARCHES)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`kinds` holds `SamplingParams` fields, which the entries of a batch take in turn."""
+    """kinds:   `SamplingParams` fields, which the entries of a batch take in turn.
+    allowed: how many tokens a grammar allows in each row, or 0 for no grammar.
+    """
 
     name: str
     title: str
     kinds: tuple[dict, ...]
     acceptance: str | None = None
     width: int = 1
+    allowed: int = 0
 
     @property
     def nodes(self):
@@ -45,16 +51,21 @@ class Workload:
     @property
     def plain(self):
         """Whether backend="flashinfer" draws these rows itself."""
-        return self.draws and not self.acceptance and all(kind.keys() <= TOP_K_50.keys() for kind in self.kinds)
+        only_filters = all(kind.keys() <= TOP_K_50.keys() for kind in self.kinds)
+        return self.draws and only_filters and not (self.acceptance or self.allowed)
 
     @property
     def penalised(self):
         return self.uses("repetition_penalty")
 
     @property
+    def has_history(self):
+        return any(map(self.uses, WITH_HISTORY))
+
+    @property
     def has_peers(self):
-        """No peer has a kernel for the kept ids."""
-        return not self.uses("return_kept_ids")
+        """The other workloads are held to one read of the logits, or to another step of this sampler."""
+        return not (self.allowed or any(map(self.uses, ("logprobs_mode", *SEARCHES))))
 
     def uses(self, setting):
         return any(setting in kind for kind in self.kinds)
@@ -66,7 +77,7 @@ class Workload:
     def request(self, entry, histories, temperature=None, seeded=True):
         settings = self.settings(entry, temperature)
         params = _params(*settings.items(), ("seed", entry % PERIOD if seeded else None))
-        return Request(histories[entry % PERIOD] if "repetition_penalty" in settings else PROMPT, params)
+        return Request(histories[entry % PERIOD] if settings.keys() & WITH_HISTORY else PROMPT, params)
 
 
 @cache
@@ -87,7 +98,12 @@ WORKLOADS = {
         Workload("penalties", "penalties, top-k 50, top-p, 5 logprobs", (PENALTIES,)),
         Workload("penalties-top-k", "penalties, top-k 50, top-p", ({**TOP_K_50, **PENALISED},)),
         Workload("penalties-top-p", "penalties, top-p", ({**TOP_P, **PENALISED},)),
+        Workload("penalties-temperature", "penalties, temperature", ({**TEMPERATURE, **PENALISED},)),
+        Workload("ngram", "3-gram ban, top-k 50, top-p", ({**TOP_K_50, "no_repeat_ngram_size": 3},)),
+        Workload("dry", "DRY, top-k 50, top-p", ({**TOP_K_50, "dry_multiplier": 0.8},)),
+        Workload("grammar", "grammar of 42 tokens, top-k 50, top-p", (TOP_K_50,), allowed=42),
         Workload("logprobs", "top-k 50, top-p, 5 logprobs", (LOGPROBS,)),
+        Workload("processed", "top-p, processed logprob", (PROCESSED,)),
         Workload("rl", "top-p, processed logprob, entropy, kept ids", (RL,)),
         Workload("verify", "verify 3 drafts, rejection", (TOP_K_50,), "rejection"),
         *(

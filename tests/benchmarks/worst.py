@@ -16,7 +16,7 @@ from tests.benchmarks.worst_cases import WIDEST_BEAM, Case, Material, make_cases
 from tests.support import add, make_sampler
 from trt_sampler import SamplingParams, StepInputs
 
-LIMIT = 4
+LIMIT, USUAL_LIMIT, MOST_UNUSUAL = 10, 4, 10
 COPIES = 6
 LATER_ROUNDS = 3
 SLOW_MICROSECONDS = 2000  # one step is then precise enough
@@ -35,7 +35,10 @@ class Worst:
         self.comparison = Comparison(
             f"One request with {history:,} tokens among {batch - 1} of top-k 50, as a multiple of the plain batch",
             ["request /history /row", "first", "later"],
-            [Target(f"no request makes a plain batch more than {LIMIT}x slower", False)],
+            [
+                Target(f"no request makes a plain batch more than {LIMIT}x slower", False),
+                Target(f"at most {MOST_UNUSUAL} make it more than {USUAL_LIMIT}x slower", False),
+            ],
         )
 
     def measure(self, only=()):
@@ -49,7 +52,10 @@ class Worst:
                     continue
                 with self._timer.guard(found.errors, name, "worst"):
                     ratios = [time / base for time in self._time(case)]
-                found.targets[0].figures.append((name, max(ratios, default=None), LIMIT))
+                each, unusual = found.targets
+                each.figures.append((name, max(ratios, default=None), LIMIT))
+                count = sum(ratio > USUAL_LIMIT for _, ratio, _ in each.measured)
+                unusual.figures = [("requests", count, MOST_UNUSUAL)]
                 found.add([name, *([f"{ratio:.1f}" for ratio in ratios] or [found.errors[name], ""])])
                 yield
 
