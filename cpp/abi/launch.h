@@ -38,10 +38,28 @@ struct RowOverrides {
                      (const int*, processed_rows) (int, num_processed) (const int*, tokens));
 };
 
+// Where numbers go by row and column. The strides count ints, and a wide number takes two.
+struct alignas(16) Array {
+  int* data;
+  int row_stride;
+  short column_stride, is_wide;
+};
+
+// Every mode's results. host/outputs.h says where they lie in a caller's tensors.
 struct Outputs {
-  TRT_SAMPLER_FIELDS((int*, scores) (int*, new_tokens) (int*, status) (int*, beams) (int*, accepted_tokens)
-                     (int*, accepted_nodes) (int, num_top) (int, scores_width) (int*, kept_ids) (int, kept_width)
-                     (int, status_stride));
+  // After each StatusRow come two more values of an entry, and then arrays that have a column for each depth, node or
+  // BeamColumn.
+  enum { kRejected = kStatusRows, kLastToken, kTokens, kNodes, kRowTokens, kBeams };
+  enum { kId, kLogprob, kRank, kRawLogprob, kPickValues };
+  Array by_entry[kBeams + 1];
+  int num_depths;  // of kNodes
+  // By node, which an engine numbers by its logits row for all but the kept set.
+  int has_scores, num_top, num_named, num_kept;
+  float least_logprob;
+  Array of_pick[kPickValues], entropy, named_at, kept_count, kept_ids;
+  struct Columns {
+    Array ids, logprobs;
+  } top, named;
 };
 
 // The drafter's distributions are in `rows`, or else `addresses` has the address and the count of each entry's.
@@ -61,10 +79,7 @@ struct Shards {
 struct Engine {
   TRT_SAMPLER_FIELDS((int, slots_are_wide) (int, inputs_are_wide) (int, length_bias) (int, num_inputs)
                      (const i64*, input_indices) (const i64*, first_children) (const i64*, next_siblings)
-                     (i64*, tokens) (int*, counts) (int*, rejected) (int*, errors) (int*, failures) (int*, row_tokens)
-                     (int*, emitted_rows) (int, emitted_width) (int, splits_logprobs) (i64*, logprob_ids)
-                     (float*, logprobs) (i64*, ranks) (int, logprobs_width) (int, kept_width) (int*, kept_ids)
-                     (int*, kept_counts) (u8*, kept_masks));
+                     (int*, failures) (u8*, kept_masks));
 };
 
 // Python gives the first four. configure() works out the rest: see row/workspace.cuh. A row's tables take their bytes
@@ -96,8 +111,8 @@ struct Counts {
 // What a block needs first comes first, so that it lies together in the constant cache.
 struct Launch {
   TRT_SAMPLER_FIELDS((Logits, logits) (Batch, batch) (Route, route) (Pacing, pacing) (Table, table)
-                     (RowOverrides, overrides) (Outputs, out) (Workspace, workspace) (Counts, counts) (Drafts, drafts)
-                     (Shards, shards) (Engine, engine) (Narrow, narrow) (Filtered, filtered));
+                     (RowOverrides, overrides) (Workspace, workspace) (Counts, counts) (Drafts, drafts)
+                     (Shards, shards) (Engine, engine) (Narrow, narrow) (Filtered, filtered) (Outputs, out));
 };
 
 // Where a row without a record gets one field of its header or parameters from. It works out

@@ -13,10 +13,11 @@ DEVICE bool is_mode(const Launch& launch) {
 // Whether its rows take their settings from the caller's tensors, and not from records.
 DEVICE bool has_tensor_params(const Launch& launch) { return launch.batch.mode >= Mode::STATELESS; }
 
+DEVICE bool is_engine(const Launch& launch) { return is_mode<Mode::ENGINE>(launch); }
 DEVICE bool proposes(const Launch& launch) {
   return is_mode<Mode::PROPOSE>(launch) || is_mode<Mode::ENGINE_PROPOSE>(launch);
 }
-DEVICE bool verifies(const Launch& launch) { return is_mode<Mode::SAMPLE>(launch) || is_mode<Mode::ENGINE>(launch); }
+DEVICE bool verifies(const Launch& launch) { return is_mode<Mode::SAMPLE>(launch) || is_engine(launch); }
 DEVICE bool verifies_by_probability(const Launch& launch) {
   return launch.drafts.acceptance == Acceptance::REJECTION || launch.drafts.acceptance == Acceptance::BLOCK;
 }

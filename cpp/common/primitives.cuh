@@ -14,7 +14,8 @@
 // make calls only where nothing lives: what must last is kept in shared memory. A call is also compiled for
 // split warps, with more checks and registers, unless a barrier shows at every call site that they are whole.
 #define DEVICE_CALL [[maybe_unused]] static __device__ __noinline__
-// A call that ends its threads. Its caller holds nothing across it, and no code has to jump over it.
+// A call that ends its threads. Its caller holds nothing across it, and no code has to jump over it. A branch around
+// one must be uniform(), or the compiler can leave a convergence barrier open: see tests/project/convergence.py.
 #define DEVICE_EXIT [[noreturn]] DEVICE_CALL
 // A call that many rows make. The compiler lays out calls by their mangled names, so one that is not static comes
 // right after the kernel's own body: see kernels/fused.cuh.
@@ -56,6 +57,7 @@ DEVICE u32 ordered(float value) {
   return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000u);
 }
 DEVICE float unordered(u32 bits) { return __uint_as_float(bits ^ (~(static_cast<int>(bits) >> 31) | 0x80000000u)); }
+DEVICE float next_above(float value) { return __fadd_ru(value, FLT_TRUE_MIN); }
 
 constexpr u32 kOrderedInfinity = 0xff800000u, kOrderedLowest = 0x00800000u;  // of +inf and -FLT_MAX
 

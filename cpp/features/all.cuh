@@ -82,6 +82,7 @@ DEVICE_CALL void prepare_features() {
     Plan& plan = row().plan;
     row().header.flags &= ~kAdjustingFlags, row().bitmask = row().allowed = nullptr, row().processed = nullptr;
     plan.adjusted = plan.has_edits = true, plan.is_dense = plan.looks_up_counts = plan.lazy_penalties = false;
+    plan.has_preliminaries |= plan.sums_kept;
   });
 }
 

@@ -7,11 +7,14 @@ struct BadWords {
   DEVICE Use settle(int) const { return num_bad_words > 0 ? kOn : kOff; }
 
   DEVICE void mark(const Touch& touch) const {
-    FOR_BLOCK (index, num_bad_words) {
-      const int start = __ldg(items(bad_offsets) + index), end = __ldg(items(bad_offsets) + index + 1);
-      if (start < 0 || end <= start || end > bad_tokens_width) continue;  // only an engine's can be so
-      const int* tokens = items(bad_tokens);
-      if (ends_with(tokens + start, end - 1 - start, max(bad_words_from, 0))) touch(__ldg(tokens + end - 1), kBanned);
+#pragma unroll 1
+    for (int index = threadIdx.x; uniform(index < num_bad_words); index += kThreads) {
+      const int* offsets = items(bad_offsets) + min(index, num_bad_words - 1);
+      const int start = __ldg(offsets), end = __ldg(offsets + 1);
+      const bool is_word =
+          index < num_bad_words && start >= 0 && end > start && end <= bad_tokens_width;  // an engine's may not be
+      if (ends_with_in_warp(items(bad_tokens) + start, is_word ? end - 1 - start : -1, max(bad_words_from, 0)))
+        touch(__ldg(items(bad_tokens) + end - 1), kBanned);
     }
   }
 };

@@ -18,14 +18,14 @@ struct Dry {
   DEVICE void mark(const Touch& touch) const {
     if (dry_longest < dry_allowed) return;
     touch_repeats(dry_window, dry_allowed, dry_longest,
-                  {touch.pass, kRepeats, breaker_bitmask.at ? items(breaker_bitmask) : nullptr});
+                  {touch.pass, 0, breaker_bitmask.at ? items(breaker_bitmask) : nullptr});
   }
 
   // The power is in double, so that it rounds as the reference's does.
-  DEVICE float after_repeat(float value, int repeat) const {
+  DEVICE float at_level(float value, int level) const {
     double penalty = dry_multiplier, factor = dry_base;
 #pragma unroll 1
-    for (int power = repeat - dry_allowed; power; power /= 2, factor *= factor) penalty *= power % 2 ? factor : 1;
+    for (int power = level - 1; power; power /= 2, factor *= factor) penalty *= power % 2 ? factor : 1;
     return value > -INFINITY ? fmaxf(value - fminf(penalty, FLT_MAX), -FLT_MAX) : value;
   }
 

@@ -1,32 +1,11 @@
 // The repetition, frequency and presence penalties, from a table of counts: an engine's, or the slot's own
-// (row/counts.cuh). Beams, and short histories under a sum over the whole row, walk their tokens and make edits.
+// (row/counts.cuh). Beams take over each other's outputs, so their table has only the prompt. What no table has is
+// walked, and makes edits.
 //
 // Idea: penalties nearly always lower logits, and then a strip's raw maximum bounds its adjusted one. So the stream
 //       leaves them out, and only the tokens that the selection reads again are looked up.
 // Cost: it follows the size of the kept set, not the history. Penalties that raise logits, and sums over the whole
-//       row, have the stream read the counts too.
-
-// Each operation rounds by itself, as the reference's do.
-template <class Divide>
-DEVICE float penalized(float value, u32 tally, float repetition, float frequency, float presence, Divide divide) {
-  if (tally & (kSeen | kCountMask)) value = value > 0 ? divide(value) : __fmul_rn(value, repetition);
-  return tally & kCountMask ? __fsub_rn(value, __fmul_rn(tally & kCountMask, frequency)) - presence : value;
-}
-
-// The steps of __fdiv_rn() without its branch, for many values and one divisor. Both must be moderate.
-struct Divider {
-  float divisor, inverse;
-
-  static DEVICE bool is_moderate(float value) { return (value > 0x1p-40f) & (value < 0x1p40f); }
-  static DEVICE Divider by(float divisor) {
-    const float rough = __fdividef(1, divisor);
-    return {divisor, fmaf(rough, fmaf(-divisor, rough, 1), rough)};
-  }
-  DEVICE float operator()(float value) const {
-    const float rough = __fmul_rn(inverse, value);
-    return fmaf(inverse, fmaf(-divisor, rough, value), rough);
-  }
-};
+//       row, have the stream find the tokens that have a count, and look those up.
 
 struct Penalties {
   TRT_SAMPLER_FIELDS((List<int>, output_counts) (List<u32>, prompt_bitmask) (float, repetition_penalty)
@@ -45,117 +24,108 @@ struct Penalties {
   DEVICE u32 key_at(int position, int token) const { return CountTable::key_of(token, position >= count_from); }
 
   DEVICE void mark(const Touch& touch) const {
-    if (row().plan.looks_up_counts) return;
+    if (!row().plan.walks_counts) return;
     const int* tokens = items(row().header.tokens);
-    const int end = row().header.length, counted = count_from, start = start_for(row().position);
+    const int end = row().header.length, counted = count_from;
+    const int start = row().plan.looks_up_counts ? row().header.prompt_length : start_for(row().position);
 #pragma unroll 1
-    for (int first = start + threadIdx.x; first < end; first += kBatch * kThreads) {
-      int ids[kBatch];
-      FOR_UNROLLED (i, kBatch) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
-      FOR_UNROLLED (i, kBatch) touch(ids[i], first + i * kThreads >= counted ? kCounted : kSeen);
+    for (int first = start + threadIdx.x; first < end; first += 2 * kBatch * kThreads) {
+      int ids[2 * kBatch];
+      FOR_UNROLLED (i, 2 * kBatch) ids[i] = first + i * kThreads < end ? __ldg(tokens + first + i * kThreads) : -1;
+      FOR_UNROLLED (i, 2 * kBatch) touch(ids[i], first + i * kThreads >= counted ? kCounted : kSeen);
     }
     if (UNLIKELY(threadIdx.x < row().depth) && end + int(threadIdx.x) >= start)
       touch(row().path[threadIdx.x], kCounted);
   }
 
-  DEVICE float penalize(u32 id, float value, u32 tally) const {
-    return row().plan.looks_up_counts ? by_counts(value, id) : by_tally(value, tally);
+  DEVICE float penalize(u32 id, float value, u32 tally) const;
+
+  // Each operation rounds by itself, as the reference's do.
+  DEVICE float by_tally(float value, u32 tally) const {
+    const u32 count = tally & kCountMask;
+    const float frequent = __fmul_rn(count, frequency_penalty);
+    if (UNLIKELY(penalties_first) && count) value -= __fadd_rn(frequent, presence_penalty);
+    if (tally & (kSeen | kCountMask))
+      value = value > 0 ? __fdiv_rn(value, repetition_penalty) : __fmul_rn(value, repetition_penalty);
+    return count && !penalties_first ? __fsub_rn(value, frequent) - presence_penalty : value;
+  }
+};
+TRT_SAMPLER_FEATURE(Penalties, "penalties", kPenalty | Trait::kFromTensors | Trait::kInEngines);
+
+// The row's table of counts, with what a lookup takes held in registers.
+struct CountLookup {
+  Penalties penalties = parameters<Penalties>();
+  CountTable own = CountTable::of(shared_launch(), row().slot);
+  const int* engine_counts = items(penalties.output_counts, nullptr);  // null for a slot's own table
+  const u32* prompt_bitmask = items(penalties.prompt_bitmask, nullptr);
+  int depth = row().depth;
+
+  // The first loads of a lookup, which can be started ahead of it.
+  struct Started {
+    int count;  // an engine's, or a slot's cells
+    u32 prompt_word;
+  };
+  DEVICE Started start(u32 id) const {
+    return {engine_counts ? __ldg(engine_counts + id) : own.cells(id),
+            prompt_bitmask ? __ldg(prompt_bitmask + id / 32) : 0};
   }
 
-  DEVICE float by_counts(float value, u32 id) const {
-    Occurrences found =
-        is_own() ? own_table()[id] : Occurrences{prompt_bits(id) & 1, u32(max(__ldg(items(output_counts) + id), 0))};
+  // The penalised value. `walked` is the token's tally outside the table.
+  DEVICE float operator()(float value, u32 id, u32 walked = 0) const { return finish(start(id), value, id, walked); }
+  DEVICE float finish(Started started, float value, u32 id, u32 walked = 0) const {
+    Occurrences found = engine_counts ? Occurrences{started.prompt_word >> id % 32 & 1, u32(max(started.count, 0))}
+                                      : own.find(id, started.count);
+    // The table lacks the drafts, each of which may push a token out of the window.
 #pragma unroll 1
-    for (int draft = 0; draft < row().depth;
-         ++draft) {  // the table lacks the drafts, each of which may push a token out
-      const int left = row().header.length + draft - penalty_window;
+    for (int draft = 0; UNLIKELY(draft < depth); ++draft) {
+      const int left = row().header.length + draft - penalties.penalty_window;
       found.counted += row().path[draft] == id;
-      if (is_own() && left >= repetition_from && token_at(left) == id)
-        left < count_from ? --found.seen : --found.counted;
+      if (!engine_counts && left >= penalties.repetition_from && token_at(left) == id)
+        left < penalties.count_from ? --found.seen : --found.counted;
     }
-    return by_tally(value, found.tally());
+    return penalties.by_tally(value, found.tally() + (walked & kCountMask));
   }
 
-  // Where the counts lie side by side, one load serves all eight. The others are taken a token at a time.
-  DEVICE Floats by_counts(Floats values, u32 first) const {
-    if (first >= row().span.end) return values;
+  // A bit for each token that may have a count, and a byte for each of the vectors at first_of(0), first_of(1)...
+  template <int kVectors, class FirstOf>
+  DEVICE u32 may_count(FirstOf first_of) const {
+    const Span span = row().span;
+    const float* counts = reinterpret_cast<const float*>(engine_counts);
+    const auto positive = [](const Floats& ints) {  // -inf, past the span, is negative
+      u32 bits = 0;
+      FOR_UNROLLED (i, kVector) bits |= static_cast<int>(ints.regs[i]) > 0 ? 1 << i : 0;
+      return bits;
+    };
     u32 bits = 0;
-    if (is_own() && !own_table().shape.has_cells) {
-      bits = own_table().may_hold(first);
+    if (!engine_counts) {
+      FOR_UNROLLED (v, kVectors) bits |= own.may_hold(first_of(v)) << v * kVector;
     } else {
-      const Tallies tallies = is_own() ? own_tallies(first) : engine_tallies(first);
-      const u32 unsure_from = row().depth | penalties_first || !Divider::is_moderate(repetition_penalty) ? 1 : kUnsure;
-      const Divider divider = Divider::by(repetition_penalty);
-      const float frequency = frequency_penalty, presence = presence_penalty;
-      FOR_UNROLLED (i, kVector) {
-        const bool is_unsure = (tallies.of[i] >= unsure_from) | (values[i] > 0) & !Divider::is_moderate(values[i]);
-        bits |= is_unsure ? 1 << i : 0;
-        values.set(i,
-                   penalized(values[i], is_unsure ? 0 : tallies.of[i], divider.divisor, frequency, presence, divider));
+      FOR_UNROLLED (v, kVectors)
+        if (prompt_bitmask && first_of(v) < span.end)
+          bits |= __ldg(reinterpret_cast<const u8*>(prompt_bitmask) + first_of(v) / kVector) << v * kVector;
+      if (kVectors > 1 && is_regular(counts, span)) {
+        FOR_UNROLLED (v, kVectors) bits |= positive(Floats::load_regular(counts, first_of(v), span)) << v * kVector;
+      } else {
+#pragma unroll 1
+        for (int v = 0; v < kVectors; ++v) bits |= positive(Floats::load(counts, first_of(v), span)) << v * kVector;
       }
     }
 #pragma unroll 1
-    for (int draft = 0; draft < row().depth; ++draft)
-      bits |= row().path[draft] - first < kVector ? 1 << row().path[draft] - first : 0;
-#pragma unroll 1
-    for (; bits; bits &= bits - 1) {
-      const u32 index = __ffs(bits) - 1;
-      if (first + index >= row().span.end) break;
-      float value = values[0];
-#pragma unroll
-      for (int i = 1; i < kVector; ++i) value = i == index ? values[i] : value;
-      value = by_counts(value, first + index);
-      FOR_UNROLLED (i, kVector) values.set(i, i == index ? value : values[i]);
-    }
-    return values;
+    for (int draft = 0; draft < depth; ++draft)
+      FOR_UNROLLED (v, kVectors)
+        if (const u32 at = row().path[draft] - first_of(v); at < kVector) bits |= 1 << (v * kVector + at);
+    return bits;
   }
 
   // Starts the loads for a strip.
   DEVICE void prefetch_from(u32 id) const {
-    if (row().span.holds(id)) is_own() ? own_table().prefetch_from(id) : prefetch(items(output_counts) + id);
-  }
-
- private:
-  DEVICE float by_tally(float value, u32 tally) const {
-    if (UNLIKELY(penalties_first) && tally & kCountMask)
-      value -= __fadd_rn(__fmul_rn(tally & kCountMask, frequency_penalty), presence_penalty), tally = kSeen;
-    return penalized(value, tally, repetition_penalty, frequency_penalty, presence_penalty,
-                     [&](float above) { return __fdiv_rn(above, repetition_penalty); });
-  }
-
-  static DEVICE bool is_own() { return row().plan.has_table; }
-  static DEVICE CountTable own_table() { return CountTable::of(shared_launch(), row().slot); }
-
-  static constexpr u32 kUnsure = ~0u;  // the tally of a token that has to be looked up
-  struct Tallies {
-    u32 of[kVector];
-  };
-
-  static DEVICE Tallies own_tallies(u32 first) {
-    const uint4 cells = __ldg(reinterpret_cast<const uint4*>(own_table().memory) + first / kVector);
-    const u32 pairs[] = {cells.x, cells.y, cells.z, cells.w};
-    Tallies tallies;
-    FOR_UNROLLED (i, kVector) {
-      const Occurrences found = CountTable::in_cells(pairs[i / 2] >> i % 2 * 16);
-      tallies.of[i] = CountTable::is_whole(found) ? found.tally() : kUnsure;
-    }
-    return tallies;
-  }
-
-  DEVICE Tallies engine_tallies(u32 first) const {
-    const Floats counts = Floats::load(reinterpret_cast<const float*>(items(output_counts)), first, row().span);
-    const u32 seen = prompt_bits(first);
-    Tallies tallies;
-    FOR_UNROLLED (i, kVector)  // -inf, past the span, is negative
-      tallies.of[i] = max(static_cast<int>(counts.regs[i]), 0) | (seen >> i & 1 ? kSeen : 0);
-    return tallies;
-  }
-
-  DEVICE u32 prompt_bits(u32 id) const {
-    return prompt_bitmask.at ? __ldg(items(prompt_bitmask) + id / 32) >> id % 32 : 0;
+    if (row().span.holds(id)) engine_counts ? prefetch(engine_counts + id) : own.prefetch_from(id);
   }
 };
-TRT_SAMPLER_FEATURE(Penalties, "penalties", kPenalty | Trait::kFromTensors | Trait::kInEngines);
+
+DEVICE float Penalties::penalize(u32 id, float value, u32 tally) const {
+  return row().plan.looks_up_counts ? CountLookup{}(value, id, tally) : by_tally(value, tally);
+}
 
 // By one thread: brings the slot's table up to the drafts that lead to `node`, and then `token`.
 DEVICE_CALL void count_emitted(const Launch& launch, int node, int token) {
@@ -164,7 +134,7 @@ DEVICE_CALL void count_emitted(const Launch& launch, int node, int token) {
   const int length = row().header.length, end = length + (node ? row().depths[node] : 0) + 1;
 #pragma unroll 1
   for (int at = end - 1; at >= max(penalties.start_for(end), length); --at) {
-    table.add(penalties.key_at(at, token), 1);
+    table.add<true>(penalties.key_at(at, token), 1);
     if (node) token = row().drafts[node], node = row().parents[node];
   }
 #pragma unroll 1

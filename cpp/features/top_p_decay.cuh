@@ -7,10 +7,9 @@ struct TopPDecay {
   // Replaces the row's top-p by its value at this position.
   DEVICE void prepare() const {
     const int first = row().header.prompt_length;
-    const int since =
-        !num_reset_ids ? 0 : greatest_by_memo(latest_reset, first, [&](int at, int token, u32 found) -> u32 {
-          return !found && resets(token) ? at + 1 : 0;
-        });
+    const auto add_ids = [&](IdFilter filter) { filter.add(items(reset_ids), num_reset_ids); };
+    const auto after = [&](int at, int token, u32 found) -> u32 { return at >= found && resets(token) ? at + 1 : 0; };
+    const int since = num_reset_ids ? greatest_by_memo(latest_reset, first, add_ids, after) : 0;
     __syncthreads();  // the flags have been read
     if (threadIdx.x) return;
     float& top_p = parameters<TopP>().top_p;

@@ -4,8 +4,9 @@
 #include "select/all.cuh"
 
 namespace trt_sampler {
+#include "finish/outputs.cuh"
+#include "finish/kept_sets.cuh"
 #include "finish/scores.cuh"
-#include "finish/engine.cuh"
 #include "finish/commit.cuh"
 #include "finish/beams.cuh"
 #include "finish/proposals.cuh"

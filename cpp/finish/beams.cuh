@@ -173,14 +173,14 @@ DEVICE bool report_ended(BeamGroup group, int count, float (&scores)[kBeamsPerTh
     const BeamCandidate ended = rank < count ? group.candidate(scratch().list[rank]) : BeamCandidate{};
     scores[i] = ended.finish ? beam_score(ended.cumulative, group.step() + 1) : NAN;
     any |= ended.finish != 0;
-    if (!ended.finish || !group.launch.out.beams) continue;
-    int* out = group.launch.out.beams + static_cast<i64>(group.first_entry + rank) * kBeamColumns;
-    out[BeamColumn::ENDED_REASON] = ended.finish;
-    out[BeamColumn::ENDED_PARENT] = BeamGroup::parent_of(scratch().list[rank]);
-    out[BeamColumn::ENDED_TOKEN] = ended.token;
-    out[BeamColumn::ENDED_CUMULATIVE] = __float_as_int(ended.cumulative);
-    out[BeamColumn::ENDED_LOGPROB] = __float_as_int(ended.logprob);
-    out[BeamColumn::ENDED_SCORE] = __float_as_int(scores[i]);
+    if (!ended.finish) continue;
+    const auto report = [&](int column, auto value) {
+      write(group.launch.out.by_entry[Outputs::kBeams], group.first_entry + rank, column, value);
+    };
+    report(BeamColumn::ENDED_REASON, int(ended.finish)), report(BeamColumn::ENDED_TOKEN, int(ended.token));
+    report(BeamColumn::ENDED_PARENT, BeamGroup::parent_of(scratch().list[rank]));
+    report(BeamColumn::ENDED_CUMULATIVE, ended.cumulative), report(BeamColumn::ENDED_LOGPROB, ended.logprob);
+    report(BeamColumn::ENDED_SCORE, scores[i]);
   }
   return __syncthreads_or(any);
 }
@@ -219,14 +219,12 @@ DEVICE_CALL void advance_beams(BeamGroup group, int width) {
     beams_of(launch, slot).cumulative = next[i].cumulative, beams_of(launch, slot).agreed = agreed;
     if (launch.table.beam_steps)
       launch.table.beam_parents[static_cast<i64>(slot) * launch.table.beam_steps + group.step()] = parent;
-    launch.out.new_tokens[entry] = next[i].token;
-    set_status(launch, StatusRow::COUNT, entry, finish != FinishReason::ERROR);
-    set_status(launch, StatusRow::FINISH, entry, finish);
-    set_status(launch, StatusRow::PARENT, entry, parent);
-    if (!launch.out.beams) continue;
-    launch.out.beams[static_cast<i64>(entry) * kBeamColumns + BeamColumn::CUMULATIVE] =
-        __float_as_int(next[i].cumulative);
-    launch.out.beams[static_cast<i64>(entry) * kBeamColumns + BeamColumn::LOGPROB] = __float_as_int(next[i].logprob);
+    write(launch.out.by_entry[Outputs::kLastToken], entry, 0, int(next[i].token));
+    write(launch.out.by_entry[StatusRow::COUNT], entry, 0, int(finish != FinishReason::ERROR));
+    write(launch.out.by_entry[StatusRow::FINISH], entry, 0, finish);
+    write(launch.out.by_entry[StatusRow::PARENT], entry, 0, parent);
+    write(launch.out.by_entry[Outputs::kBeams], entry, BeamColumn::CUMULATIVE, next[i].cumulative);
+    write(launch.out.by_entry[Outputs::kBeams], entry, BeamColumn::LOGPROB, next[i].logprob);
   }
 }
 
@@ -238,7 +236,7 @@ DEVICE_CALL void finish_beam_row(const Launch& launch) {
   for (int beam = threadIdx.x; whole && beam < beams; beam += kThreads)
     whole = is_beam_of_group(launch, launch.batch.slots + group.first_entry, beam, beams);
   if (!__syncthreads_and(whole)) {  // some beam would never arrive
-    if (threadIdx.x == 0) set_status(launch, StatusRow::ERROR, row().entry, RowError::MISPLACED);
+    if (threadIdx.x == 0) write_for_entry(launch, StatusRow::ERROR, 0, RowError::MISPLACED);
     return;
   }
 
@@ -250,7 +248,7 @@ DEVICE_CALL void finish_beam_row(const Launch& launch) {
   }
   if (threadIdx.x == 0) {
     verdicts_of(launch, row().slot)->num_candidates = count;
-    if (error) set_status(launch, StatusRow::ERROR, row().entry, error);
+    if (error) write_for_entry(launch, StatusRow::ERROR, 0, error);
   }
   if (arrives_last(header_of(launch, group.slot(0)).arrivals, beams)) advance_beams(group, width);
 }

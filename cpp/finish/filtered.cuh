@@ -12,12 +12,12 @@ DEVICE_CALL void find_kept_with_ties() {
   const int k = top_k();
   const int sorted = k && k <= kListCapacity / 2 ? sort_best(strips, k + k / 4 + 8, kAnyFinite) : 0;
   const Key floor = sorted ? with_ties(scratch().list[min(k, sorted) - 1])
-                    : k    ? with_ties(find_cutoff(strips, kAnyFinite, k, false))
+                    : k    ? with_ties(best_by_count(strips, kAnyFinite, k).floor)
                            : kAnyFinite;
   if (sorted && scratch().list[sorted - 1] < floor) {  // the list has all of the ties
     trim_any_list(listed_from(floor, sorted), sorted, row().softmax(), 0);
   } else {
-    find_nucleus(floor, floor);
+    has<TopP>() ? find_nucleus(floor, mass_from(floor)) : set_kept(floor, 0);
   }
   if (!has<TopP>()) return;
   const Kept kept = row().kept;

@@ -3,7 +3,10 @@
 // Has thread 0 change the row's adjustments, for a second pass by the first block alone.
 template <class Change>
 DEVICE void ask_to_stream_again(Change change) {
-  update_shared([&] { change(), row().plan.adjusted = row().plan.streams_alone = true, row().tops[kAdjusted] = 0; });
+  update_shared([&] {
+    change(), row().tops[kAdjusted] = 0;
+    row().plan.adjusted = row().plan.streams_alone = true, row().plan.lazy_penalties = false;
+  });
 }
 
 // What only some rows need before their draw. Returns whether the row has to be streamed again.
@@ -12,7 +15,7 @@ DEVICE_NEAR bool do_preliminaries() {
   if (UNLIKELY(has<MinTokens>()) && parameters<MinTokens>().yields && streamed_error() == RowError::NOTHING_LEFT)
     return ask_to_stream_again([] { row().header.flags &= ~kFlag<MinTokens>; }), true;
   if (UNLIKELY(has<TopNSigma>()) && !streamed_error()) {
-    const float deviation = deviation_by_pass();
+    const float deviation = find_deviation();
     if (threadIdx.x == 0) parameters<TopNSigma>().scale(deviation);
     __syncthreads();
   }
@@ -55,12 +58,7 @@ template <bool kAlone>
   if (UNLIKELY(may_loop())) end_loops();
   if (uniform(row().score_flags)) {
     __syncthreads();
-    if (uniform(!is_mode<Mode::ENGINE>(launch))) {
-      if (uniform(!row().verdict.error)) score_verdict(launch);
-    } else {
-      uniform(row().verdict.error) ? blank_engine_scores(launch)
-                                   : score_for_engine(launch, !kAlone && may_pass_draft());
-    }
+    uniform(row().verdict.error) ? write_blank_scores(launch) : score_verdict(launch);
   }
   commit(launch, !kAlone && has_other_nodes());
   leave();
@@ -100,6 +98,7 @@ DEVICE_EXIT void finish_without_draw() {
     if (row().plan.is_alone) finish_alone();
     proposes(shared_launch()) ? finish_draft() : finish_any_node();
   }
+  await_lookups();
   if (is_warp(0)) {  // only lazy penalties can turn out to have left nothing
     const int finish = finish_reason_by_warp(token);
     commit_alone(shared_launch(), max(token, 0), token < 0 ? FinishReason::ERROR : finish,
@@ -120,12 +119,10 @@ struct FinishBy {
   }
 };
 
-// Returns only for a plain row that draws.
-DEVICE void finish_unless_plain() {
+DEVICE_EXIT void finish_adjusted() { finish_with(draw<kAdjusted>(FinishBy{})); }
+
+DEVICE void finish_unless_it_draws() {
   if (UNLIKELY(uniform(!row().plan.draws | (streamed_error() != 0)))) finish_without_draw();
-  if (LIKELY(uniform(is_plain()))) return;
-  if (uniform(has_upper_bounds())) finish_by([] { return draw_within_bounds(); });
-  finish_by([] { return draw<kAdjusted>(FinishBy{}); });
 }
 
 // A deeper caller would leave the streams fewer registers.
@@ -134,12 +131,26 @@ DEVICE_EXIT void stream_again_and_finish() {
     stream_row<true>();
     __syncthreads();
   } while (row().plan.has_preliminaries && do_preliminaries());
-  finish_unless_plain();
-  __builtin_unreachable();
+  finish_unless_it_draws();
+  finish_adjusted();
+}
+
+// Penalties can move so much that the row is better streamed again, with them.
+DEVICE_EXIT void finish_lazily() {
+  const Plan plan = row().plan;
+  int token = kNoDraw;
+  if (uniform(plan.has_noise_bounds)) token = plan.sums_kept ? race_lazily_within_top_p() : race_lazily<false>();
+  if (uniform(token == kNoDraw && !plan.sums_kept))
+    token = draw_within_bounds(!(plan.adjusted | plan.tables_in_lease | plan.has_noise_bounds));
+  if (LIKELY(uniform(token != kNoDraw))) finish_with(token);
+  ask_to_stream_again([] { row().plan.has_preliminaries = row().plan.sums_kept; });
+  clear_scratch();
+  stream_again_and_finish();
 }
 
 [[noreturn]] DEVICE void draw_and_commit() {
   if (row().plan.has_preliminaries && UNLIKELY(uniform(do_preliminaries()))) stream_again_and_finish();
-  finish_unless_plain();
+  finish_unless_it_draws();
+  if (UNLIKELY(uniform(!is_plain()))) uniform(row().plan.lazy_penalties) ? finish_lazily() : finish_adjusted();
   finish_with(draw<kPlain>(FinishBy{}));
 }

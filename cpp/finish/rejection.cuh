@@ -122,9 +122,10 @@ DEVICE float stop_chance(const Residual& residual) {
     mass = residual.weight - overlap_with_target(q, residual.weight);
   } else {
     const auto term = [&](float value, int id) {
-      return to_mass(row().softmax().weight(value) * residual.fraction(value, draft_probability(residual.q, id)));
+      const float weight = row().softmax().weight(value);
+      return weight > 0 ? weight * residual.fraction(value, draft_probability(residual.q, id)) : 0;
     };
-    mass = from_mass(sum_kept(term)) / from_mass(row().kept.mass);
+    mass = from_mass(sum_over<true>(row().kept.floor, row().kept.count, term)) / from_mass(row().kept.mass);
   }
   return mass > 0 ? mass / (mass + (1 - residual.weight)) : 0;
 }

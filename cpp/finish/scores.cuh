@@ -1,8 +1,4 @@
-// Logprobs, ranks, entropy and the kept set. trt_sampler/backends/reference/scores.py is the specification.
-
-DEVICE int* scores_at(const Launch& launch, int place) {
-  return launch.out.scores + static_cast<i64>(place) * launch.out.scores_width;
-}
+// Logprobs, ranks and entropy. trt_sampler/backends/reference/scores.py is the specification.
 
 DEVICE View scored_view() { return row().score_flags & (Score::PROCESSED | Score::ADJUSTED) ? kAdjusted : kRaw; }
 
@@ -19,30 +15,19 @@ struct Scored {
             row().kept.floor};
   }
 
-  DEVICE float logprob(Key key) const { return key >= floor ? softmax.logprob(value_of(key)) : -INFINITY; }
+  // The token's logprob, or with Score::LOGITS its logit.
+  DEVICE float score(Key key) const {
+    if (key < floor) return -INFINITY;
+    if (LIKELY(!(row().score_flags & Score::LOGITS))) return softmax.logprob(value_of(key));
+    return view == kRaw ? value_of(key) : __fdiv_rn(value_of(key), parameters<Temperature>().temperature);
+  }
   DEVICE Key key_of(int id) const { return make_key(value_at(view, id), id); }
 };
-
-DEVICE int count_kept() {
-  return row().kept.count ? row().kept.count : count_reaching(Strips::of(kAdjusted), row().kept.floor);
-}
-
-// Returns how many of the row's best tokens the list then holds.
-DEVICE_CALL int write_kept_set(const Launch& launch, int sorted) {
-  const int count = count_kept();
-  if (threadIdx.x == 0) scores_at(launch, row().place)[ScoreColumn::KEPT_COUNT] = count;
-  const int width = launch.out.kept_ids ? launch.out.kept_width : 0, written = min(count, width);
-  if (sorted < written) sorted = sort_best(Strips::of(kAdjusted), written, kAnyFinite);
-  FOR_BLOCK (index, width)
-    launch.out.kept_ids[static_cast<i64>(row().place) * width + index] =
-        index < written ? id_of(scratch().list[index]) : -1;
-  return sorted;
-}
 
 DEVICE_CALL void write_entropy(const Launch& launch) {
   const float entropy =
       row().score_flags & Score::PROCESSED ? entropy_of(row().kept.mass, kept_moment()) : row().raw_entropy;
-  if (threadIdx.x == 0) scores_at(launch, row().place)[ScoreColumn::ENTROPY] = __float_as_int(entropy);
+  if (threadIdx.x == 0) write(launch.out.entropy, row().place, 0, entropy);
 }
 
 // Makes the list hold the best `count` tokens, or all that are finite, of the row that the logprobs are about. `sorted`
@@ -54,30 +39,55 @@ DEVICE int sort_best_scored(int count, int sorted) {
   return sorted < count ? sort_best(Strips::of(view), max(count, 24), kAnyFinite) : sorted;
 }
 
-// Writes what does not depend on the token. It takes and returns `sorted` as sort_best_scored() does.
+// For an engine's row that has no distribution to report. Its ids are distinct and valid all the same.
+DEVICE_CALL void write_blank_scores(const Launch& launch) {
+  if (!launch.out.of_pick[Outputs::kId].data || row().logits_row < 0) return;
+  FOR_BLOCK (column, launch.out.num_top)
+    write_column(launch, launch.out.top, column, (1 + column) % launch.table.vocab_size, -INFINITY);
+  if (threadIdx.x < Outputs::kPickValues) write_pick_value(launch, {0, 0, -INFINITY}, row().node, threadIdx.x);
+}
+
+// Where an engine's row has too few finite logits for its columns, the lowest of the other ids follow them.
+DEVICE_CALL void fill_with_banned_ids(const Launch& launch, u32 written, u32 count) {
+#pragma unroll 1
+  for (u32 first = 0; first < count; first += kThreads) {
+    const u32 id = first + threadIdx.x, is_banned = id < count && value_at(scored_view(), id) == -INFINITY;
+    u32 total;
+    const u32 index = written + block_exclusive_sum(is_banned, total);
+    if (is_banned && index < count) write_column(launch, launch.out.top, index, id, -INFINITY);
+    written += total;
+  }
+}
+
+// Writes what does not depend on the token. It takes and returns `sorted` as sort_best_scored() does. An engine has one
+// set of columns, for the request's named ids if it has any, and pads it with id 0.
 DEVICE int write_row_scores(const Launch& launch, int sorted) {
+  const Outputs& out = launch.out;
+  if (UNLIKELY(keeps_whole_row(launch, row().score_flags))) set_kept(kAnyFinite, row().whole_mass), sorted = 0;
   if (row().score_flags & Score::ENTROPY) write_entropy(launch);
   if (row().score_flags & Score::KEPT_IDS) sorted = write_kept_set(launch, sorted);
+  if (UNLIKELY(row().score_flags & Score::ADJUSTED && row().ceiling))  // they take in what a late filter has dropped
+    update_shared([] { row().ceiling = 0, row().tops[kAdjusted] = ordered(row().raw.top); }), sorted = 0;
   const Scores& wanted = parameters<Scores>();
-  const int num_top = min(wanted.num_top, launch.out.num_top);
+  const bool pads = is_engine(launch);
+  const int num_named = min(max(wanted.num_named, 0), out.num_named);
+  const int num_top = pads && num_named > 0 ? 0 : min(wanted.num_top, out.num_top), end = pads ? out.num_top : num_top;
   sorted = sort_best_scored(num_top, sorted);
+  if (UNLIKELY(pads && sorted < num_top)) fill_with_banned_ids(launch, sorted, num_top);
 
-  const int named_at = ScoreColumn::TOP + 2 * launch.out.num_top,
-            num_named = min(wanted.num_named, launch.out.scores_width - named_at);
   const int first = kThreads - 1 - threadIdx.x;  // warp 0 has the token to see to
-  if (first >= max(max(num_top, num_named), 1)) return sorted;
+  if (first >= max(end + num_named, 1)) return sorted;
   const Scored scored = Scored::of_row();
-  int* out = scores_at(launch, row().place);
-  if (first == 0) out[ScoreColumn::NAMED_AT] = named_at;
+  if (first == 0) write(out.named_at, row().place, 0, ScoreColumn::TOP + 2 * out.num_top);
 #pragma unroll 1
-  for (int index = first; index < num_top; index += kThreads) {
-    out[ScoreColumn::TOP + 2 * index] = index < sorted ? id_of(scratch().list[index]) : -1;
-    out[ScoreColumn::TOP + 2 * index + 1] =
-        __float_as_int(index < sorted ? scored.logprob(scratch().list[index]) : -INFINITY);
+  for (int index = first; index < end + num_named; index += kThreads) {
+    const bool is_named = index >= end, is_listed = index < min(num_top, sorted);
+    if (pads && !is_named && !is_listed && index < max(num_top, num_named)) continue;  // others write it
+    const Key key = UNLIKELY(is_named) ? scored.key_of(__ldg(items(wanted.named_ids) + index - end))
+                    : is_listed        ? scratch().list[index]
+                                       : make_key(-INFINITY, pads ? 0 : -1);
+    write_column(launch, is_named ? out.named : out.top, is_named ? index - end : index, id_of(key), scored.score(key));
   }
-#pragma unroll 1
-  for (int index = first; index < num_named; index += kThreads)
-    out[named_at + index] = __float_as_int(scored.logprob(scored.key_of(items(wanted.named_ids)[index])));
   return sorted;
 }
 
@@ -92,15 +102,18 @@ DEVICE u32 count_scored(View view, Key least, int sorted) {
 }
 
 // Fills in `pick`, which is in shared memory and holds its token, by thread 0.
-DEVICE void score_pick(Pick& pick, int sorted) {
+DEVICE void score_pick(const Launch& launch, Pick& pick, int sorted) {
   const int flags = row().score_flags, token = pick.token;
   const Scored scored = Scored::of_row();
   const Key key = scored.key_of(token);
   // Relaxed acceptance can emit a draft that is not a greedy row's best token.
-  if (threadIdx.x == 0) pick.logprob = flags & Score::PROCESSED && row().plan.greedy ? 0 : scored.logprob(key);
-  if (flags & Score::LOGPROBS) {
-    const u32 ahead = count_scored(scored.view, key + 1, sorted);
-    if (threadIdx.x == 0) pick.rank = 1 + ahead;
+  if (threadIdx.x == 0)
+    pick.logprob = flags & Score::PROCESSED && row().plan.greedy && !is_engine(launch) ? 0 : scored.score(key);
+  if (flags & Score::LOGPROBS) {  // an engine's rank counts the token's ties too
+    const Key least = is_engine(launch) ? max(max(floor_at(key >> 32), scored.floor), kAnyFinite) : key + 1;
+    const u32 count = count_scored(scored.view, least, sorted);
+    if (threadIdx.x == 0)
+      pick.rank = !is_engine(launch) ? 1 + count : row().span.holds(token) ? count : row().span.end + 1;
   }
   if (flags & Score::RAW_LOGPROB) {
     const Softmax raw =

@@ -36,16 +36,16 @@ DEVICE_CALL void end_loops() {
 DEVICE_NEAR void score_verdict(const Launch& launch) {
   const int sorted = write_row_scores(launch, row().plan.draws ? row().kept.sorted : 0);
 #pragma unroll 1
-  for (int index = 0; index <= may_pass_draft(); ++index) score_pick(row().verdict.pick(index), sorted);
+  for (int index = 0; index <= may_pass_draft(); ++index) score_pick(launch, row().verdict.pick(index), sorted);
+  __syncwarp();
+  if (threadIdx.x < Outputs::kPickValues) write_pick_value(launch, row().verdict.own, row().node, threadIdx.x);
 }
 
 // Writes the outputs of a node that emits nothing. Whatever it does emit comes after a barrier, and overwrites this.
 DEVICE void clear_node_outputs(const Launch& launch) {
-  if (is_mode<Mode::ENGINE>(launch)) {
-    if (launch.engine.row_tokens && threadIdx.x == 0) launch.engine.row_tokens[row().place] = 0;
-  } else if (row().node == 0 && warp() == 1) {
-    EntryOutputs::of_row(launch).write(0, 0, 0, 0);
-  }
+  if (!is_warp(1)) return;
+  if (row().node == 0) return Outcome{}.write_all(launch);
+  if (lane() == 0) write_for_entry(launch, Outputs::kRowTokens, row().node, 0);
 }
 
 // The outputs of a row that is not active.
@@ -56,8 +56,8 @@ DEVICE void write_idle_outputs(const Launch& launch) {
     if (threadIdx.x == 0) emit_draft(launch, 0, true);
   } else if (!is_mode<Mode::FILTER>(launch)) {
     clear_node_outputs(launch);
-    if (!is_mode<Mode::ENGINE>(launch)) return;
-    blank_engine_scores(launch);
+    if (!is_engine(launch)) return;
+    write_blank_scores(launch);
     if (row().node == 0 && threadIdx.x == 0) close_for_engine(launch, 0, 0);
   }
 }

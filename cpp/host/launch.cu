@@ -112,6 +112,7 @@ cudaError_t launch_rows(Call call) {
   // About the time that an SM takes to stream a row alone, at 26 bytes a nanosecond; more than 10 us gains nothing.
   launch.pacing.head_start_ns = takes_turns ? std::min(row_bytes / 26, 10000) : 0;
   launch.route = route_of(launch);
+  launch.out = call.results.tokens ? outputs_in(call.results, launch) : outputs_in(call.step, launch);
   const u32 size = cluster_size(call, rows);
   const size_t shared_bytes = shared_bytes_for(call, rows, size);
   return launch_overlapped(fused_kernel, {dim3(rows, size), dim3(kThreads), shared_bytes, call.host.stream},

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "abi/launch.h"
+#include "host/outputs.h"
 
 namespace trt_sampler {
 
@@ -16,7 +16,7 @@ struct Host {
 };
 
 struct Call {
-  TRT_SAMPLER_FIELDS((Launch, launch) (Host, host) (FieldSources, columns));
+  TRT_SAMPLER_FIELDS((Launch, launch) (Host, host) (StepTensors, step) (EngineTensors, results) (FieldSources, columns));
 };
 
 // These expect `call.host.device` to be current.

@@ -17,8 +17,6 @@ DEVICE void prefetch_first_logits() {
   if (Cluster().size == 1 && row().span.holds(id) && !is_narrow()) prefetch(row().logits + id * bytes_of(row().dtype));
 }
 
-using Bfloat16Chunk = Chunk<__nv_bfloat16>;
-
 // A copy of the launch that shows the compiler whether it is plain. The whole block waits for the opening, so a plain
 // launch has one of its own, without the code for drafts.
 template <bool kIsPlain>
@@ -72,7 +70,7 @@ DEVICE void open_and_stream(const Launch& launch, const FieldSources& sources) {
   if (UNLIKELY(launch.pacing.head_start_ns) && blockIdx.x - launch.pacing.num_sms < launch.pacing.num_sms)
     __nanosleep(launch.pacing.head_start_ns);
   if (launch.route.starts_early & !(plan.adjusted || plan.prepares || plan.sums_moment)) {
-    return stream_from<kInBody>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
+    return stream_from<true>(first_chunk, share, span.end_chunk(), [&, logits = row().logits](u32 index) {
       return Bfloat16Chunk::load(logits, index, span, Streamer::of(launch));
     });
   }

@@ -36,13 +36,13 @@ DEVICE void read_engine_drafts(const Launch& launch, int first_row, int num_rows
 // How many tokens the entry may emit. Drafts that an engine sends before the end of a prefill are placeholders.
 DEVICE int room_for_tokens(const Launch& launch) {
   const Header& header = row().header;
-  if (is_mode<Mode::ENGINE>(launch)) return header.length > header.prefill_length ? kMaxNodes : 1;
+  if (is_engine(launch)) return header.length > header.prefill_length ? kMaxNodes : 1;
   return proposes(launch) ? kMaxNodes : header.max_length - header.length;
 }
 
 // The distribution of the draft after `node`, or null.
 DEVICE const char* find_draft_row(const Launch& launch, int node) {
-  const int entry = is_mode<Mode::ENGINE>(launch) ? row().slot : row().entry;  // an engine keeps them by slot
+  const int entry = is_engine(launch) ? row().slot : row().entry;  // an engine keeps them by slot
   const char* rows = launch.drafts.rows;
   if (launch.drafts.addresses) {
     rows = reinterpret_cast<const char*>(launch.drafts.addresses[2 * entry]);

@@ -3,7 +3,8 @@
 // Idea:      mark the touched tokens in a bitmap. Counting bits then gives each a dense index, which serves as a
 //            perfect hash for counting the history, and later for finding a token's value.
 // Invariant: all of it is derived from the slot's tokens in each step, so drafts and beams need nothing more.
-// Cost:      two walks over the history, and one scattered read for each distinct token.
+// Cost:      two walks over what the features touch, and one scattered read for each distinct token. Where they only
+//            ban tokens, the bitmap says it all, and one walk is enough.
 
 // Touches each token once for each reason that it has to be edited. A barrier must follow.
 DEVICE_CALL void touch_edits(Touch::Pass pass) {
@@ -20,13 +21,15 @@ struct EditValue {
 
   DEVICE EditValue() : copy(reinterpret_cast<const decltype(copy)&>(row())) {}
 
-  DEVICE float operator()(u32 id, float value, u32 tally, float bias = 0) {
+  DEVICE float operator()(u32 level_and_id, float value, u32 tally, float bias = 0) {
+    const u32 id = level_and_id & kIdMask;
     const bool biases_last = parameters<Penalties>(&copy).penalties_first;
     if (!biases_last) value += bias;
     for_each_feature<Trait::kPenalizes>(
         copy.header.flags, [&](const auto& feature, Flags) { value = feature.penalize(id, value, tally); }, &copy);
     if (biases_last) value += bias;
     if (!(value < INFINITY)) atomicMax(&row().error, RowError::ADJUSTED_NOT_FINITE);
+    if (level_and_id != id) value = parameters<Dry>().at_level(value, level_and_id >> kIdBits);
     return tally & kBanned || (masks && is_masked(id)) ? -INFINITY : value;
   }
 };
@@ -49,6 +52,20 @@ DEVICE int index_edits(Tables tables) {
   return row().num_edits;
 }
 
+// Puts each edit's id in its place.
+DEVICE void name_edits(Tables tables) {
+  float* values = row().edit_values;
+  FOR_BLOCK (group, tables.chunks * kStripsPerChunk / 4) {
+    const ulonglong2 pair = reinterpret_cast<const ulonglong2*>(tables.edited())[group];
+    u32 index = tables.first_edit()[group];
+    FOR_UNROLLED (half, 2) {
+#pragma unroll 1
+      for (u64 bits = half ? pair.y : pair.x; bits; bits &= bits - 1)
+        values[index++] = __uint_as_float((2 * group + half) * 64 + __ffsll(bits) - 1);
+    }
+  }
+}
+
 // Turns each edit's id and tally into its final value.
 DEVICE void fill_edits(int count) {
   const Reader raw(kRaw);
@@ -66,9 +83,9 @@ DEVICE void fill_edits(int count) {
       id[i] = tally[i] & kBiased ? raw.span.begin : __float_as_uint(values[first + i * kThreads]);
     }
     if (!is_dense && raw.dtype == kBfloat16) {  // with no branch between the loads, all are in flight at once
-      FOR_UNROLLED (i, kBatch) value[i] = load_float(raw.logits, kBfloat16, id[i]);
+      FOR_UNROLLED (i, kBatch) value[i] = load_float(raw.logits, kBfloat16, id[i] & kIdMask);
     } else {
-      FOR_UNROLLED (i, kBatch) value[i] = unedited(id[i]);
+      FOR_UNROLLED (i, kBatch) value[i] = unedited(id[i] & kIdMask);
     }
     FOR_UNROLLED (i, kBatch)
       if (!(tally[i] & kBiased)) values[first + i * kThreads] = final_value(id[i], value[i], tally[i]);
@@ -79,25 +96,9 @@ DEVICE void fill_edits(int count) {
     const u32 id = __ldg(items(bias.bias_ids) + at);
     if (!raw.span.holds(id)) continue;
     const u32 index = edit_index(Tables::of_row(), id);
-    values[index] = final_value(id, unedited(id), tallies[index], finite_bias(__ldg(items(bias.biases) + at)));
+    values[index] = final_value(__float_as_uint(values[index]), unedited(id), tallies[index],
+                                finite_bias(__ldg(items(bias.biases) + at)));
   }
-}
-
-DEVICE void clear_tallies(int count) {
-  u32* tallies = row().tallies;
-  FOR_BLOCK (index, count) tallies[index] = 0;
-  __syncthreads();
-}
-
-// DRY goes by each token's longest repeat, for which the tallies have room only now.
-DEVICE_CALL void penalize_repeats() {
-  __syncthreads();  // the tallies have been read
-  clear_tallies(row().num_edits);
-  parameters<Dry>().mark(Touch{Touch::kGreatest});
-  __syncthreads();
-  float* values = row().edit_values;
-  FOR_BLOCK (index, row().num_edits)
-    if (const u32 repeat = row().tallies[index]) values[index] = parameters<Dry>().after_repeat(values[index], repeat);
 }
 
 // For more edits than shared memory holds.
@@ -108,7 +109,8 @@ DEVICE void move_edits_to_lease(const Launch& launch, int count) {
     row().tallies = reinterpret_cast<u32*>(row().edit_values) + launch.workspace.max_edits;
   }
   __syncthreads();
-  clear_tallies(count);
+  u32* tallies = row().tallies;
+  FOR_BLOCK (index, count) tallies[index] = 0;
 }
 
 // A barrier must follow.
@@ -119,18 +121,24 @@ DEVICE_CALL void build_edits() {
 #pragma unroll
   for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads)
     reinterpret_cast<uint4*>(scratch().tallies)[i + threadIdx.x] = {};
+  const Flags editing =
+      row().header.flags & kFlagsWith<Trait::kEdits> & ~(row().plan.walks_counts ? 0 : kFlag<Penalties>);
+  const bool only_bans = !(editing & kFlagsWith<Trait::kPenalizes | Trait::kChangesValues>);
   if (threadIdx.x == 0) {
-    row().edit_values = reinterpret_cast<float*>(sized_memory() + launch.workspace.tables_in_shared);
-    row().tallies = scratch().tallies, row().num_edits = 0;
+    float* values = reinterpret_cast<float*>(sized_memory() + launch.workspace.tables_in_shared);
+    row().edit_values = only_bans ? nullptr : values;
+    row().tallies = scratch().tallies, row().num_edits = row().num_repeats = 0;
   }
   __syncthreads();
   touch_edits(Touch::kMark);
+  if (!row().edit_values) return;
   __syncthreads();
   const int count = index_edits(Tables::of_row());
   if (!count) return;
   if (count > launch.workspace.shared_edits) move_edits_to_lease(launch, count);
+  name_edits(Tables::of_row());
+  __syncthreads();
   touch_edits(Touch::kTally);
   __syncthreads();
   fill_edits(row().num_edits);
-  if (has<Dry>()) penalize_repeats();
 }

@@ -24,7 +24,7 @@ struct Location {
   DEVICE void look_up_logits(const Launch& launch) {
     first_row = __ldg(launch.logits.first_rows + entry);
     const int all = launch.logits.num_rows;
-    const int end = is_mode<Mode::ENGINE>(launch) ? __ldg(launch.logits.first_rows + entry + 1) : all;
+    const int end = is_engine(launch) ? __ldg(launch.logits.first_rows + entry + 1) : all;
     num_rows = first_row >= 0 && first_row < end && end <= all ? end - first_row : 0;
     logits_row = node < num_rows ? first_row + node : -1;
     logits = launch.logits.data + logits_row * launch.logits.stride;

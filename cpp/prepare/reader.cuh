@@ -25,7 +25,7 @@ DEVICE Floats raw_values(u32 first) {
 DEVICE float as_logprob(float logit) { return logit - row().shift_top - row().shift_log; }
 
 // An engine's processed row has its biases in it.
-DEVICE float as_processed(float value) { return is_mode<Mode::ENGINE>(shared_launch()) ? finite_bias(value) : value; }
+DEVICE float as_processed(float value) { return is_engine(shared_launch()) ? finite_bias(value) : value; }
 
 // The adjustments that touch every token: a processor's row, a beam's shift and the embedding bias.
 DEVICE float dense_value(u32 id) {
@@ -49,66 +49,79 @@ DEVICE bool has_masks() {
   return reinterpret_cast<uintptr_t>(row().bitmask) | reinterpret_cast<uintptr_t>(row().allowed);
 }
 
-// Bit i says whether the masks ban token 32 * strip + i.
-DEVICE u32 masked_bits(u32 strip) {
-  if (!has_masks() || strip * kStrip >= row().span.end) return 0;
-  return ~((row().bitmask ? __ldg(row().bitmask + strip) : ~0u) & (row().allowed ? __ldg(row().allowed + strip) : ~0u));
-}
+// What the masks say about a strip. Other loads can start before banned() waits for these.
+struct Masks {
+  u32 grammar = ~0u, allowed = ~0u;
 
-DEVICE bool is_masked(u32 id) { return masked_bits(id / kStrip) >> id % kStrip & 1; }
+  static DEVICE Masks of(u32 strip) {
+    const bool exists = strip * kStrip < row().span.end;
+    return {exists && row().bitmask ? __ldg(row().bitmask + strip) : ~0u,
+            exists && row().allowed ? __ldg(row().allowed + strip) : ~0u};
+  }
+  DEVICE u32 banned() const { return ~(grammar & allowed); }
+};
+
+DEVICE bool is_masked(u32 id) { return Masks::of(id / kStrip).banned() >> id % kStrip & 1; }
 
 DEVICE bool bans_unedited() { return row().header.flags & (kFlag<AllowedIds> | kFlag<Forced>); }
 
-// What a list of allowed ids, a forced token and a table of counts make of the tokens that have no edit.
-DEVICE float without_edit(float value, u32 id) {
-  if (bans_unedited()) return -INFINITY;
-  return row().plan.looks_up_counts ? parameters<Penalties>().by_counts(value, id) : value;
+DEVICE_CALL Floats unusual_values(u32 first, View view) {
+  const Floats values = raw_values(first);
+  return view == kAdjusted && row().plan.is_dense ? dense_values(values, first) : values;
 }
 
-DEVICE Floats without_edit(Floats values, u32 first) {
-  if (bans_unedited()) return values.without(0xff);
-  return row().plan.looks_up_counts ? parameters<Penalties>().by_counts(values, first) : values;
+// The logits with no more than the dense adjustments. Only the usual ones are read without a call.
+DEVICE Floats unedited_values(u32 first, View view) {
+  const Span span = row().span;
+  const char* logits = row().logits;
+  if (UNLIKELY(!is_regular(logits, span) | (row().dtype == kFloat16) | is_narrow() |
+               (view == kAdjusted & row().plan.is_dense)))
+    return unusual_values(first, view);
+  if (row().dtype == kFloat32) return Floats::load_regular(reinterpret_cast<const float*>(logits), first, span);
+  return Vector<__nv_bfloat16>::load_regular(reinterpret_cast<const __nv_bfloat16*>(logits), first, span).widened();
 }
 
-DEVICE void prefetch_counts(u32 id) {
-  if (row().plan.looks_up_counts) parameters<Penalties>().prefetch_from(id);
-}
-
-DEVICE_CALL Floats adjusted_values(u32 first) {
-  Floats values = raw_values(first);
-  if (row().plan.is_dense) values = dense_values(values, first);
-  values = without_edit(values, first);
-  if (has_masks()) values = values.without(masked_bits(first / kStrip) >> first % kStrip);
-  const u32 edited = row().plan.has_edits ? edited_bits(first) : 0;
-  if (edited) {
+// Gives the values to the tokens that are edited or have a count, and applies the ceiling.
+DEVICE_CALL Floats finish_values(Floats values, u32 first, u32 edited, float least) {
+  if (edited && row().edit_values) {
     const float* edit = row().edit_values + edit_index(Tables::of_row(), first);
     FOR_UNROLLED (i, kVector)
       if (edited >> i & 1) values.set(i, *edit++);
   }
-  return row().ceiling ? values.without(values.reaching(row().ceiling + 1, first)) : values;
+  if (row().plan.looks_up_counts) {
+    const CountLookup lookup;
+    u32 bits = values.at_least(lookup.penalties.only_lowers() ? least : -FLT_MAX) & ~edited;
+    if (UNLIKELY(__popc(bits) > 2)) bits &= lookup.may_count<1>([&](int) { return first; });
+#pragma unroll 1
+    for (; bits; bits &= bits - 1) {
+      const u32 index = __ffs(bits) - 1;
+      const float value = lookup(values.at(index), first + index);
+      FOR_UNROLLED (i, kVector) values.set(i, i == index ? value : values[i]);
+    }
+  }
+  return UNLIKELY(row().ceiling) ? values.without(values.reaching(row().ceiling + 1, first)) : values;
 }
 
-DEVICE_CALL float unedited_value(u32 id) {
-  return without_edit(row().plan.is_dense ? dense_value(id) : raw_value(id), id);
+// A logit below `least`, which must be finite, may come out as any value below it. Masks and bans need no call.
+DEVICE Floats adjusted_values_inline(u32 first, float least) {
+  const Masks masks = Masks::of(first / kStrip);
+  Floats values = unedited_values(first, kAdjusted);
+  const u32 edited = row().plan.has_edits ? edited_bits(first) : 0;
+  values = values.without(bans_unedited() ? ~0u : masks.banned() >> first % kStrip | edited);
+  const bool is_done = !(edited && row().edit_values) & !row().plan.looks_up_counts & !row().plan.has_ceiling;
+  return is_done ? values : finish_values(values, first, edited, least);
 }
+DEVICE_CALL Floats adjusted_values(u32 first, float least) { return adjusted_values_inline(first, least); }
 
-DEVICE float under_ceiling(float value, u32 id) {
+DEVICE_CALL float adjusted_value(u32 id) {
+  float value = -INFINITY;
+  if (row().plan.has_edits && edited_bits(id) >> id % kVector & 1) {
+    if (row().edit_values) value = row().edit_values[edit_index(Tables::of_row(), id)];
+  } else if (!is_masked(id) && !bans_unedited()) {
+    value = row().plan.is_dense ? dense_value(id) : raw_value(id);
+    if (row().plan.looks_up_counts) value = CountLookup{}(value, id);
+  }
   return row().ceiling && make_key(value, id) > row().ceiling ? -INFINITY : value;
-}
-
-DEVICE float adjusted_value(u32 id) {
-  const Tables tables = Tables::of_row();
-  const bool is_raw = !(row().plan.is_dense || row().plan.looks_up_counts || bans_unedited() || is_narrow());
-  if (row().plan.has_edits && tables.edited()[id / kStrip] >> id % kStrip & 1)
-    return under_ceiling(row().edit_values[edit_index(tables, id)], id);
-  if (is_masked(id)) return -INFINITY;
-  return under_ceiling(is_raw ? load_float(row().logits, row().dtype, id) : unedited_value(id), id);
-}
-
-// The same for a row that was streamed as it is.
-DEVICE float lazily_adjusted_value(u32 id) {
-  const float value = load_float(row().logits, row().dtype, id);
-  return under_ceiling(row().plan.looks_up_counts ? parameters<Penalties>().by_counts(value, id) : value, id);
 }
 
 // One view of the row, with what reading it takes held in registers.
@@ -123,39 +136,27 @@ struct Reader {
   DEVICE float operator[](u32 id) const {
     return !span.holds(id) ? -INFINITY : UNLIKELY(adjusts) ? adjusted_value(id) : load_float(logits, dtype, id);
   }
-  DEVICE Floats eight(u32 first) const {
-    return adjusts ? adjusted_values(first) : load_floats(logits, dtype, first, span);
+
+  // See adjusted_values_inline() for `least`.
+  DEVICE Floats eight(u32 first, float least = -FLT_MAX) const {
+    return adjusts ? adjusted_values(first, least) : unedited_values(first, kRaw);
   }
 
-  // Calls visit(vector, i) for the vector at first_of(i), for each i below 4. It may skip one that is past the span.
-  template <class FirstOf, class Visit>
-  DEVICE void for_four(FirstOf first_of, Visit visit) const {
-    if (!adjusts && dtype == kBfloat16 && is_regular(logits, span)) {
-      Vector<__nv_bfloat16> vectors[4];
-      FOR_UNROLLED (i, 4)
-        vectors[i] =
-            Vector<__nv_bfloat16>::load_regular(reinterpret_cast<const __nv_bfloat16*>(logits), first_of(i), span);
-      FOR_UNROLLED (i, 4) visit(vectors[i], i);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i)
-        if (first_of(i) < span.end) visit(eight(first_of(i)), i);
-    }
-  }
+  DEVICE const __nv_bfloat16* packed() const { return reinterpret_cast<const __nv_bfloat16*>(logits); }
 
   DEVICE void prefetch_strip(u32 strip) const {
     if (span.holds(strip * kStrip) && !is_narrow()) prefetch(logits + strip * kStrip * bytes_of(dtype));
-    if (adjusts) prefetch_counts(strip * kStrip);
+    if (!adjusts) return;
+    if (row().plan.looks_up_counts) CountLookup{}.prefetch_from(strip * kStrip);
+    if (!row().plan.is_dense || !span.holds(strip * kStrip)) return;
+    if (row().processed) prefetch(row().processed + strip * kStrip);
+    if (has<EmbeddingBias>()) prefetch(parameters<EmbeddingBias>().embedding_bias + strip * kStrip);
   }
 
-  // A bit for each of these eight that may be `least` or more, which must be finite.
-  DEVICE u32 may_reach(u32 first, float least) const {
-    if (UNLIKELY(adjusts && row().plan.is_dense | is_narrow())) return adjusted_values(first).at_least(least);
-    const u32 bits =
-        with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
-    return UNLIKELY(adjusts && row().plan.has_edits) ? bits | edited_bits(first) : bits;
+  // A bit for each of these eight raw logits that is `least` or more, which must be finite.
+  DEVICE u32 at_least(u32 first, float least) const {
+    return with_vector(logits, dtype, first, span, [&](const auto& vector) { return vector.at_least(least); });
   }
 };
 
-DEVICE_CALL float adjusted_value_at(u32 id) { return Reader(kAdjusted)[id]; }
-DEVICE float value_at(View view, u32 id) { return Reader(view).adjusts ? adjusted_value_at(id) : Reader(kRaw)[id]; }
+DEVICE float value_at(View view, u32 id) { return Reader(view)[id]; }

@@ -17,7 +17,7 @@ struct CountTable {
   static constexpr u32 kFullCell = 255, kCountBits = 11, kFullEntry = (1 << kCountBits) - 1;
 
   char* memory;
-  const Counts& shape;
+  Counts shape;
 
   static DEVICE CountTable of(const Launch& launch, int slot) {
     return {launch.counts.memory + slot * launch.counts.slot_bytes, launch.counts};
@@ -33,13 +33,11 @@ struct CountTable {
     shape.slot_bytes = tokens ? shape.entries_at + 4ll * shape.num_entries : 0;
   }
 
-  // What a token's two cells hold, and whether that is all.
-  static DEVICE Occurrences in_cells(u32 cells) { return {cells & 0xff, cells >> 8 & 0xff}; }
-  static DEVICE bool is_whole(Occurrences found) { return max(found.seen, found.counted) < kFullCell; }
+  DEVICE int cells(u32 id) const { return shape.has_cells ? __ldg(reinterpret_cast<const u16*>(memory) + id) : 0; }
 
-  DEVICE Occurrences operator[](u32 id) const {
-    Occurrences found = in_cells(shape.has_cells ? __ldg(reinterpret_cast<const u16*>(memory) + id) : 0);
-    if (shape.has_cells && LIKELY(is_whole(found))) return found;
+  DEVICE Occurrences find(u32 id, u32 cells) const {
+    Occurrences found{cells & 0xff, cells >> 8};
+    if (shape.has_cells && LIKELY(max(found.seen, found.counted) < kFullCell)) return found;
     probe(id, [&](const u32* place) {
       const u32 entry = __ldg(place), count = entry >> (kCountBits + 1) == id && entry ? (entry & kFullEntry) - 1 : 0;
       entry >> kCountBits& 1 ? found.counted += count : found.seen += count;
@@ -48,18 +46,31 @@ struct CountTable {
     return found;
   }
 
-  // Of a table with a bitmap: a bit for each of these eight tokens that may have occurred.
-  DEVICE u32 may_hold(u32 first) const { return __ldg(reinterpret_cast<const u8*>(memory) + first / 8); }
+  // A bit for each of these eight tokens that may have occurred.
+  DEVICE u32 may_hold(u32 first) const {
+    if (!shape.has_cells) return __ldg(reinterpret_cast<const u8*>(memory) + first / kVector);
+    const uint4 cells = __ldg(reinterpret_cast<const uint4*>(memory) + first / kVector);
+    const auto any = [](u32 pair) { return __vminu2(pair, 0x10001); };
+    const u32 bits = any(cells.x) | any(cells.y) << 2 | any(cells.z) << 4 | any(cells.w) << 6;
+    return (bits | bits >> 15) & 0xff;
+  }
 
   DEVICE void prefetch_from(u32 id) const { prefetch(memory + (shape.has_cells ? 2 * id : id / 8)); }
 
-  // Any number of threads may add at once.
+  // Any number of threads may add at once. A thread that is alone finds in its cache what the draw has just looked up.
+  template <bool kAlone>
   DEVICE void add(u32 key, u32 count) const {
+    const auto replace = [](u32* place, u32 expected, u32 value) {
+      if (!kAlone) return atomicCAS(place, expected, value);
+      const u32 found = *place;
+      if (found == expected) *place = value;
+      return found;
+    };
     if (shape.has_cells) {
-      u32 *word = cells_of(key), before, now = __ldcg(word), taken;
+      u32 *word = cells_of(key), before, now = kAlone ? *word : __ldcg(word), taken;
       do {
         before = now, taken = min(count, kFullCell - (before >> key % 4 * 8 & 0xff));
-      } while (taken && (now = atomicCAS(word, before, before + (taken << key % 4 * 8))) != before);
+      } while (taken && (now = replace(word, before, before + (taken << key % 4 * 8))) != before);
       if (!(count -= taken)) return;
     } else {
       atomicOr(reinterpret_cast<u32*>(memory) + key / 64, 1u << key / 2 % 32);
@@ -68,7 +79,7 @@ struct CountTable {
 #pragma unroll 1
       for (u32 entry = 0; !entry || (entry >> kCountBits == key && ~entry & kFullEntry);) {
         const u32 start = entry ? entry : key << kCountBits | 1, taken = min(count, ~start & kFullEntry);
-        const u32 found = atomicCAS(place, entry, start + taken);
+        const u32 found = replace(place, entry, start + taken);
         if (found == entry) return !(count -= taken);
         entry = found;
       }
@@ -80,12 +91,12 @@ struct CountTable {
   DEVICE void remove(u32 key) const {
     bool is_done = false;
     probe(key / 2, [&](u32* place) {
-      const u32 entry = __ldcg(place);
+      const u32 entry = *place;
       is_done = entry >> kCountBits == key && (entry & kFullEntry) > 1;
-      if (is_done) atomicSub(place, 1);
+      if (is_done) *place = entry - 1;
       return is_done || !entry;
     });
-    if (!is_done && shape.has_cells) atomicSub(cells_of(key), 1u << key % 4 * 8);
+    if (!is_done && shape.has_cells) *cells_of(key) -= 1u << key % 4 * 8;
   }
 
  private:

@@ -5,6 +5,7 @@ constexpr int kShortList = 128;   // up to here four threads a key sort the list
 constexpr int kBins = 1024;
 constexpr int kMaxListedBounds = 4 * kListCapacity;  // they borrow the list up to a vocabulary of 262,144
 constexpr int kMaxSharedEdits = 2 * kListCapacity;   // their tallies borrow the list
+constexpr int kMaxRepeats = 1536;                    // past this many, DRY searches the history again
 
 struct Scratch {
   union alignas(16) {
@@ -13,21 +14,28 @@ struct Scratch {
     u16 bounds[kMaxListedBounds];
     bool follows[kMaxNodes];
   };
-  union {
-    u32 bins[kBins];
-    struct {
-      float target[kProposalSize], ratios[kMaxNodes];  // see finish/proposals.cuh and finish/rejection.cuh
-    } drafts;
-  };
-  u32 coarse_bins[32];
   union alignas(16) {
-    u16 picked[kMaxPicked];
-    Key scores[kShortList];
     struct {
-      u16 taken[kMaxBeams], offered[kMaxBeams], chosen[kMaxBeams];
-    } beams;
+      union {
+        u32 bins[kBins];
+        struct {
+          float target[kProposalSize], ratios[kMaxNodes];  // see finish/proposals.cuh and finish/rejection.cuh
+        } drafts;
+      };
+      u32 coarse_bins[32];
+      union alignas(16) {
+        u16 picked[kMaxPicked];
+        Key scores[kShortList];
+        u32 repeats[kMaxRepeats];
+        struct {
+          u16 taken[kMaxBeams], offered[kMaxBeams], chosen[kMaxBeams];
+        } beams;
+      };
+    };
+    float raws[kListCapacity];  // see select/lazy.cuh
   };
   u64 by_warp[kWarps];
+  Kept cutoff;
   int num_listed, num_picked;
   u32 best_score;  // ordered
 };

@@ -20,20 +20,53 @@ DEVICE int token_at(int position) {
   return position < committed ? committed_token(position) : row().path[position - committed];
 }
 
-// Whether the tokens before position `end` end with these, which may not begin before position `from`.
-DEVICE bool ends_with(const int* tokens, int count, int from, int end = row().position) {
-  const int start = end - count;
+// Whether the tokens end with these, which may not begin before position `from`. It compares only the last `most`.
+DEVICE bool ends_with(const int* tokens, int count, int from, int most = INT_MAX) {
+  const int start = row().position - count, last = count - min(count, most);
   if (start < from) return false;
 #pragma unroll 1
-  for (; count && start + count > row().header.length; --count)
+  for (; count > last && start + count > row().header.length; --count)
     if (row().path[start + count - 1 - row().header.length] != __ldg(tokens + count - 1)) return false;
 #pragma unroll 1
-  for (int i = count - 1; i >= 0; i -= kBatch) {
+  for (int i = count - 1; i >= last; i -= kBatch) {
     bool differs = false;
     FOR_UNROLLED (j, kBatch) differs |= committed_token(start + max(i - j, 0)) != __ldg(tokens + max(i - j, 0));
     if (differs) return false;
   }
   return true;
+}
+
+// By a warp: how many ids before these two addresses are equal, up to `most`. The first `known` are.
+DEVICE_CALL int common_suffix(const int* one, const int* other, int known, int most) {
+  constexpr int kEach = 16;
+  one -= 1 + lane(), other -= 1 + lane();
+#pragma unroll 1
+  for (int rounds = 0; known < most; known += 32, ++rounds) {
+#pragma unroll 1
+    for (; rounds == 1 && known + 32 * kEach < most; known += 32 * kEach) {  // most end within the first round
+      int differences = 0;
+      FOR_UNROLLED (i, kEach) differences |= __ldg(one - known - 32 * i) ^ __ldg(other - known - 32 * i);
+      if (uniform(differences)) break;
+    }
+    const bool stops = known + int(lane()) >= most || __ldg(one - known) != __ldg(other - known);
+    if (const u32 lanes = __ballot_sync(kAllLanes, stops)) return known + __ffs(lanes) - 1;
+  }
+  return most;
+}
+
+// ends_with() for each lane of a warp, which compares the long ones together. A lane that has none gives a count of -1.
+DEVICE bool ends_with_in_warp(const int* tokens, int count, int from) {
+  const int compared = row().depth + 2 * kBatch;
+  bool does = count >= 0 && ends_with(tokens, count, from, compared);
+#pragma unroll 1
+  for (u32 lanes = __ballot_sync(kAllLanes, does && count > compared); lanes; lanes &= lanes - 1) {
+    const int first = __ffs(lanes) - 1, most = __shfl_sync(kAllLanes, count, first);
+    const auto* end =
+        reinterpret_cast<const int*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(tokens + count), first));
+    if (common_suffix(end, items(row().header.tokens) + row().position, compared, most) < most && lane() == first)
+      does = false;
+  }
+  return does;
 }
 
 // The index of the first of these ascending ids that is `id` or more.

@@ -67,10 +67,13 @@ struct Plan {
   u32 refines : 1;            // see select/refine.cuh
   u32 sums_kept_moment : 1;
   u32 has_table : 1;        // the slot's table of counts is up to date, and the commit has to keep it so
-  u32 looks_up_counts : 1;  // the penalties come from a table of counts, and make no edits
+  u32 looks_up_counts : 1;  // the penalties come from a table of counts
   u32 lazy_penalties : 1;   // and the stream leaves them out: see features/penalties.cuh
+  u32 walks_counts : 1;     // they come from tokens that no table has, which makes edits
   u32 has_ceiling : 1;
   u32 tables_in_lease : 1;
+
+  DEVICE bool streams_counts() const { return looks_up_counts & !lazy_penalties; }
 };
 
 // The kept set: the tokens with a key of `floor` or more.
@@ -120,11 +123,11 @@ struct alignas(16) Row {
   // Adjustments.
   const float* processed;
   const u32 *bitmask, *allowed;
-  float* edit_values;
+  float* edit_values;  // null where every edit is a ban
   u32* tallies;
   Flags extra_flags;           // those that came from an engine's record of extra settings
   float shift_top, shift_log;  // what turns a beam's logits into logprobs
-  int num_edits;
+  int num_edits, num_repeats;
 
   // The draw.
   alignas(16) u32 tops[2];  // by View, ordered

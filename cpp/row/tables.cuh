@@ -26,8 +26,11 @@ struct Tables {
   DEVICE u32* edited() const { return at<u32>(128); }
   DEVICE u32* first_edit() const { return at<u32>(256); }
   DEVICE ChunkSummary* summaries() const { return at<ChunkSummary>(288); }
-  // By strip, in fp16: how far its best score can be above its chunk's top. A race over strips needs no list.
-  DEVICE u16* bounds() const { return bounds_fit() ? scratch().bounds : at<u16>(kBoundsAt); }
+  // By strip, in fp16: how far its best score can be above its chunk's top. They borrow the table that is spare, or in
+  // an adjusted row the list.
+  DEVICE u16* bounds(bool adjusted) const {
+    return !adjusted ? best(kRaw) : bounds_fit() ? scratch().bounds : at<u16>(kBoundsAt);
+  }
   // By chunk: the sum of each weight times its log2, for the adjusted row and for the raw one.
   DEVICE float2* moments() const { return at<float2>(kBoundsAt + (bounds_fit() ? 0 : 64)); }
 

@@ -24,6 +24,12 @@ struct Vector {
 
   u32 regs[kRegs];
 
+  static DEVICE Vector banned() {
+    Vector vector;
+    FOR_UNROLLED (i, kRegs) vector.regs[i] = kIsFloat ? kMinusInfinity : kMinusInfinity * 0x10001u;
+    return vector;
+  }
+
   // read(address) gives 16 bytes.
   template <class Read>
   static DEVICE Vector load_aligned(const T* address, Read read) {
@@ -42,7 +48,7 @@ struct Vector {
 
   // For a regular row. It has no branch, so several can be in flight at once.
   static DEVICE Vector load_regular(const T* logits, u32 first, Span span) {
-    return span.holds(first) ? load_aligned(logits + first) : Vector{}.without(0xff);
+    return span.holds(first) ? load_aligned(logits + first) : banned();
   }
 
   // For any alignment. The span must have a logit on either side of the eight.
@@ -59,7 +65,7 @@ struct Vector {
   static DEVICE Vector load(const T* logits, u32 first, Span span) {
     if (is_whole(logits + first, first, kVector, span)) return load_aligned(logits + first);
     if (span.surrounds(first, kVector)) return load_unaligned(logits + first);
-    Vector vector = Vector{}.without(0xff);
+    Vector vector = banned();
     if (first < span.end) {  // cut by the span: shift the logits in one by one
 #pragma unroll 1
       for (u32 id = first; id < first + kVector; ++id) {
@@ -79,6 +85,17 @@ struct Vector {
     return __uint_as_float(i % 2 ? regs[i / 2] & 0xffff0000u : regs[i / 2] << 16);
   }
 
+  // For an index that only the running kernel knows, by which no register can be reached.
+  DEVICE float at(u32 index) const {
+    Vector left = *this;
+#pragma unroll
+    for (int count = kRegs / 2; count; count /= 2)  // the compiler would turn plain selects into an array in memory
+      FOR_UNROLLED (i, count)
+        left.regs[i] =
+            __byte_perm(left.regs[i], left.regs[i + count], index & count * kVector / kRegs ? 0x7654 : 0x3210);
+    return !kIsFloat && index % 2 ? left[1] : left[0];
+  }
+
   // The greatest of the eight, or NaN. 16-bit logits leave two, the greatest in even and in odd places.
   DEVICE auto top() const {
     if constexpr (kIsFloat) {
@@ -91,6 +108,17 @@ struct Vector {
     }
   }
 
+  DEVICE float greatest() const {
+    if constexpr (kIsFloat) return top();
+    if constexpr (!kIsFloat) return float(__hmax_nan(top().x, top().y));
+  }
+
+  // The least number of its type that is `value` or more, twice.
+  static DEVICE Pair pair_from(float value) {
+    if constexpr (kIsHalf) return __half2half2(__float2half_ru(value));
+    if constexpr (!kIsHalf) return __bfloat162bfloat162(__float2bfloat16_ru(value));
+  }
+
   // A bit for each logit that is `least` or more.
   DEVICE u32 at_least(float least) const {
     u32 bits = 0;
@@ -98,19 +126,31 @@ struct Vector {
       FOR_UNROLLED (i, kVector) bits |= (*this)[i] >= least ? 1 << i : 0;
       return bits;
     } else {
-      Pair both;
-      if constexpr (kIsHalf) both.x = both.y = __float2half_ru(least);
-      if constexpr (!kIsHalf) both.x = both.y = __float2bfloat16_ru(least);
-      FOR_UNROLLED (i, kRegs) bits |= __hge2_mask(pair(i), both) & 0x20001u << 2 * i;
+      FOR_UNROLLED (i, kRegs) bits |= __hge2_mask(pair(i), pair_from(least)) & 0x20001u << 2 * i;
       return (bits | bits >> 16) & 0xff;
     }
+  }
+
+  DEVICE u32 finite() const { return at_least(-FLT_MAX); }
+
+  // With -inf for each logit below `least`, or for each of the others. It takes a third of the work of without().
+  template <bool kDropsBelow = true>
+  DEVICE Vector cut_at(float least) const {
+    Vector kept;
+    FOR_UNROLLED (i, kRegs) {
+      u32 reach = (*this)[i] >= least ? ~0u : 0;
+      if constexpr (!kIsFloat) reach = __hge2_mask(pair(i), pair_from(least));
+      const u32 keep = kDropsBelow ? reach : ~reach;
+      kept.regs[i] = (regs[i] & keep) | (banned().regs[i] & ~keep);
+    }
+    return kept;
   }
 
   // A bit for each token whose key is `floor` or more, where the first token's id is `first`.
   DEVICE u32 reaching(Key floor, u32 first) const {
     const u32 bits = at_least(value_of(floor)), last = id_of(floor);
     if (LIKELY(last >= first + kVector - 1)) return bits;
-    return at_least(unordered((floor >> 32) + 1)) | (last < first ? 0 : bits & ~(~1u << (last - first)));
+    return at_least(next_above(value_of(floor))) | (last < first ? 0 : bits & ~(~1u << (last - first)));
   }
 
   // With -inf for each logit whose bit is set in the low byte.
@@ -130,11 +170,25 @@ struct Vector {
     return kept;
   }
 
+  DEVICE Vector negated() const {
+    Vector copy;
+    FOR_UNROLLED (i, kRegs) copy.regs[i] = regs[i] ^ (kIsFloat ? 0x80000000u : 0x80008000u);
+    return copy;
+  }
+
   // A copy that the compiler cannot see through, or it would keep 32 unpacked logits between passes, and spill.
   DEVICE Vector opaque() const {
     Vector copy = *this;
     FOR_UNROLLED (i, kRegs) asm volatile("" : "+r"(copy.regs[i]));
     return copy;
+  }
+
+  // The sum of term(logit).
+  template <class Term>
+  DEVICE float sum(Term term) const {
+    float chains[2] = {};
+    FOR_UNROLLED (i, kVector) chains[i % 2] += term((*this)[i]);
+    return chains[0] + chains[1];
   }
 
   DEVICE Vector<float> widened() const {
@@ -166,8 +220,15 @@ DEVICE Floats load_floats(const char* logits, int dtype, u32 first, Span span) {
   return with_vector(logits, dtype, first, span, [](const auto& vector) { return vector.widened(); });
 }
 
+// In two steps, so that other loads can start in between.
+DEVICE u32 load_bits(const char* logits, int dtype, u32 id) {
+  return dtype == kFloat32 ? __ldg(reinterpret_cast<const u32*>(logits) + id)
+                           : __ldg(reinterpret_cast<const u16*>(logits) + id);
+}
+DEVICE float from_bits(u32 bits, int dtype) {
+  return dtype == kFloat16 ? __half2float(__ushort_as_half(bits))
+                           : __uint_as_float(dtype == kBfloat16 ? bits << 16 : bits);
+}
 DEVICE float load_float(const char* logits, int dtype, u32 id) {
-  if (dtype == kFloat32) return __ldg(reinterpret_cast<const float*>(logits) + id);
-  const u16 bits = __ldg(reinterpret_cast<const u16*>(logits) + id);
-  return dtype == kBfloat16 ? __uint_as_float(bits << 16) : __half2float(__ushort_as_half(bits));
+  return from_bits(load_bits(logits, dtype, id), dtype);
 }

@@ -1,108 +1,236 @@
-// The general selection, for kept sets too wide for the list: exact, and bounded at nine passes.
+// The general selection, for kept sets too wide for the list.
 //
-// Each pass makes a histogram of count or mass over a range of keys, and narrows the range to the bin where the
-// running total reaches the target. Once the range fits the list, the passes run on the list; two is usual.
+// Idea:      a pass counts the tokens of a range into bins, from which it is guessed where the count or the mass
+//            reaches its target. A second pass weighs all that lies ahead of those bins, which tests the guess, and
+//            lists their tokens. The list then gives the cut. Where they are too many, the same is done within them.
+// Invariant: the guesses set only the time.
+// Cost:      two passes for nearly every row.
 
-// One bin a thread; bin 0 holds the greatest keys.
-struct Binning {
-  Key low, high;
-  int shift;
-  float per_width = 0, top_bin = 0;  // when the bins are even in value
+// An order of the tokens from `floor` on, by a rank that follows from the logit. No token below floor_for(low) has a
+// rank of `low` or more. Where two logits share a rank, one is the upper.
+struct BestFirst {
+  Key floor;
 
-  static DEVICE Binning by_key(Key low, Key high) { return {low, high, max(64 - __clzll(high - low) - 9, 0)}; }
-
-  // Bins even in key are mostly spent on values near 0, so the first pass takes bins even in value. Their width
-  // is a power of two, which makes the edges exact. The last bin takes all that lies further down.
-  static DEVICE Binning by_value(Key low, Key high, float range) {
-    Binning binning = by_key(low, high);
-    const float per_width = __uint_as_float(__float_as_uint(kThreads / range) & 0x7f800000u);
-    const float top_bin = floorf(__fmul_rd(value_of(high), per_width));
-    if (per_width > 0x1p-60f && per_width < 0x1p60f && fabsf(top_bin) < 0x1p22f)
-      binning.per_width = per_width, binning.top_bin = top_bin;
-    return binning;
+  DEVICE float top(Strips strips) const { return unordered(strips.top); }
+  DEVICE float rank(float value) const { return value; }
+  template <class T>
+  DEVICE Vector<T> ranks(Vector<T> values) const {
+    return values;
   }
-
-  DEVICE int bin(Key key) const {
-    if (!per_width) return (high - key) >> shift;
-    return fminf(top_bin - floorf(__fmul_rd(value_of(key), per_width)), kThreads - 1);
-  }
-
-  // The least key of a bin.
-  DEVICE Key edge(int bin) const {
-    if (bin == kThreads - 1) return low;
-    if (per_width) return max(low, floor_at(ordered((top_bin - bin) / per_width)));
-    const Key below = (static_cast<Key>(bin + 1) << shift) - 1;
-    return below < high - low ? high - below : low;
-  }
+  DEVICE bool is_upper(float) const { return false; }
+  DEVICE float value_at(float rank, bool) const { return rank; }
+  DEVICE Key floor_for(float low) const { return max(floor, floor_at(ordered(low))); }
 };
 
-// Shared memory has no native 64-bit add.
-DEVICE void add_to_bin(int bin, Mass weight) {
-  const u32 low = weight, before = atomicAdd(&scratch().bins[bin], low);
-  const u32 high = (weight >> 32) + (before + low < low);
-  if (high) atomicAdd(&scratch().bins[kThreads + bin], high);
+// How many tokens to keep, or how much mass out of about what total.
+struct Target {
+  Mass amount, total;
+
+  DEVICE bool is_mass() const { return total; }
+};
+
+// The least rank that is kept, as a key that splits the ties of BestFirst, and the mass from there on.
+struct Cutoff {
+  Key floor;
+  Mass mass;
+};
+
+struct Ranks {
+  float low, high;
+  bool is_crowded;  // its tokens may not fit the list
+};
+
+// The bins borrow the list, and those of the upper logits follow them. The first takes all that is ahead of the `span`
+// that the others cover, and the last all that is behind it.
+constexpr int kRankBins = kListCapacity, kSpanBins = kRankBins - 3;
+
+DEVICE Softmax softmax_of(Strips strips) { return {unordered(strips.top), row().inverse_temperature}; }
+
+DEVICE void clear_tallies_in_list() {
+  __syncthreads();  // the list may still be being read
+  FOR_UNROLLED (i, kMaxSharedEdits / 4 / kThreads)
+    reinterpret_cast<uint4*>(scratch().tallies)[threadIdx.x + i * kThreads] = {};
 }
 
-// An order of the tokens. rank(token) is a key, or 0, and no token below floor_for(low) has a rank of `low` or more.
-struct BestFirst {
-  DEVICE Key top(Strips strips) const { return make_key(strips.top, 0); }
-  DEVICE Key rank(Key token) const { return token; }
-  DEVICE Key floor_for(Key low) const { return low; }
+// The bins of `known` in which the running total may reach the target. A token is taken to weigh what the middle of its
+// bin does, and the target's total corrects most of that error.
+template <class Order>
+DEVICE_CALL Ranks guess_ranks(Strips strips, Order order, Ranks known, float span, Target target) {
+  constexpr float kStep = 1.f / (kRankBins - 1);
+  clear_tallies_in_list();
+  const Key floor = order.floor_for(known.low);
+  const float scale = __fdividef(kSpanBins * kStep, span), width = span / kSpanBins;
+  for_reaching(strips, floor, [&](const auto& values, u32) {
+    FOR_UNROLLED (i, kVector) {  // adding 2^23 leaves the nearest integer in the low bits
+      const float depth = __saturatef(fmaf(known.high - order.rank(values[i]), scale, kStep));
+      const u32 bin = __float_as_uint(fmaf(depth, kRankBins - 1, 0x1p23f + kRankBins * order.is_upper(values[i])));
+      atomicAdd(&scratch().tallies[bin % (2 * kRankBins)], 1);
+    }
+  });
+  __syncthreads();
+  constexpr int kEach = kRankBins / kThreads;
+  const Softmax softmax = softmax_of(strips);
+  Mass through[kEach], mine = 0, total;
+  u32 counts[kEach] = {};
+  FOR_UNROLLED (i, kEach) {
+    const int bin = kEach * threadIdx.x + i;
+    float weight = 0;
+    FOR_UNROLLED (is_upper, 2) {
+      const u32 count = bin && bin < kRankBins - 1 ? scratch().tallies[bin + is_upper * kRankBins] : 0;
+      counts[i] += count,
+          weight += count * fminf(softmax.weight(order.value_at(known.high - (bin - 1) * width, is_upper)), 1);
+    }
+    through[i] = mine += target.is_mass() ? to_mass(weight) : counts[i];
+  }
+  const Mass before = block_exclusive_sum(mine, total);
+  Mass early = target.amount, late = early;
+  if (target.is_mass()) {
+    const float error = fminf(width * softmax.inverse_temperature, 0.5f) + 0x1p-20f;
+    const float middle = target.amount * fminf(fmaxf(__fdividef(total, target.total), 1 - error), 1 + error);
+    const float doubt = error * fminf(middle, fabsf(total - middle));
+    early = max(__float2ull_rd(middle - doubt), 1ull), late = max(__float2ull_ru(middle + doubt), 1ull);
+  }
+  u64 packed = 0;  // the first bin, the last, and the count of their tokens
+  FOR_UNROLLED (i, kEach) {
+    const bool is_early = before + through[i] < early, is_late = before + (i ? through[i - 1] : 0) >= late;
+    packed += u64{is_early | u32{before + through[i] < late} << 16} << 32 | (is_early | is_late ? 0 : counts[i]);
+  }
+  packed = block_reduce<Sum>(packed);
+  const int first = min(int(packed >> 32 & 0xffff), kRankBins - 1), last = packed >> 48;
+  const auto edge = [&](float bin) { return fminf(fmaxf(known.high - (bin - 1) * width, known.low), known.high); };
+  return {last < kRankBins - 1 ? edge(last + 0.51f) : known.low, edge(first - 0.51f),
+          last >= kRankBins - 1 || u32(packed) > kListCapacity};
+}
+
+// What lies ahead of a range, and within it. A crowded range is weighed and measured, and any other is listed.
+struct Census {
+  Mass mass_ahead, mass_within;
+  u32 ahead, within;
+  float greatest = -INFINITY, negated_least = -INFINITY;
 };
 
-// The greatest floor, not below `floor`, that keeps tokens whose count or mass is at least `target`. It overwrites the
-// list, unless its first `listed` keys already include every token that reaches `floor`.
-template <class Order = BestFirst>
-DEVICE_CALL Key find_cutoff(Strips strips, Key floor, Mass target, bool by_mass, Order order = {},
-                            int listed = INT_MAX) {
-  const Softmax softmax = row().softmax();
-  const Key top = order.top(strips);
-  // Weights vanish 30 temperatures below the top, and logits rarely spread over more than 64.
-  const float spread = fminf(by_mass ? 30 / softmax.inverse_temperature : 64, value_of(top) - value_of(floor));
-  Binning binning = Binning::by_value(floor, top, spread);
-  while (binning.low < binning.high) {
-    __syncthreads();  // the bins may still be being read
-    scratch().bins[threadIdx.x] = scratch().bins[kThreads + threadIdx.x] = 0;
-    Key greatest = 0, least_inverted = 0;
-    Mass run = 0;  // neighbours often share a bin, and one add serves them all
-    int run_bin = 0;
-    const auto count = [&](Key token) {
-      const Key key = order.rank(token);
-      if (key < binning.low || key > binning.high) return false;
-      const int bin = binning.bin(key);
-      if (bin != run_bin && run) add_to_bin(run_bin, run), run = 0;
-      run_bin = bin, run += by_mass ? softmax.mass(value_of(token)) : 1;
-      greatest = max(greatest, key), least_inverted = max(least_inverted, ~key);
-      return true;
-    };
-    if (listed <= kListCapacity) {
-      __syncthreads();  // the bins are clear
-      FOR_BLOCK (index, listed) count(scratch().list[index]);
+template <class Order>
+DEVICE_CALL Census take_census(Strips strips, Order order, Ranks ranks) {
+  const Key floor = order.floor_for(ranks.low);
+  const Softmax softmax = softmax_of(strips);
+  Census own{};
+  for_reaching(strips, floor, [&](const auto& values, u32 first) {
+    const auto all = order.ranks(values);
+    const u32 ahead = all.at_least(next_above(ranks.high)), within = all.at_least(ranks.low) & ~ahead;
+    if constexpr (std::is_same_v<Order, BestFirst>) {
+      own.mass_ahead += to_mass(weight_of(values.cut_at(next_above(ranks.high)), softmax));
     } else {
-      bool overflowed = false;
-      for_vectors(strips, pick_afresh(strips, order.floor_for(binning.low)), [&](const Floats& values, u32 first) {
-        FOR_UNROLLED (i, kVector) {
-          const Key key = make_key(values[i], first + i);
-          if (!count(key) || overflowed) continue;
-          const int at = atomicAdd(&scratch().num_listed, 1);
-          overflowed = at >= kListCapacity;
-          if (!overflowed) scratch().list[at] = key;
-        }
-      });
+      own.mass_ahead += to_mass(weight_of(values.without(~ahead), softmax));
     }
-    if (run) add_to_bin(run_bin, run);
-    greatest = block_reduce<Max>(greatest);
-    const Key least = ~block_reduce<Max>(least_inverted);
-    if (listed > kListCapacity) listed = scratch().num_listed;
-
-    Mass total;
-    const Mass weight = static_cast<Mass>(scratch().bins[kThreads + threadIdx.x]) << 32 | scratch().bins[threadIdx.x];
-    const Mass before = block_exclusive_sum(weight, total);
-    if (total < target) return binning.low;
-    const bool crosses = before < target && before + weight >= target;
-    const int bin = block_reduce<Max>(crosses ? threadIdx.x : 0u);
-    target -= block_reduce<Max>(crosses ? before : 0);
-    binning = Binning::by_key(max(binning.edge(bin), least), bin ? min(binning.edge(bin - 1) - 1, greatest) : greatest);
+    own.ahead += __popc(ahead), own.within += __popc(within);
+    if (!ranks.is_crowded) return void(append_to_list(within, [&](u32 i) { return make_key(all.at(i), first + i); }));
+    own.mass_within += to_mass(weight_of(values.without(~within), softmax));
+    own.greatest = fmaxf(own.greatest, all.without(~within).greatest());
+    own.negated_least = fmaxf(own.negated_least, all.negated().without(~within).greatest());
+  });
+  own.mass_ahead = block_reduce<Sum>(own.mass_ahead);
+  const u64 counts = block_reduce<Sum>(u64{own.ahead} << 32 | own.within);
+  own.ahead = counts >> 32, own.within = counts;
+  if (ranks.is_crowded) {
+    own.mass_within = block_reduce<Sum>(own.mass_within);
+    own.greatest = unordered(block_reduce<Max>(ordered(own.greatest)));
+    own.negated_least = unordered(block_reduce<Max>(ordered(own.negated_least)));
   }
-  return binning.low;
+  return own;
+}
+
+// The cut among the list's `count` keys, which hold ranks in place of logits. It leaves the tokens' own keys.
+template <class Order>
+DEVICE_CALL Cutoff cut_by_rank(Strips strips, Order order, int count, Target target) {
+  sort_list(count);
+  if (!std::is_same_v<Order, BestFirst>) {
+    FOR_BLOCK (index, count) {
+      const int id = id_of(scratch().list[index]);
+      scratch().list[index] = make_key(value_at(strips.view, id), id);
+    }
+    __syncthreads();
+  }
+  cut_list<false>(scratch().cutoff, target.is_mass() ? count : min(target.amount, Mass(count)), count,
+                  softmax_of(strips), [&](Mass) { return target.is_mass() ? target.amount : ~0ull; });
+  __syncthreads();
+  const Kept kept = scratch().cutoff;
+  return {make_key(order.rank(value_of(kept.floor)), id_of(kept.floor)), kept.mass};
+}
+
+// The key of the `count`-th of the tokens that tie with `floor`, which has more than that many.
+DEVICE_CALL Key split_ties(Strips strips, Key floor, u32 count) {
+  constexpr int kEach = kMaxSharedEdits / kThreads;
+  const u32 ids_a_bin = kStrip << max(25 - __clz(row().num_chunks - 1), 0);
+  const float value = value_of(floor);
+  clear_tallies_in_list();
+  for_reaching(strips, floor, [&](const auto& vector, u32 first) {
+    atomicAdd(&scratch().tallies[first >> __ffs(ids_a_bin) - 1],
+              __popc(vector.finite() & ~vector.at_least(next_above(value))));
+  });
+  __syncthreads();
+  u32 mine = 0, total, short_bins = 0, before = 0;
+  FOR_UNROLLED (i, kEach) mine += scratch().tallies[kEach * threadIdx.x + i];
+  u32 through = block_exclusive_sum(mine, total);
+  FOR_UNROLLED (i, kEach)
+    if ((through += scratch().tallies[kEach * threadIdx.x + i]) < count) ++short_bins, before = through;
+  const u32 id = block_reduce<Sum>(short_bins) * ids_a_bin + threadIdx.x;
+  const u32 is_tied = threadIdx.x < ids_a_bin && value_at(strips.view, id) == value;
+  before = block_reduce<Max>(before) + block_exclusive_sum(is_tied, total);
+  return make_key(value, block_reduce<Max>(is_tied && before + 1 == count ? id : 0));
+}
+
+// Keeps the fewest tokens that reach the target, or all whose rank is `low` or more. It overwrites the list.
+template <class Order>
+DEVICE_CALL Cutoff find_cutoff(Strips strips, Order order, float low, Target target) {
+  constexpr bool kSplitsTies = std::is_same_v<Order, BestFirst>;
+  constexpr int kMostGuesses = 8;  // after that the range is halved, which ends within 32 more rounds
+  const bool is_mass = target.is_mass();
+  Ranks known{low, order.top(strips)};  // the cut lies in here, with so much ahead of it and through it
+  Mass before = 0, through = target.total;
+#pragma unroll 1
+  for (int round = 1;; ++round) {
+    // Logits rarely spread over more than 64, and weights vanish 32 temperatures below the top.
+    const float widest = fminf(round == 1 ? 64 : 0x1p120f, is_mass ? 32 / row().inverse_temperature : FLT_MAX);
+    const Target rest{target.amount - before, is_mass ? max(through, target.amount) - before : 0};
+    const u32 halfway = ordered(known.high) - (ordered(known.high) - ordered(known.low)) / 2;
+    const Ranks ranks =
+        round > kMostGuesses || known.low == known.high
+            ? Ranks{fmaxf(unordered(halfway), known.low), known.high, true}
+            : guess_ranks(strips, order, known, fmaxf(fminf(known.high - known.low, widest), 0x1p-100f), rest);
+    const Census census = take_census(strips, order, ranks);
+    const Mass ahead = is_mass ? census.mass_ahead : census.ahead;
+    if (target.amount <= ahead && ranks.high < known.high) {
+      known.low = next_above(ranks.high), through = ahead;
+      continue;
+    }
+    before = min(ahead, target.amount - 1);  // sums in another order may differ a little
+    const Mass wanted = target.amount - before;
+    const bool is_listed = !ranks.is_crowded && census.within && census.within <= kListCapacity;
+    const Cutoff cut =
+        is_listed ? cut_by_rank(strips, order, census.within, {wanted, is_mass}) : Cutoff{0, census.mass_within};
+    const Mass within = is_mass ? cut.mass : census.within, mass = census.mass_ahead + cut.mass;
+    if (!ranks.is_crowded && census.within > kListCapacity) {  // the bins' edges were not exact
+      round = kMostGuesses;
+    } else if (within < wanted) {
+      if (ranks.low <= known.low)
+        return {kSplitsTies ? order.floor_for(ranks.low) : floor_at(ordered(ranks.low)), mass};
+      known.high = -next_above(-ranks.low), before += within;
+    } else if (is_listed) {
+      return {cut.floor, mass};
+    } else if (census.greatest != -census.negated_least) {
+      known = {-census.negated_least, census.greatest}, through = before + within;
+    } else if constexpr (kSplitsTies) {
+      const Mass each = softmax_of(strips).mass(census.greatest);
+      const u32 count = is_mass ? min((wanted - 1) / max(each, 1ull) + 1, Mass{census.within}) : wanted;
+      const Key floor = order.floor_for(census.greatest);
+      return {count < census.within ? split_ties(strips, floor, count) : floor, census.mass_ahead + count * each};
+    } else {
+      return {floor_at(ordered(census.greatest)), mass};
+    }
+  }
+}
+
+// The best `k` tokens from `floor` on.
+DEVICE Cutoff best_by_count(Strips strips, Key floor, u32 k) {
+  return find_cutoff(strips, BestFirst{floor}, value_of(floor), {k});
 }

@@ -37,8 +37,10 @@ DEVICE_CALL int draw_from_wide_kept() {
 template <View kView>
 DEVICE int draw_from_nucleus(Key floor) {
   constexpr int kMaxRounds = 4;  // about 1 + ln(1 / p) are needed
+  const bool is_slow =
+      row().plan.sums_kept && parameters<TopP>().top_p < 0.25f && (__syncthreads(), row().whole_mass > to_mass(64));
 #pragma unroll 1
-  for (int round = 1;; ++round) {
+  for (int round = 1; !is_slow; ++round) {
     const int token = race_above<kView>(floor, row().purpose);
     if (token < 0) break;
     const Key key = make_key(Reader(kView)[token], token);
@@ -71,23 +73,6 @@ DEVICE void keep_alone(Key best) {
   if (row().plan.needs_kept && threadIdx.x == 0) row().kept = {best, to_mass(1)};
 }
 
-// Where the tables hold upper bounds, the row's true maximum has to be found first.
-DEVICE int draw_within_bounds() {
-  const bool from_list = list_suffices();
-  const int count = list_best_within_bounds(from_list ? top_k() : 1, kAnyFinite);
-  if (LIKELY(from_list & (count > 0) & (count <= kShortList) &
-             !(row().header.flags & kFlagsWith<Trait::kRaisesFloor>))) {
-    const int token = draw_from_short_list(count);
-    if (threadIdx.x == 0) row().tops[kAdjusted] = scratch().list[0] >> 32;
-    return token;
-  }
-  const int sorted = sort_list(count);
-  const Key best = sorted ? scratch().list[0] : 0;
-  if (threadIdx.x == 0) row().tops[kAdjusted] = best >> 32;
-  if (!sorted || row().plan.greedy) return keep_alone(best), id_of(best);
-  return from_list ? draw_from_unfiltered_list(sorted) : draw_from_wide_kept();
-}
-
 // For a plain row whose k is past the short list.
 DEVICE int draw_from_many() {
   const Strips strips = Strips::of(kPlain);
@@ -114,11 +99,11 @@ template <View kView, class FinishBy>
 DEVICE int draw(FinishBy finish_by) {
   const u32 top = row().tops[kAdjusted], k = parameters<TopK>().top_k;
   if (uniform(row().plan.greedy || row().plan.has_noise_bounds)) {
-    if (row().plan.greedy) {
+    if (uniform(!row().plan.greedy & has<TopP>())) finish_by([] { return draw_from_nucleus<kView>(first_floor()); });
+    if (uniform(row().plan.greedy)) {
       const int token = is_warp(0) ? best_token(top, kView) : -1;
       return keep_alone(make_key(top, token)), token;
     }
-    if (uniform(has<TopP>())) finish_by([] { return draw_from_nucleus<kView>(first_floor()); });
     if constexpr (kView == kAdjusted) {
       return race_above<kView>(first_floor(), row().purpose);
     } else {

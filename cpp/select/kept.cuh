@@ -14,31 +14,12 @@ DEVICE Key base_floor(float top) {
   return has<TopNSigma>() && !top_p_weighs_row() ? max(kAnyFinite, parameters<TopNSigma>().floor(top)) : kAnyFinite;
 }
 
-// Top-p over the first `count` of the sorted list, by the whole block or, for a short list, by one warp. `total` is
-// the mass to renormalise by, or 0 for their own. `row().kept` has the result after the next barrier.
+// Top-p over the first `count` of the sorted list. `total` is the mass to renormalise by, or 0 for their own.
 template <bool kOneWarp>
 DEVICE void trim_list(u32 count, int sorted, Softmax softmax, Mass total) {
-  constexpr int kEach = kListCapacity / kThreads;
-  static_assert(kShortList == 32 * kEach);
-  const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
-  float values[kEach];  // past the count they are stale; reading them anyway keeps the four free of branches
-  FOR_UNROLLED (i, kEach) values[i] = value_of(scratch().list[first + i]);
-  Mass through[kEach], mine = 0, ahead, listed;
-  FOR_UNROLLED (i, kEach) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
-  if constexpr (kOneWarp) {
-    ahead = warp_inclusive_sum(mine) - mine;
-    listed = __shfl_sync(kAllLanes, ahead + mine, 31);
-  } else {
-    ahead = block_exclusive_sum(mine, listed);
-  }
-  const Mass target = has<TopP>() ? parameters<TopP>().target(total ? total : listed) : ~0ull;
-  if (listed < target ? first != 0 : ahead >= target || ahead + mine < target) return;  // all threads but one
-  if (listed >= target) {
-#pragma unroll
-    for (int i = kEach - 1; i >= 0; --i)
-      if (ahead + through[i] >= target) count = first + i + 1, listed = ahead + through[i];
-  }
-  row().kept = {count ? scratch().list[count - 1] : ~0ull, listed, static_cast<int>(count), sorted};
+  cut_list<kOneWarp>(row().kept, count, sorted, softmax, [&](Mass listed) {
+    return has<TopP>() ? parameters<TopP>().target(total ? total : listed) : ~0ull;
+  });
 }
 
 DEVICE_CALL void trim_any_list(u32 count, int sorted, Softmax softmax, Mass total) {
@@ -59,22 +40,54 @@ DEVICE void set_kept(Key floor, Mass mass) {
   __syncthreads();
 }
 
-// The sum of term(value, id) over a set: by default the kept tokens.
-template <class Term>
-DEVICE Mass sum_kept(Term term, Key floor = row().kept.floor, int listed = row().kept.count) {
+// The mass of term(value, id) over a set: the list's first keys, or else the tokens from a floor on. Outside the set
+// the term gets -inf, for which it must be 0.
+template <bool kIsRare = false, class Term>
+DEVICE Mass sum_over(Key floor, int listed, Term term) {
   const Strips strips = Strips::of(kAdjusted);
-  if (!listed) return sum_picked<Mass>(strips, pick_afresh(strips, floor), floor, term);
+  if (!listed) {
+    return sum_picked<kIsRare>(strips, pick_for_pass(strips, floor), floor, [&](const auto& vector, u32 first) {
+      return to_mass(vector.sum([&, id = first](float value) mutable { return term(value, id++); }));
+    });
+  }
   Mass sum = 0;
-  FOR_BLOCK (index, listed) sum += term(value_of(scratch().list[index]), id_of(scratch().list[index]));
+  FOR_BLOCK (index, listed) sum += to_mass(term(value_of(scratch().list[index]), id_of(scratch().list[index])));
   return block_reduce<Sum>(sum);
 }
 
-// A set's mass, or its moment: the sum of each weight times minus its log2.
-DEVICE_CALL Mass weigh(Key floor, int listed = 0, bool as_moment = false) {
+DEVICE_CALL Mass weigh(Key floor, int listed = 0) {
   const Softmax softmax = row().softmax();
-  return sum_kept(
-      [&](float value, int) { return to_mass(as_moment ? -moment_of(softmax.bits(value)) : softmax.weight(value)); },
-      floor, listed);
+  return sum_over(floor, listed, [&](float value, int) { return softmax.weight(value); });
+}
+
+// The kept set's sum of each weight times minus its log2.
+DEVICE_CALL Mass kept_moment() {
+  const Softmax softmax = row().softmax();
+  return sum_over(row().kept.floor, row().kept.count,
+                  [&](float value, int) { return -moment_of(softmax.bits(value)); });
+}
+
+// The population deviation of the finite adjusted logits.
+DEVICE_CALL float find_deviation() {
+#pragma unroll 1
+  for (float scale = 1;;) {
+    const float top = row().softmax().top * scale;
+    double sum = 0, squares = 0;
+    float few = 0, few_squares = 0;  // of four vectors, since a conversion to double is slow
+    u32 count = 0, visits = 0;
+    Picked all = Picked::all();
+    for_vectors(Strips::of(kAdjusted), all, kAnyFinite, [&](const auto& vector, u32) {
+      FOR_UNROLLED (i, kVector)
+        if (const float below_top = fmaf(vector[i], scale, -top); vector[i] > -INFINITY)
+          ++count, few += below_top, few_squares = fmaf(below_top, below_top, few_squares);
+      if (++visits % 4 == 0) sum += few, squares += few_squares, few = few_squares = 0;
+    });
+    sum += few, squares += few_squares;
+    count = block_reduce<Sum>(count), sum = block_reduce<Sum>(sum) / count;
+    squares = block_reduce<Sum>(squares) / count;
+    if ((squares < INFINITY && squares > 0x1p-80) || scale != 1) return sqrt(fmax(squares - sum * sum, 0.)) / scale;
+    scale = squares < 1 ? 0x1p80f : 0x1p-70f;  // for squares that fp32 cannot hold
+  }
 }
 
 // The mass of the tokens that reach `floor`. A barrier must follow sum_chunks().
@@ -82,30 +95,39 @@ DEVICE Mass mass_from(Key floor) {
   return floor == kAnyFinite && row().plan.sums_kept ? row().whole_mass : weigh(floor);
 }
 
-// Sets `row().kept` to what top-p keeps of the tokens from `floor` on, as a share of the mass from `base` on. The set's
-// own mass is only for `needs_kept`.
-DEVICE_CALL void find_nucleus(Key floor, Key base) {
-  if (!has<TopP>()) return set_kept(floor, row().plan.needs_kept ? mass_from(floor) : 0);
-  const Mass total = mass_from(base);
-
+// Sets `row().kept` to what top-p keeps of the tokens from `floor` on, as a share of `total`.
+//
+// Most rows' nucleus is short. Where the best few are not enough, the mass behind them tells about how many are: it
+// falls as a power of their count.
+DEVICE_CALL void find_nucleus(Key floor, Mass total) {
+  constexpr int kFirstGuess = 80, kMostGuessed = kListCapacity * 3 / 4;
+  const Mass target = parameters<TopP>().target(total);
 #pragma unroll 1
-  for (int guess = 80; guess <= 1280; guess *= 16) {  // most rows' nucleus is short; each guess suits one of the sorts
+  for (float guess = kFirstGuess; fmaxf(guess, from_mass(target)) <= kMostGuessed;) {  // no token weighs more than 1
     const int count = sort_best(Strips::of(kAdjusted), guess, floor);
     trim_any_list(count, count, row().softmax(), total);
-    if (row().kept.mass >= parameters<TopP>().target(total) || count < guess) return;
+    if (row().kept.mass >= target || count < int(guess)) return;
+    const float behind = from_mass(total - row().kept.mass), last = row().softmax().weight(value_of(row().kept.floor));
+    guess = 1.5f * count * __powf(behind / from_mass(total - target + 1), behind / (count * last)) + 16;
+    if (!(guess > count)) break;
   }
-  floor = find_cutoff(Strips::of(kAdjusted), floor, parameters<TopP>().target(total), true);
-  set_kept(floor, row().plan.needs_kept ? weigh(floor) : 0);
+  const Cutoff cutoff = find_cutoff(Strips::of(kAdjusted), BestFirst{floor}, value_of(floor), {target, total});
+  set_kept(cutoff.floor, cutoff.mass);
 }
 
-// The same for any filters, but slow for a top-k that fits the list.
+// The same for any filters, but slow for a top-k that fits the list. A barrier must follow sum_chunks().
 DEVICE void find_wide_kept() {
-  Key floor = first_floor(), base = base_floor(row().softmax().top);
+  Key floor = first_floor();
+  Cutoff base{base_floor(row().softmax().top)};
   if (has<TopK>()) {
-    const Key last = find_cutoff(Strips::of(kAdjusted), base, top_k(), false);
-    floor = max(floor, last), base = top_p_weighs_row() ? kAnyFinite : last;
+    base = best_by_count(Strips::of(kAdjusted), base.floor, top_k());
+    floor = max(floor, base.floor);
   }
-  find_nucleus(floor, base);
+  if (!has<TopP>())
+    return set_kept(floor, floor == base.floor && base.mass ? base.mass : row().plan.needs_kept ? mass_from(floor) : 0);
+  find_nucleus(floor, top_p_weighs_row() && has<TopK>() ? mass_from(kAnyFinite)
+                      : base.mass                       ? base.mass
+                                                        : mass_from(base.floor));
 }
 
 // A mass of 0 in `row().kept` is one that has not been needed yet.
@@ -116,8 +138,6 @@ DEVICE Mass kept_mass() {
   __syncthreads();
   return mass;
 }
-
-DEVICE Mass kept_moment() { return weigh(row().kept.floor, row().kept.count, true); }
 
 DEVICE float entropy_of(Mass mass, Mass moment) {
   return logf(from_mass(mass)) + kLn2 * from_mass(moment) / from_mass(mass);

@@ -11,21 +11,15 @@ DEVICE bool surely_kept(float behind, float total) { return excess(behind, total
 // For a token with much of the row ahead of it. A small part of the row usually has enough weight behind it. Ties with
 // higher ids count, so this starts from the end.
 DEVICE_CALL Membership membership_from_behind(Key key, Key floor, float total) {
-  const Reader reader(kAdjusted);
+  constexpr int kRound = 4 * kFewStrips;
   const Softmax softmax = row().softmax();
   float behind = 0;
 #pragma unroll 1
-  for (int end = row().span.end_chunk(); end > static_cast<int>(row().span.first_chunk()); end -= kWarps) {
-    const int chunk = end - 1 - warp();
-    const auto first_of = [&](int i) { return first_id_in(chunk, i); };
-    float sum = 0;
-    if (chunk >= static_cast<int>(row().span.first_chunk())) {
-      reader.for_four(first_of, [&](const auto& vector, int v) {
-        const u32 bits = vector.at_least(value_of(floor)) & ~vector.reaching(key + 1, first_of(v));
-        FOR_UNROLLED (i, kVector) sum += bits >> i & 1 ? softmax.weight(vector[i]) : 0;
-      });
-    }
-    behind += block_reduce<Sum>(sum);
+  for (int end = row().span.end_strip(), left = Picked::all().count; left > 0; end -= kRound, left -= kRound) {
+    behind += sum_picked(Strips::of(kAdjusted), {u32(min(left, kRound)), u32(end)}, floor,
+                         [&](const auto& vector, u32 first) {
+                           return weight_of(vector.without(vector.reaching(key + 1, first)), softmax);
+                         });
     if (surely_kept(behind, total)) return kKept;
   }
   return excess(behind, total) > -total * kDoubt ? kTooClose : kDropped;
@@ -44,7 +38,7 @@ DEVICE float weight_of_chunks_behind(Key key, Softmax softmax, View view) {
 
 template <View kView>
 DEVICE Membership top_p_membership(Key key) {
-  constexpr u32 kManyStrips = 4 * kFewStrips;  // as many as one round from behind reads
+  const u32 many_strips = kView == kPlain ? 4 * kFewStrips : kMaxPicked;  // an adjusted row is dear to read in full
   const Strips strips{kView, row().tops[kAdjusted]};
   const Softmax softmax = row().softmax();
   const Key floor = base_floor(softmax.top);
@@ -52,8 +46,8 @@ DEVICE Membership top_p_membership(Key key) {
   if (surely_kept(softmax.weight(value_of(key)), total)) return kKept;
   if (row().plan.sums_kept && surely_kept(weight_of_chunks_behind(key, softmax, kView), total)) return kKept;
   const Picked picked = pick_afresh(strips, key + 1);
-  if (UNLIKELY(picked.count > kManyStrips)) return membership_from_behind(key, floor, total);
+  if (UNLIKELY(picked.count > many_strips)) return membership_from_behind(key, floor, total);
   const float ahead =
-      sum_picked<float>(strips, picked, key + 1, [&](float value, int) { return softmax.weight(value); });
+      sum_picked<true>(strips, picked, key + 1, [&](const auto& vector, u32) { return weight_of(vector, softmax); });
   return ahead <= target * (1 - kDoubt) ? kKept : ahead < target * (1 + kDoubt) ? kTooClose : kDropped;
 }

@@ -60,7 +60,7 @@ DEVICE void for_own_bounds(View view, Key floor, Visit visit) {
   const u32 end = row().span.end_strip();
 #pragma unroll 1
   for (u32 first = row().span.first_strip() + threadIdx.x * kVector; first < end; first += kThreads * kVector) {
-    const uint4 regs = *reinterpret_cast<const uint4*>(tables.bounds() + first);
+    const uint4 regs = *reinterpret_cast<const uint4*>(tables.bounds(view != kPlain && row().plan.adjusted) + first);
     Bounds bounds{{{regs.x, regs.y, regs.z, regs.w}},
                   softmax.scaled(unordered(tables.summaries()[first / kStripsPerChunk].top))};
     if (UNLIKELY(floor > kAnyFinite))
@@ -77,33 +77,44 @@ DEVICE_CALL void make_bounds(u32 purpose) {
 #pragma unroll 1
   for (u32 strip = row().span.first_strip() + threadIdx.x; strip < row().span.end_strip(); strip += kThreads) {
     const u32 chunk_top = tables.summaries()[strip / kStripsPerChunk].top;
-    tables.bounds()[strip] =
+    tables.bounds(row().plan.adjusted)[strip] =
         strip_bound(noise, strip, min(tables.best(kAdjusted)[strip] << 16 | 0xffffu, chunk_top), chunk_top);
   }
+}
+
+// A logit that is no more than the one with this scaled value.
+DEVICE float logit_for(float scaled, Softmax softmax) {
+  return __fadd_rd(softmax.top, __fdividef(scaled, softmax.inverse_temperature));
 }
 
 // The greater of `best` and the scores of this warp's tokens in the few picked strips from `start` on. It may pass
 // over a token whose bound is below `least`, or below a score that the race has seen.
 //
 // Each lane scores one token: the one with the strip's least E if it can, which in a flat row comes close to the
-// strip's bound. That rules out most strips, and the warp takes the others one by one, a token a lane.
+// strip's bound. That rules out most strips, and the warp takes the others one by one, a token a lane. Adjusted logits
+// are dear to read, so there each lane goes on with those that it holds.
 template <View kView, class ScoreOffset = NoOffset>
 DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floor, u32 purpose,
                        ScoreOffset offset = {}) {
   const u32 index = start + threadIdx.x / kLanesPerStrip;
   if (!__any_sync(kAllLanes, index < picked.count)) return best;
-  const Reader reader(kView);
+  const Reader reader(kRaw);
   const u32 strip = picked[min(index, picked.count - 1)], first = own_vector_in(strip);
   const uint2 strip_hash = row().noise(purpose).hash(strip);
-  const auto logit_for = [&, lift = Noise::lift(strip_hash)](float score) {
-    const Softmax softmax = row().softmax();
-    return fmaxf(__fadd_rd(softmax.top, __fdividef(score - lift, softmax.inverse_temperature)), value_of(floor));
+  const auto needed_for = [&, lift = Noise::lift(strip_hash)](float score) {
+    return fmaxf(logit_for(score - lift, row().softmax()), value_of(floor));
+  };
+  const float lowest = needed_for(fmaxf(least, value_of(best)));
+  const Floats held =
+      kView == kAdjusted && index < picked.count ? adjusted_values_inline(first, lowest) : Floats::banned();
+  const auto at_least = [&](float logit) {
+    return kView == kAdjusted ? held.at_least(logit) : reader.at_least(first, logit);
   };
   const auto score = [&](u32 id, uint2 hash) {
-    const Key token = make_key(reader[id], id);
+    const Key token = make_key(kView == kAdjusted ? held.at(id % kVector) : reader[id], id);
     if (token >= floor) best = max(best, score_of(token, row().softmax(), row().noise(purpose), offset, hash));
   };
-  u32 left = index < picked.count ? reader.may_reach(first, logit_for(fmaxf(least, value_of(best)))) : 0;
+  u32 left = index < picked.count ? at_least(lowest) : 0;
   const u32 luckiest = left & 1 << (strip_hash.y ^ first) % kStrip, tried = luckiest ? luckiest : left & -left;
   left ^= tried;
   if (tried) score(first + __ffs(tried) - 1, strip_hash);
@@ -112,7 +123,12 @@ DEVICE Key race_in_few(Picked picked, u32 start, Key best, float least, Key floo
     u32 seen = Max::in_warp(static_cast<u32>(best >> 32));
     if (lane() == 0) seen = max(seen, atomicMax(&scratch().best_score, seen));
     seen = __shfl_sync(kAllLanes, seen, 0);
-    if (left) left &= reader.may_reach(first, logit_for(unordered(seen)));
+    if (left) left &= at_least(needed_for(unordered(seen)));
+    if (kView == kAdjusted) {
+      if (left) score(first + __ffs(left) - 1, strip_hash);
+      left &= left - 1;
+      continue;
+    }
     const u32 open = __ballot_sync(kAllLanes, left);
     if (!open) break;
     const auto of_open = [&](u32 reg) { return __shfl_sync(kAllLanes, reg, __ffs(open) - 1); };
@@ -154,7 +170,7 @@ DEVICE_CALL int race_further(Key floor, u32 purpose, ScoreOffset offset = {}) {
       });
     }
     const Picked picked = Picked::so_far();
-    prefetch_many(picked, Reader(kView));
+    prefetch_many(picked, kView);
     Key best = 0;
 #pragma unroll 1
     for (u32 start = 0; start < picked.count; start += kFewStrips)
@@ -179,7 +195,7 @@ DEVICE int start_race(Key floor, u32 purpose, ScoreOffset offset = {}) {
   __syncthreads();
   const u32 count = scratch().num_picked;
   if (!std::is_same_v<ScoreOffset, NoOffset> || UNLIKELY(count > kFewStrips)) return kNoDraw;
-  const Key best = block_reduce<Max>(race_in_few<kView>({count, -1}, 0, 0, kLikelyEnough, floor, purpose, offset));
+  const Key best = block_reduce<Max>(race_in_few<kView>({count}, 0, 0, kLikelyEnough, floor, purpose, offset));
   return LIKELY(value_of(best) >= kLikelyEnough) ? id_of(best) : kNoDraw;
 }
 

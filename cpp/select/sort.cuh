@@ -112,3 +112,30 @@ DEVICE_CALL int sort_long_list(u32 count) {
 }
 
 DEVICE int sort_list(int count) { return count > kShortList ? sort_long_list(count) : sort_short_list(count); }
+
+// Keeps the fewest of the sorted list's first `count` keys whose mass reaches target_for(the mass of all of them). By
+// the whole block or, for a short list, by one warp. `kept` has the result after the next barrier.
+template <bool kOneWarp, class TargetFor>
+DEVICE void cut_list(Kept& kept, u32 count, int sorted, Softmax softmax, TargetFor target_for) {
+  constexpr int kEach = kListCapacity / kThreads;
+  static_assert(kShortList == 32 * kEach);
+  const u32 first = kEach * (kOneWarp ? lane() : threadIdx.x);
+  float values[kEach];  // past the count they are stale; reading them anyway keeps the four free of branches
+  FOR_UNROLLED (i, kEach) values[i] = value_of(scratch().list[first + i]);
+  Mass through[kEach], mine = 0, ahead, listed;
+  FOR_UNROLLED (i, kEach) through[i] = mine += softmax.mass(first + i < count ? values[i] : -INFINITY);
+  if constexpr (kOneWarp) {
+    ahead = warp_inclusive_sum(mine) - mine;
+    listed = __shfl_sync(kAllLanes, ahead + mine, 31);
+  } else {
+    ahead = block_exclusive_sum(mine, listed);
+  }
+  const Mass target = target_for(listed);
+  if (listed < target ? first != 0 : ahead >= target || ahead + mine < target) return;  // all threads but one
+  if (listed >= target) {
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i)
+      if (ahead + through[i] >= target) count = first + i + 1, listed = ahead + through[i];
+  }
+  kept = {count ? scratch().list[count - 1] : ~0ull, listed, static_cast<int>(count), sorted};
+}

@@ -99,17 +99,17 @@ DEVICE void pick(u32 bits, StripOf strip_of, int most = kMaxPicked) {
 // The strips that passed a test. If there are too many to list it is all strips, and the user tests them again.
 struct Picked {
   u32 count;
-  int all_from;  // the first strip, or -1
+  u32 end = 0;  // unless it is 0, the strips are those before it. They go backwards, since a row's end is still in L2.
 
-  DEVICE u32 operator[](u32 index) const { return listed() ? scratch().picked[index] : all_from + index; }
-  DEVICE bool listed() const { return all_from < 0; }
+  DEVICE u32 operator[](u32 index) const { return listed() ? scratch().picked[index] : end - 1 - index; }
+  DEVICE bool listed() const { return !end; }
+
+  static DEVICE Picked all() { return {row().span.end_strip() - row().span.first_strip(), row().span.end_strip()}; }
 
   static DEVICE Picked so_far() {
     __syncthreads();
     const u32 count = scratch().num_picked;
-    return count <= kMaxPicked
-               ? Picked{count, -1}
-               : Picked{row().span.end_strip() - row().span.first_strip(), static_cast<int>(row().span.first_strip())};
+    return count <= kMaxPicked ? Picked{count} : all();
   }
 };
 
@@ -132,95 +132,10 @@ DEVICE Picked pick_afresh(Strips strips, Key floor) {
 DEVICE u32 own_vector_in(u32 strip) { return strip * kStrip + threadIdx.x % kLanesPerStrip * kVector; }
 
 // Where a thread has several strips to read in turn, this starts them all.
-DEVICE void prefetch_many(Picked picked, const Reader& reader) {
-  if (LIKELY(picked.count <= kFewStrips)) return;
+DEVICE_CALL void prefetch_strips(Picked picked, View view) {
+  const Reader reader(view);
   FOR_BLOCK (index, picked.count) reader.prefetch_strip(picked[index]);
 }
-
-// Calls visit(values, first id) for each vector of these strips.
-template <class Visit>
-DEVICE void for_vectors(Strips strips, Picked picked, Visit visit) {
-  const Reader reader(strips.view);
-  prefetch_many(picked, reader);
-#pragma unroll 1
-  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += kFewStrips) {
-    const u32 first = own_vector_in(picked[index]);
-    visit(reader.eight(first), first);
-  }
-}
-
-// The sum of term(value, id) over the picked strips' tokens with a key of `floor` or more.
-template <class T, class Term>
-DEVICE T sum_picked(Strips strips, Picked picked, Key floor, Term term) {
-  T sum = 0;
-  for_vectors(strips, picked, [&](const Floats& values, u32 first) {
-    const u32 bits = values.reaching(floor, first);
-    FOR_UNROLLED (i, kVector)
-      if (bits >> i & 1) sum += term(values[i], first + i);
-  });
-  return block_reduce<Sum>(sum);
-}
-
-DEVICE_CALL int count_reaching(Strips strips, Key floor) {
-  return sum_picked<u32>(strips, pick_afresh(strips, floor), floor, [](float, int) { return 1u; });
-}
-
-// Both of these list the picked strips' tokens with a key of `floor` or more, in any order, and return their count.
-// A count past the capacity means that the list is of no use.
-DEVICE int list_from_few(View view, Picked picked, Key floor) {
-  const Reader reader(view);
-  const u32 index = threadIdx.x / kLanesPerStrip, first = own_vector_in(picked[index]);
-  if (UNLIKELY(reader.adjusts) && index < picked.count) prefetch_counts(first);
-#pragma unroll 1
-  for (u32 bits = index < picked.count ? reader.may_reach(first, value_of(floor)) : 0; bits;) {
-    const u32 i = 31 - __clz(bits);
-    bits ^= 1 << i;
-    const Key key = make_key(reader[first + i], first + i);
-    if (key < floor) continue;
-    const int at = atomicAdd(&scratch().num_listed, 1);
-    if (at < kListCapacity) scratch().list[at] = key;
-  }
-  __syncthreads();
-  return scratch().num_listed;
-}
-
-// It lists the tokens' places among the picks first, and fetches their values together afterwards: so many strips push
-// each other out of the cache, and fetching one by one would wait for L2 each time. It is the tokens' values in kSieve
-// that have to reach the floor.
-template <View kView, View kSieve>
-DEVICE_CALL int list_from_many(Picked picked, Key floor) {
-  prefetch_many(picked, Reader(kView));
-  const Reader reader(kSieve);
-#pragma unroll 1
-  for (u32 index = threadIdx.x / kLanesPerStrip; index < picked.count; index += 4 * kFewStrips) {
-    const auto first_of = [&](u32 i) {
-      return index + i * kFewStrips < picked.count ? own_vector_in(picked[index + i * kFewStrips]) : reader.span.end;
-    };
-    u32 bits = 0;
-    reader.for_four(first_of,
-                    [&](const auto& vector, int i) { bits |= vector.reaching(floor, first_of(i)) << i * kVector; });
-    if (!bits) continue;
-    int at = atomicAdd(&scratch().num_listed, __popc(bits));
-    if (at + __popc(bits) > kListCapacity) break;
-#pragma unroll 1
-    for (; bits; bits &= bits - 1)
-      scratch().list[at++] =
-          own_vector_in(index + (__ffs(bits) - 1) / kVector * kFewStrips) + (__ffs(bits) - 1) % kVector;
-  }
-  __syncthreads();
-  const int count = scratch().num_listed;
-  if (count > kListCapacity) return count;
-  const Reader values(kView);
-#pragma unroll(kView == kRaw ? 2 : 1)
-  for (int index = threadIdx.x; index < count; index += kThreads) {
-    const u32 place = scratch().list[index], id = picked[place / kStrip] * kStrip + place % kStrip;
-    scratch().list[index] = make_key(kView == kSieve ? values[id] : lazily_adjusted_value(id), id);
-  }
-  __syncthreads();
-  return count;
-}
-
-DEVICE int list_from_many(Strips strips, Picked picked, Key floor) {
-  return strips.is_raw() ? list_from_many<kRaw, kRaw>(picked, floor)
-                         : list_from_many<kAdjusted, kAdjusted>(picked, floor);
+DEVICE void prefetch_many(Picked picked, View view) {
+  if (UNLIKELY(picked.count > 2 * kFewStrips)) prefetch_strips(picked, view);
 }

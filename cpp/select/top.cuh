@@ -45,20 +45,24 @@ DEVICE_CALL int list_afresh(Strips strips, Key floor) {
   return picked.count > kFewStrips ? list_from_many(strips, picked, floor) : list_from_few(strips.view, picked, floor);
 }
 
+DEVICE_CALL int list_by_cutoff(Strips strips, u32 k, Key floor) {
+  return min(list_afresh(strips, best_by_count(strips, floor, k).floor), kListCapacity);
+}
+
 // Counts tokens instead of strips, for rows whose best tokens share their strips, or that have fewer than k strips.
 DEVICE_CALL int list_best_of_crowd(Strips strips, u32 k, Key floor) {
   const float top = unordered(strips.top), least = value_of(floor);
   const ValueBins bins{top, (kBins - 1) / fminf(fmaxf(top - least, 1e-6f), 64)};
   reset_scratch();
-  for_vectors(strips, pick_afresh(strips, floor), [&](const Floats& values, u32) {
+  for_reaching(strips, floor, [&](const auto& vector, u32) {
     FOR_UNROLLED (i, kVector)
-      if (values[i] >= least) count_in_bin(bins.of(values[i]));
+      if (vector[i] > -INFINITY) count_in_bin(bins.of(vector[i]));
   });
   __syncthreads();
   const Crossing crossing = Crossing::at(k);
   if (crossing.found()) floor = max(floor, bins.floor_through(crossing.bin));
   const int count = !crossing.found() || crossing.through <= kListCapacity ? list_afresh(strips, floor) : INT_MAX;
-  return count <= kListCapacity ? count : min(list_afresh(strips, find_cutoff(strips, floor, k, false)), kListCapacity);
+  return count <= kListCapacity ? count : list_by_cutoff(strips, k, floor);
 }
 
 // For rows whose k-th best strip is far below the best, or tied with many others.
@@ -91,8 +95,6 @@ DEVICE_CALL int list_best_slowly(Strips strips, u32 k, Key floor) {
       const u32 found = max(count - static_cast<int>(k - needed), 1);  // about how many ties those strips held
       tried = min(max(tried * needed / found, tried) * 3 / 2 + 4, needed);
     }
-  } else if (k <= kMostTried) {  // a mask has left few strips, and usually few tokens in them
-    if (const int count = list_afresh(strips, floor); count <= kShortList) return count;
   }
   return list_best_of_crowd(strips, k, floor);
 }
@@ -101,10 +103,11 @@ DEVICE_CALL int list_best_slowly(Strips strips, u32 k, Key floor) {
 DEVICE ValueBins bins_for_best(Strips strips) { return {unordered(strips.top), 32}; }
 
 // A floor that k tokens reach, and few more, from one histogram of the strips. It is 0 for a row where that is not
-// enough. Up to a k of `few` it counts only each thread's best strip. The scratch must be clear.
+// enough, and takes in all of a row that a mask has left too few strips. Up to a k of `few` it counts only each
+// thread's best strip. The scratch must be clear.
 DEVICE Key floor_for_best(Strips strips, u32 k, u32 few = kThreads / 4) {
   const ValueBins bins = bins_for_best(strips);
-  const auto bin_of = [&](u32 entry, u32) { return bins.of(unordered(entry << 16)); };
+  const auto bin_of = [&](u32 entry, u32) { return min(bins.of(unordered(entry << 16)), kBins - 1); };
   if (LIKELY(k <= few)) {
     u32 best = 0;
     for_own_entries(strips, [&](const Entries& entries) { best = max(best, entries.greatest()); });
@@ -114,12 +117,14 @@ DEVICE Key floor_for_best(Strips strips, u32 k, u32 few = kThreads / 4) {
     count_strips(strips, bin_of);
   }
   const Crossing crossing = Crossing::at(k);
-  return crossing.found() && crossing.through <= k + k / 4 + 64 ? bins.floor_through(crossing.bin) : 0;
+  if (UNLIKELY(!crossing.found())) return kAnyFinite;
+  return crossing.bin < kBins - 1 && crossing.through <= k + k / 4 + 64 ? bins.floor_through(crossing.bin) : 0;
 }
 
 // Lists the best tokens that reach `floor`, in any order: k of them or more, if there are that many. Returns their
 // count. The scratch must be clear.
 DEVICE int list_best(Strips strips, u32 k, Key floor) {
+  if (UNLIKELY(k > kListCapacity * 7 / 8)) return list_by_cutoff(strips, k, floor);  // there is no room for a few more
   const Key enough = floor_for_best(strips, k), least = max(floor, enough);
   if (UNLIKELY(!enough)) return list_best_slowly(strips, k, floor);
   const int count = list_from_many(strips, pick_reaching(strips, least, false), least);
@@ -144,51 +149,47 @@ DEVICE int shorten_list(int count, ValueBins bins, u32 k, Key floor) {
     keys[i] = threadIdx.x + i * kThreads < count ? scratch().list[threadIdx.x + i * kThreads] : 0;
     if (keys[i] >= floor) count_in_bin(bins.of(value_of(keys[i])));
   }
-  if (threadIdx.x == 0) scratch().num_listed = 0;
+  if (threadIdx.x == 0) scratch().num_picked = 0;  // it counts the keys that stay, since the other may yet be read
   __syncthreads();
   const Crossing crossing = Crossing::at(k);
   if (crossing.found()) floor = max(floor, bins.floor_through(crossing.bin));
 #pragma unroll
   for (const Key key : keys)
-    if (key >= floor) scratch().list[atomicAdd(&scratch().num_listed, 1)] = key;
+    if (key >= floor) scratch().list[atomicAdd(&scratch().num_picked, 1)] = key;
   __syncthreads();
-  return scratch().num_listed;
+  return scratch().num_picked;
 }
 
 // How many strips a try reads, where the table holds upper bounds. After 128,000 tokens of text, the best 50 under the
 // usual penalties come from the best 120 strips or so.
 DEVICE u32 strips_to_try(u32 k, u32 times) { return min(times * (3 * k + 56), max(k, kListCapacity * 3 / 4)); }
 
-DEVICE_CALL int list_best_by_wider_tries(u32 k, Key floor, u32 times) {
+// list_best() for such a table, or kTooMany where it is too loose. A try lists the best tokens of the row, but may be
+// short of k. It starts from any state of the scratch.
+DEVICE_CALL int list_best_within_bounds(u32 k, Key floor, u32 times = 1) {
+  const Strips strips = Strips::of(kAdjusted);
 #pragma unroll 1
   for (; times <= 5; times *= 5) {
     reset_scratch();
-    const int count = list_best(Strips::of(kAdjusted), strips_to_try(k, times), floor);
-    if (count >= k) return count;
-  }
-  return list_best_of_crowd(Strips::of(kAdjusted), k, floor);
-}
-
-// list_best() for such a table. A try lists the best tokens of the row, but may be short of k.
-DEVICE int list_best_within_bounds(u32 k, Key floor) {
-  const Strips strips = Strips::of(kAdjusted);
-  const Key enough = floor_for_best(strips, strips_to_try(k, 1), kThreads / 2), least = max(floor, enough);
-  if (LIKELY(enough)) {
+    const Key enough = floor_for_best(strips, strips_to_try(k, times), kThreads / 2), least = max(floor, enough);
+    if (UNLIKELY(!enough)) {
+      if (const int count = list_best_slowly(strips, strips_to_try(k, times), floor); count >= k) return count;
+      continue;
+    }
     const Picked picked = pick_reaching(strips, least, false);
     clear_bins();
-    int count = row().plan.adjusted ? list_from_many<kAdjusted, kAdjusted>(picked, least)
-                                    : list_from_many<kAdjusted, kRaw>(picked, least);
-    if (LIKELY(count <= kListCapacity)) {
-      count = shorten_list(count, bins_for_best(Strips::of(kAdjusted)), k, least);
-      if (LIKELY(count >= k) || least == floor) return count;
-    }
+    int count = list_from_many(strips, picked, least);
+    if (UNLIKELY(count > kListCapacity)) break;
+    count = shorten_list(count, bins_for_best(strips), k, least);
+    if (LIKELY(count >= k) || least == floor) return count;
   }
-  return list_best_by_wider_tries(k, floor, enough ? 5 : 1);
+  return kTooMany;
 }
 
 DEVICE_CALL int sort_best_of_any(Strips strips, u32 k, Key floor) {
-  const bool has_bounds = has_upper_bounds() && strips.view == kAdjusted;
-  return sort_list(has_bounds ? list_best_within_bounds(k, floor) : list_best(strips, k, floor));
+  if (!has_upper_bounds() || strips.view != kAdjusted) return sort_list(list_best(strips, k, floor));
+  const int count = list_best_within_bounds(k, floor);
+  return sort_list(count == kTooMany ? list_best_of_crowd(strips, k, floor) : count);
 }
 
 // Whichever suits the row, sorted, from any state of the scratch.

@@ -5,7 +5,7 @@
 
 namespace trt_sampler {
 #include "stream/chunks.cuh"
-#include "stream/dense.cuh"
+#include "stream/adjusted.cuh"
 #include "stream/narrow.cuh"
 #include "stream/stream.cuh"
 #include "stream/collect.cuh"

@@ -95,10 +95,6 @@ DEVICE float moment_of(float bits) { return fast_exp2(bits) * fmaxf(bits, -200.f
 struct Sums {
   float weight, moment;
 
-  DEVICE void add(float value, Softmax softmax) {
-    weight += softmax.weight(value), moment += moment_of(softmax.bits(value));
-  }
-
   // The same sums for a higher top, below which the old one has this log2 of a weight.
   DEVICE Sums lowered_by(float bits) const {
     return {weight * fast_exp2(bits), moment * fast_exp2(bits) + weight * moment_of(bits)};
@@ -159,82 +155,34 @@ struct Share {
   }
 };
 
-// kInBody is kNone for the kernel's own body: no feature prepares the row, it needs no moment, and its tables lie in
-// shared memory.
-enum Adjustments { kInBody, kNone, kSparse };
-
-struct Tops {
-  u32 strip, chunk, raw_chunk;  // ordered
-};
-
-// Edited and masked tokens drop out of a chunk, and each strip's edits come back in. These are the lane's own strip's.
-DEVICE u32 dropped_bits(Tables tables, u32 strip) {
-  return bans_unedited() ? ~0u : (row().plan.has_edits ? tables.edited()[strip] : 0) | masked_bits(strip);
-}
-DEVICE u32 of_vector(u32 strip_bits, int vector) {
-  return __shfl_sync(kAllLanes, strip_bits, vector, 4) >> lane() % 4 * kVector;
-}
-
-template <class Visit>
-DEVICE void for_edits_in(Tables tables, u32 strip, Visit visit) {
-  const u32 edited = row().plan.has_edits ? tables.edited()[strip] : 0;
-  if (!edited) return;
-  const float* edits = row().edit_values + first_edit_of(tables, strip);
-#pragma unroll 1
-  for (int index = 0; index < __popc(edited); ++index) visit(edits[index]);
-}
-
-// Fills the tables for one chunk, all but the bounds.
-template <Adjustments kAdjustments, class T>
-DEVICE Tops summarize_chunk(Chunk<T> chunk, u32 index, Tables tables, Plan plan) {
-  const u32 strip = own_strip_in(index);
-  u32 top = ordered(own_strip_top(chunk));
-  ChunkSummary summary{};
-  summary.top = summary.raw_top = Max::in_warp(top);
-  if (plan.sums_raw) {
-    const bool with_moment = kAdjustments != kInBody && plan.sums_moment;
-    const Sums sums = lane_sums(chunk, below(summary.raw_top, row().raw_inverse_temperature), with_moment);
-    summary.raw_sum = sums.total(with_moment, tables.moments()[index].y);
-  }
-  if constexpr (kAdjustments == kSparse) {
-    tables.best(kRaw)[strip] = top >> 16;
-    const u32 dropped = dropped_bits(tables, strip);
-    FOR_UNROLLED (v, kVectorsPerLane) chunk.vectors[v] = chunk.vectors[v].without(of_vector(dropped, v));
-    float best = own_strip_top(chunk);
-    for_edits_in(tables, strip, [&](float edit) { best = max_or_nan(best, edit); });
-    top = ordered(best);
-    summary.top = Max::in_warp(top);
-  }
-  if (plan.sums_kept) {
-    const Softmax softmax = below(summary.top, row().inverse_temperature);
-    const bool with_moment = kAdjustments != kInBody && plan.sums_kept_moment;
-    Sums sums = lane_sums(chunk, softmax, with_moment);
-    if (kAdjustments == kSparse) for_edits_in(tables, strip, [&](float edit) { sums.add(edit, softmax); });
-    summary.sum = sums.total(with_moment, tables.moments()[index].x);
-  }
-  tables.best(kAdjusted)[strip] = top >> 16;
-  if (lane() == 0) tables.summaries()[index] = summary;
-  return {top, summary.top, summary.raw_top};
-}
-
-// `chunk` is the warp's first, and load(index) gives the others.
-template <Adjustments kAdjustments, class T, class Load>
+// The pass over a row that nothing adjusts. `chunk` is the warp's first, and load(index) gives the others.
+// kInBody is for the kernel's own body: no feature prepares the row, it needs no moment, and its tables lie in shared
+// memory.
+template <bool kInBody, class T, class Load>
 DEVICE void stream_from(Chunk<T> chunk, Share share, u32 end, Load load) {
   Plan plan = row().plan;
-  Tables tables = kAdjustments == kInBody ? Tables::of_row(kPlain) : Tables::of_row();
-  u32 top = 0, raw_top = 0;
+  Tables tables = Tables::of_row(kInBody ? kPlain : kRaw);
+  u32 row_top = 0;
 #pragma unroll 1
   for (u32 index = share.first; index < end;) {
     // Kept across a wide chunk they would be spilled, and the stream pushes spills out of the cache.
-    if (kAdjustments > kNone || sizeof(T) == sizeof(float)) plan = row().plan, tables = Tables::of_row();
-    const u32 strip = own_strip_in(index);
-    const Tops tops = summarize_chunk<kAdjustments>(chunk, index, tables, plan);
+    if (sizeof(T) == sizeof(float)) plan = row().plan, tables = Tables::of_row();
+    const u32 strip = own_strip_in(index), top = ordered(own_strip_top(chunk)), chunk_top = Max::in_warp(top);
+    const auto sum = [&](float inverse_temperature, bool with_moment, float& moment) {
+      return lane_sums(chunk, below(chunk_top, inverse_temperature), with_moment).total(with_moment, moment);
+    };
+    ChunkSummary summary{chunk_top, chunk_top};
+    float2& moments = tables.moments()[index];
+    if (plan.sums_raw) summary.raw_sum = sum(row().raw_inverse_temperature, !kInBody && plan.sums_moment, moments.y);
+    if (plan.sums_kept) summary.sum = sum(row().inverse_temperature, !kInBody && plan.sums_kept_moment, moments.x);
+    tables.best(kAdjusted)[strip] = top >> 16;
+    if (lane() == 0) tables.summaries()[index] = summary;
     index += share.stride;
     if (index < end) chunk = load(index);
-    top = max(top, tops.chunk), raw_top = max(raw_top, tops.raw_chunk);
+    row_top = max(row_top, chunk_top);
     if (sizeof(T) == sizeof(float)) tables = Tables::of_row();
     if (plan.has_noise_bounds)  // while the loads fly
-      tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, tops.strip, tops.chunk);
+      tables.bounds(false)[strip] = strip_bound(row().noise(row().purpose), strip, top, chunk_top);
   }
-  if (lane() < 2) atomicMax(&row().tops[lane()], lane() == kRaw ? raw_top : top);
+  if (lane() < 2) atomicMax(&row().tops[lane()], row_top);
 }

@@ -14,7 +14,7 @@ struct RemoteStrips {
     RemoteStrips strips{strip, rank};
     strips.best = Cluster::read(tables.best(kAdjusted) + strip, rank, rank);
     strips.raw = Cluster::read(tables.best(kRaw) + strip, rank, rank && plan.adjusted);
-    strips.bounds = Cluster::read(tables.bounds() + strip, rank, rank && plan.has_noise_bounds);
+    strips.bounds = Cluster::read(tables.bounds(plan.adjusted) + strip, rank, rank && plan.has_noise_bounds);
     strips.summary = Cluster::read(tables.summaries() + chunk, rank, rank && strips.has_summary());
     return strips;
   }
@@ -24,7 +24,7 @@ struct RemoteStrips {
     if (!rank) return;
     put(tables.best(kAdjusted) + strip, best);
     if (plan.adjusted) put(tables.best(kRaw) + strip, raw);
-    if (plan.has_noise_bounds) put(tables.bounds() + strip, bounds);
+    if (plan.has_noise_bounds) put(tables.bounds(plan.adjusted) + strip, bounds);
     if (has_summary()) put(tables.summaries() + strip / kStripsPerChunk, summary);
   }
 };

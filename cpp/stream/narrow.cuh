@@ -22,28 +22,18 @@ DEVICE void for_columns(u32 begin, u32 end, Visit visit) {
 DEVICE_CALL void stream_narrow() {
   const Narrow& narrow = shared_launch().narrow;
   const Share share = Share::of_row();
-  const Tables tables = Tables::of_row();
 #pragma unroll 1
   for (int at = 128 * threadIdx.x; at < narrow.width * bytes_of(row().dtype); at += 128 * kThreads)
     prefetch(row().logits + at);
-  u32 row_top = 0;
 #pragma unroll 1
   for (u32 chunk = share.first; chunk < row().span.end_chunk(); chunk += share.stride) {
     const u32 strip = chunk * kStripsPerChunk + lane(), begin = __ldg(narrow.starts + strip),
               end = __ldg(narrow.starts + strip + 1);
-    float best = -INFINITY, sum = 0;
+    float best = -INFINITY;
     for_columns(begin, end, [&](float value) { best = max_or_nan(best, value); });
-    const u32 top = ordered(best), chunk_top = Max::in_warp(top);
-    if (row().plan.sums_kept) {
-      const Softmax softmax = below(chunk_top, row().inverse_temperature);
-      for_columns(begin, end, [&](float value) { sum += softmax.weight(value); });
-      sum = Sum::in_warp(sum);
-    }
-    tables.best(kAdjusted)[strip] = top >> 16;
-    if (row().plan.has_noise_bounds)
-      tables.bounds()[strip] = strip_bound(row().noise(row().purpose), strip, top, chunk_top);
-    if (lane() == 0) tables.summaries()[chunk] = {chunk_top, chunk_top, sum};
-    row_top = max(row_top, chunk_top);
+    Running all{best, {fmaxf(best, -FLT_MAX), row().inverse_temperature}};
+    if (row().plan.sums_kept)
+      for_columns(begin, end, [&](float value) { all.sums.weight += all.softmax.weight(value); });
+    finish_chunk(chunk, strip, all, all);
   }
-  if (lane() < 2) atomicMax(&row().tops[lane()], row_top);
 }

@@ -75,34 +75,6 @@ DEVICE void sum_chunks() {
   if (row().plan.sums_raw && is_warp(kWarps - 2)) sum_raw_softmax(row().tops[kRaw]);
 }
 
-// The population deviation of the finite adjusted logits, by a pass of this block alone.
-DEVICE_CALL float deviation_by_pass() {
-  const Reader reader(kAdjusted);
-#pragma unroll 1
-  for (float scale = 1;;) {
-    const float top = row().softmax().top * scale;
-    double sum = 0, squares = 0;
-    u32 count = 0;
-#pragma unroll 1
-    for (int chunk = row().span.end_chunk() - 1 - warp(); chunk >= 0; chunk -= kWarps) {  // the end is still in L2
-      float few = 0, few_squares = 0;
-      reader.for_four([&](int i) { return first_id_in(chunk, i); },
-                      [&](const auto& vector, int) {
-                        FOR_UNROLLED (i, kVector) {
-                          const float below_top = fmaf(vector[i], scale, -top);
-                          if (vector[i] > -INFINITY)
-                            ++count, few += below_top, few_squares = fmaf(below_top, below_top, few_squares);
-                        }
-                      });
-      sum += few, squares += few_squares;
-    }
-    count = block_reduce<Sum>(count), sum = block_reduce<Sum>(sum) / count,
-    squares = block_reduce<Sum>(squares) / count;
-    if ((squares < INFINITY && squares > 0x1p-80) || scale != 1) return sqrt(fmax(squares - sum * sum, 0.)) / scale;
-    scale = squares < 1 ? 0x1p80f : 0x1p-70f;  // for squares that fp32 cannot hold
-  }
-}
-
 // The softmax of some other row, by a pass of this block alone. A NaN in the row gives a NaN sum.
 DEVICE_CALL Softmax softmax_by_pass(const char* logits, int dtype, Span span, float inverse_temperature) {
   Softmax mine{-FLT_MAX, inverse_temperature, 0};

@@ -108,7 +108,7 @@ def repeat_settings(rng, ids):
     shortest = rng.choice([1, 1, 20])
     return rng.choice(
         [
-            {"no_repeat_ngram_size": rng.choice([2, 6, 7, 8, 140, 2000]), "no_repeat_ngram_window": window},
+            {"no_repeat_ngram_size": rng.choice([1, 2, 6, 7, 8, 140, 1024]), "no_repeat_ngram_window": window},
             {
                 "dry_multiplier": 0.01,
                 "dry_base": rng.choice([1.0, 1.0007, 1.03, 1.75]),
@@ -154,3 +154,26 @@ def test_tags_and_resets_far_back(kernel_device):
         budget = {"thinking_token_budget": 4998 - at + rng.randint(0, 4)}
         twins.add(thinking | budget | decay, tokens[:1], output_ids=tokens[1:])
     twins.run(pool_model(pool), 7, tree_drafter(rng, ids[:6], 2))
+
+
+@pytest.mark.parametrize("odd_one", [None, 0, 5, 40, 700, 1490])
+def test_a_long_bad_word_is_compared_to_its_start(kernel_device, odd_one):
+    twins, logits = Twins(300, kernel_device, max_seq_len=2100, max_draft_len=2), torch.zeros(3, 300)
+    word, logits[:, 1], logits[:, 2] = [1] * 1500, 9, 5
+    if odd_one is not None:
+        word[odd_one] = 3
+    request = twins.add({"top_k": 1, "bad_token_ids": [[4, 5], word]}, [0], output_ids=[1] * 1497)
+    request.draft_ids = [1, 1]
+    twins.step(logits)
+    assert request.outputs[0].token_ids[-3:] == [1, 1, 2 if odd_one is None else 1]
+
+
+@pytest.mark.parametrize("allowed", [1, 2])
+def test_dry_with_more_repeats_than_it_can_note(kernel_device, allowed):
+    rng, (pool, ids) = random.Random(0), likely_rows("real", 9000, torch.float32, seed=5)
+    followers = [*ids, *rng.choices(range(9000), k=6000)]
+    history = [token for follower in followers for token in (rng.choice([1, 2]), 3, 4, follower)]
+    twins = Twins(9000, kernel_device, max_seq_len=len(history) + 9)
+    dry = {"dry_multiplier": 0.7, "dry_allowed_length": allowed, "logit_bias": {ids[1]: 0.5}}
+    twins.add(dry | {"top_k": 12, "logprobs": 12, "logprobs_mode": "processed"}, [*history, 1, 3, 4])
+    twins.step(pool[:1])

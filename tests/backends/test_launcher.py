@@ -62,7 +62,12 @@ def test_a_view_is_passed_by_its_own_address_and_strides(backend, launches, dtyp
         launches[0],
         **{"logits_data": logits, "logits_stride": 48, "logits_dtype": DTYPES[dtype], "logits_num_rows": 3},
         **{"host_logits_width": 10, "batch_slots": slots, "batch_size": 3, "batch_nodes": 1},
-        **{"batch_mode": Mode.SAMPLE, "out_new_tokens": out.new_tokens, "out_status_stride": 5, "table_vocab_size": 8},
+        **{
+            "batch_mode": Mode.SAMPLE,
+            "step_new_tokens": out.new_tokens,
+            "step_status_stride": 5,
+            "table_vocab_size": 8,
+        },
     )
 
 
@@ -93,7 +98,7 @@ def test_rows_without_records_are_their_own_slots(backend, launches):
     backend.filter_rows(logits, b"", out, Ties.ALL_KEPT, False)
     for struct, mode in zip(launches, (Mode.STATELESS, Mode.FILTER, Mode.FILTER), strict=True):
         assert_fields(struct, batch_mode=mode, logits_data=logits, batch_size=3, table_num_slots=3)
-    assert_fields(launches[0], out_new_tokens=tokens, overrides_tokens=given)
+    assert_fields(launches[0], step_new_tokens=tokens, overrides_tokens=given)
     assert_fields(launches[1], filtered_rows=out, filtered_ties=Ties.KEPT, filtered_as_probs=1, filtered_num_offsets=1)
     assert_fields(launches[1], filtered_is_bad=for_draw.is_bad, filtered_first_numbers=for_draw.first_numbers)
     assert_fields(launches[2], filtered_ties=Ties.ALL_KEPT, filtered_as_probs=0, filtered_is_bad=0)
@@ -122,7 +127,9 @@ def test_each_step_of_a_form_launches_with_its_own_tensors(engine, launches, siz
     seeds = set()
     for struct, (logits, positions, slots, out) in zip(launches, steps, strict=True):
         assert_fields(struct, logits_data=logits, batch_slots=slots, engine_slots_are_wide=dtype is torch.int64)
-        assert_fields(struct, engine_tokens=out.tokens, engine_errors=out.errors, batch_size=size, engine_length_bias=1)
+        assert_fields(
+            struct, results_tokens=out.tokens, results_errors=out.errors, batch_size=size, engine_length_bias=1
+        )
         seeds.add(seed := list(columns.unpack(columns_of(struct)))[-2].source)
         assert columns_of(struct) == binding.columns + columns.of(by_entry=True, seed=seed, length=positions)
     assert len(seeds) == len(steps)

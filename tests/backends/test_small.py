@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from tests.backends.test_beams import BEAMS, exact_rows
+from tests.backends.test_cutoff import FILTERS, KEPT, ROWS
 from tests.backends.test_drafts import chain_drafter, check_worker, tree_drafter
 from tests.backends.test_draw import PROCESSED
 from tests.backends.test_engine import check_step, entries_with_extras
 from tests.backends.test_filtered import SETTINGS, check_all_shapes
 from tests.backends.test_history import SCORES, looping_text, text
+from tests.backends.test_lazy import DRAWS as LAZY_DRAWS
+from tests.backends.test_lazy import add_penalised, model_like
 from tests.backends.test_narrow import check_probs
 from tests.backends.test_proposals import check_engine
 from tests.backends.test_settings import halve_after_odd_tokens, likely_rows
@@ -67,6 +70,23 @@ def test_wide_ties(kernel_device):
     twins.step(make_logits("tied", 4, 20_000) / 7)
 
 
+@pytest.mark.parametrize("kind", ["normal", "two levels"])
+def test_wide_kept_sets(kernel_device, kind):
+    twins = Twins(70_000, kernel_device, ONE_BATCH)
+    for filters in FILTERS[1::2]:
+        twins.add(filters | KEPT)
+    twins.step(ROWS[kind](torch.randn(5, 70_000, generator=torch.Generator().manual_seed(0))).bfloat16())
+
+
+def test_lazy_penalties(kernel_device):
+    rng, logits = random.Random(0), model_like(len(LAZY_DRAWS), torch.bfloat16)
+    twins = Twins(logits.shape[1], kernel_device, ONE_BATCH, max_seq_len=6100)
+    for row, draw in zip(logits, LAZY_DRAWS, strict=True):
+        add_penalised(twins, rng, row, draw)
+    for _ in range(2):
+        twins.step(logits)
+
+
 def test_edits(kernel_device):
     pool, ids = likely_rows("real", VOCAB, torch.bfloat16, seed=0)
     edits = [
@@ -106,6 +126,7 @@ def test_searches_of_the_history(kernel_device):
     for settings in (
         {"dry_multiplier": 0.01, "dry_base": 1.03, "dry_breaker_ids": [ids[6], [ids[0], ids[4]]]},
         {"no_repeat_ngram_size": 7, "no_repeat_ngram_window": 500},
+        {"bad_token_ids": [[*tokens[-200:], ids[0]]]},
         {"repetition_detection": {"min_pattern_size": 1, "max_pattern_size": 100, "min_count": 2}},
         {"watermark_key": 5, "top_p_decay": 0.999, "top_p_reset_ids": [ids[3]]},
         thinking,

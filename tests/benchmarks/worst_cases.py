@@ -7,7 +7,7 @@ import torch
 
 from tests.benchmarks.workloads import PENALISED, PROMPT, RL, TEMPERATURE, TOP_K_50, TOP_P
 from trt_sampler import Request, TorchSampler
-from trt_sampler.common.constants import MAX_MARKER, MAX_THINKING_FORCED, MAX_WATERMARK_CONTEXT
+from trt_sampler.common.constants import MAX_MARKER, MAX_REPEAT, MAX_THINKING_FORCED, MAX_WATERMARK_CONTEXT
 
 LIMITS = TorchSampler.Args
 WIDEST_BEAM = 4
@@ -102,7 +102,7 @@ def ngrams(m):
         2: ("text", "fan"),
         4: ("text", "random", "constant"),
         64: ("constant", "period-2", "periodic"),
-        long: ("random", "constant", "broken", "periodic"),
+        MAX_REPEAT: ("random", "constant", "broken", "periodic"),
     }.items():
         for history in histories:
             yield Case(f"size {size}", TOP_K_50 | {"no_repeat_ngram_size": size}, history)

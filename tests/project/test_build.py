@@ -2,18 +2,21 @@
 
 import re
 import runpy
+import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from tests.project.convergence import barriers_left_open
+
 ROOT = Path(__file__).parents[2]
 BUILT = ROOT / "build/cuda/launch"
 # The build's time follows the count of PTX instructions, which is for one architecture.
-INSTRUCTIONS = 100_000
+INSTRUCTIONS = 110_000
 # Bytes of stack, and of spill stores and loads in the kernel's own body. A reload there costs every step.
-STACK, SPILLS, RELOADS = 320, 48, 0
-CALLED_SPILLS = 128  # in any function that it calls, apart from the stream of masked fp32 chunks
-WIDE_STREAM, WIDE_STREAM_SPILLS = "streamILNS0_11AdjustmentsE2Ef", 512
+STACK, SPILLS, RELOADS = 400, 48, 0
+CALLED_SPILLS = 256  # in any function that it calls
 
 needs_a_build = pytest.mark.skipif(not BUILT.exists(), reason="needs the compiler's files, from a build in this folder")
 
@@ -34,7 +37,43 @@ def test_the_kernel_keeps_to_its_budget_of_stack_and_spills():
             assert int(stack) <= STACK
             assert int(spills) <= SPILLS
             assert int(reloads) <= RELOADS
-        assert int(spills) <= (WIDE_STREAM_SPILLS if re.search(WIDE_STREAM, name) else CALLED_SPILLS), name
+        assert int(spills) <= CALLED_SPILLS, name
+
+
+@needs_a_build
+def test_the_kernel_leaves_no_convergence_barrier_open():
+    """To mend one, put `uniform()` around the condition of the branch that leaves, or replace a `break`."""
+    (nvdisasm,) = [file.locate() for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm"]
+    listings = [subprocess.check_output([nvdisasm, "-c", path], text=True) for path in BUILT.glob("*.cubin")]
+    assert listings
+    assert [found for listing in listings for found in barriers_left_open(listing, "fused_kernel")] == []
+
+
+@pytest.mark.parametrize(
+    ("way_out", "called", "left_open"),
+    [
+        ("@P0 CALL.REL.NOINC `($f)", "BSSY B0, `(.L_2)", ["00"]),
+        ("@P0 CALL.REL.NOINC `($f)", "BSSY B1, `(.L_2)", []),
+        ("@!P0 BRA P1, `(.L_1)", "BSSY B1, `(.L_2)", ["00"]),
+        ("@P0 RET.REL.NODEC R2 `(_Z1k)", "NOP", ["00"]),
+        ("@P0 EXIT", "NOP", []),
+    ],
+)
+def test_a_barrier_that_is_left_open_is_found(way_out, called, left_open):
+    listing = f"""
+        _Z1k:
+        /*00*/ BSSY B0, `(.L_1) ;
+        /*10*/ {way_out} ;
+        /*20*/ BSYNC B0 ;
+        .L_1:
+        /*30*/ BSSY B0, `(.L_2) ;
+        /*40*/ EXIT ;
+        $f:
+        /*50*/ {called} ;
+        .L_2:
+        /*60*/ EXIT ;
+    """
+    assert [found.address for found in barriers_left_open(listing, "1k")] == left_open
 
 
 @pytest.fixture

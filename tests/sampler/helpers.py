@@ -50,10 +50,10 @@ def emit(device, tokens, vocab_size=8, prompt=(0,), **params):
     return request.outputs[0]
 
 
-def final_probs(device, row, prompt=(0,), output=(), bitmask=None, **params):
+def final_probs(device, row, prompt=(0,), output=(), bitmask=None, max_seq_len=128, **params):
     """The distribution that one row is drawn from, in float64, by token id."""
     row = torch.as_tensor(row, dtype=None if isinstance(row, torch.Tensor) else torch.float32)
-    sampler = make_sampler(len(row), device, max_logprob_token_ids=len(row))
+    sampler = make_sampler(len(row), device, max_logprob_token_ids=len(row), max_seq_len=max_seq_len)
     params = {
         "temperature": 1.0,
         "logprobs_mode": "processed",

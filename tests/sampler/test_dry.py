@@ -106,6 +106,12 @@ def test_the_exponent_stops_growing_where_fp32_ends(device):
     assert actual == pytest.approx([0, 2, 0, 0, 0, 0], abs=1e-4)
 
 
+def test_the_exponent_stops_growing_at_1024(device):
+    for exponent, counted in (1023, 1023), (1024, 1024), (1500, 1024):
+        actual = losses(device, [1] * (exponent + 3), max_seq_len=2000, dry_multiplier=1, dry_base=1 + 2**-10)
+        assert actual[1] == pytest.approx((1 + 2**-10) ** counted, abs=5e-4)
+
+
 def test_dry_comes_after_the_bias_and_the_repetition_penalty(device):
     actual = losses(device, REPEAT, dry_multiplier=0.8, repetition_penalty=2, logit_bias={3: 1})
     assert actual[3] == pytest.approx(1.4 - 0.5, abs=1e-5)
@@ -232,6 +238,17 @@ def test_breakers_that_do_not_fit_are_refused_and_take_no_slot(breakers, message
     with pytest.raises(ValueError, match=message):
         add(sampler, dry_multiplier=1, dry_breaker_ids=breakers)
     assert add(sampler, dry_multiplier=1, dry_breaker_ids=[*range(VOCAB), [1, 2, 3, 4]]).slots
+
+
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [("no_repeat_ngram_size", {}), ("dry_allowed_length", {"dry_multiplier": 1, "dry_breaker_ids": [[1, 2]]})],
+)
+def test_a_repeat_of_more_than_1024_tokens_is_not_searched_for(name, others):
+    sampler = make_sampler(VOCAB, max_num_sequences=1, max_seq_len=2000)
+    with pytest.raises(ValueError, match=f"{name} must .*1024"):
+        add(sampler, **{name: 1025}, **others)
+    assert add(sampler, **{name: 1024}, **others).slots
 
 
 def test_a_breaker_may_have_64_tokens_and_no_more():

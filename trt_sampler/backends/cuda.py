@@ -87,7 +87,7 @@ class CudaBackend:
             fields.update(_NO_OVERRIDES)
         if probs is not None:
             fields.update(filtered_rows=probs, filtered_as_probs=True, filtered_ties=Ties.KEPT)
-        self._launch(Mode.PROPOSE, inputs, drafts_kind=kind, batch_nodes=1, out_new_tokens=tokens, **fields)
+        self._launch(Mode.PROPOSE, inputs, drafts_kind=kind, batch_nodes=1, step_new_tokens=tokens, **fields)
 
     def keep_proposals(self) -> None:
         self._base.drafts_keeps_proposals = True
@@ -99,7 +99,7 @@ class CudaBackend:
     def elect(self, inputs: StepInputs, candidates: Tensor, out: StepOutputs) -> None:
         count, _, width, _ = candidates.shape
         shards = {"shards_candidates": candidates, "shards_count": count, "shards_num_candidates": width - 1}
-        self._launch(Mode.ELECT, inputs, out, out_scores=0, **shards, **_NO_OVERRIDES)
+        self._launch(Mode.ELECT, inputs, out, step_scores=0, **shards, **_NO_OVERRIDES)
 
     def sample_rows(self, logits: Tensor, columns: Columns, out: StepOutputs, given: Tensor | None = None) -> None:
         launch, (read_outputs,) = self._prepared.get(_SAMPLED_ROWS) or self._prepare(_SAMPLED_ROWS)
@@ -122,9 +122,9 @@ class CudaBackend:
             "drafts_rows_are_logits": True,
             "engine_failures": form.failures,
             "engine_length_bias": form.length_bias,
-            "engine_logprobs_width": form.logprobs_width,
+            "results_logprobs_width": form.logprobs_width,
             "engine_num_inputs": form.size * form.nodes,
-            "engine_splits_logprobs": form.splits_logprobs,
+            "results_splits_logprobs": form.splits_logprobs,
             **_narrow(form.narrow),
         }
         base = self._launcher.filled(self._base, tuple(map(fields_by_keyword, constants)), *constants.values())

@@ -21,6 +21,7 @@ WATERMARK_MEMORY = 8192  # a context that occurs again within so many tokens car
 # The kernel compares these with the history token by token, while the rest of the batch waits.
 MAX_MARKER = 64  # the tokens of a thinking tag, or of one of DRY's breakers
 MAX_THINKING_FORCED = 512
+MAX_REPEAT = 1024  # how far an n-gram ban or DRY compares tokens, which bounds the time of a step
 
 NUMBERS_PER_DRAW = 256
 """The random numbers of one offset in the ops: more than a rejection loop of FlashInfer's consumes."""

@@ -8,7 +8,7 @@ from itertools import accumulate
 from trt_sampler.args import Args
 from trt_sampler.common import checks
 from trt_sampler.common.bitmask import bitmask_width
-from trt_sampler.common.constants import MAX_MARKER
+from trt_sampler.common.constants import MAX_MARKER, MAX_REPEAT
 from trt_sampler.features.feature import FLOAT, INT, LIST, Feature, Need, Setting, Stage, fp32, word_tokens
 from trt_sampler.features.fields import Params, as_ids
 from trt_sampler.features.record import Record
@@ -73,11 +73,16 @@ class Dry(Feature):
         header.dry_multiplier, header.dry_base = params.dry_multiplier, params.dry_base
         steps = math.floor(_LOG_FLOAT32_MAX / math.log(header.dry_base)) if fp32(params.dry_base) > 1 else 0
         header.dry_allowed = min(params.dry_allowed_length, header.max_length)
-        header.dry_longest = min(header.dry_allowed + steps, header.max_length)
+        header.dry_longest = min(header.dry_allowed + min(steps, MAX_REPEAT), header.max_length)
         header.dry_window = record.window(params.dry_penalty_last_n)
         if single := [word[0] for word in map(as_ids, params.dry_breaker_ids or ()) if len(word) == 1]:
             header.breaker_bitmask = record.append_bitmask("dry_breaker_ids", single)
         if words := _backwards(_long_breakers(params)):
+            if header.dry_allowed > MAX_REPEAT:  # each step looks for them among that many tokens
+                raise ValueError(
+                    f"with dry_breaker_ids of several tokens, dry_allowed_length must be at most {MAX_REPEAT}, "
+                    f"got {params.dry_allowed_length}"
+                )
             header.num_breakers = len(words)
             header.breaker_tokens = record.append_ids("dry_breaker_ids", [id_ for word in words for id_ in word])
             header.breaker_offsets = record.append(list(accumulate(map(len, words), initial=0)))

@@ -1,6 +1,7 @@
 """Bans each token that would repeat an n-gram of the prompt and output."""
 
 from trt_sampler.common import checks
+from trt_sampler.common.constants import MAX_REPEAT
 from trt_sampler.features.feature import INT, Feature, Setting, Stage
 from trt_sampler.features.fields import Params
 from trt_sampler.features.record import Record
@@ -24,6 +25,6 @@ class Ngram(Feature):
     def encode(self, params: Params, record: Record) -> bool:
         if not params.no_repeat_ngram_size:
             return False
-        record.header.ngram = min(params.no_repeat_ngram_size, record.header.max_length + 1)
+        record.header.ngram = checks.integer("no_repeat_ngram_size", params.no_repeat_ngram_size, 1, MAX_REPEAT)
         record.header.ngram_window = record.window(params.no_repeat_ngram_window)
         return True

@@ -195,8 +195,7 @@ class SlotTable:
         return record[header.tokens // 4 :][header.prompt_length : header.length].tolist(), header.finish
 
     def _count(self, record: Record, slots: int | torch.Tensor) -> None:
-        """Beams take over each other's tokens, so no table could follow them."""
-        if self.count_tokens is not None and record.header.flags & (Flag.PENALTIES | Flag.BEAMS) == Flag.PENALTIES:
+        if self.count_tokens is not None and record.header.flags & Flag.PENALTIES:
             self.count_tokens(slots)
 
     def _stage(
