@@ -198,7 +198,7 @@ def _drawing_routes(b):
     else:
         found["flashinfer"] = lambda: fi.sampling_from_probs(b.probs(), **b.rng)
         found["flashinfer from logits"] = lambda: fi.sampling_from_logits(b.scaled(), **b.rng)
-        found["vllm"] = lambda: b.gumbel(b.x, apply_temperature=True)
+        found["vllm"] = lambda: b.gumbel(b.untempered(), apply_temperature=True)
     if len(b.workload.kinds) == 1 and b.x.is_cuda and library("tokenspeed"):
         found |= _tokenspeed_routes(b, library("tokenspeed"))
 

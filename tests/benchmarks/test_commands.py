@@ -184,8 +184,8 @@ def test_every_target_is_measured_by_the_default_cells():
         ("geometric mean", Cell("top-p", 128_256, 32), 1.3e9, ["mean"]),  # 6 * (100 / 6 / 7.5) ** 24 = 1.26e9
         ("us behind", Cell("min-p", 128_256, 1), 100.4, []),
         ("us behind", Cell("min-p", 128_256, 1), 100.6, ["min-p 128k b1"]),
-        ("shortest history", Cell("penalties", 128_256, 1, history=128_000), 7.7, []),
-        ("shortest history", Cell("penalties", 128_256, 1, history=128_000), 7.9, ["penalties 128k b1 h128000"]),
+        ("1.3x their time", Cell("penalties", 128_256, 1, history=128_000), 7.7, []),
+        ("1.3x their time", Cell("penalties", 128_256, 1, history=128_000), 7.9, ["penalties 128k b1 h128000"]),
         ("1.6x the step", Cell("penalties-top-k", 128_256, 1), 9.7, []),
         ("1.6x the step", Cell("penalties-top-k", 128_256, 32), 9.7, ["penalties-top-k 128k b32"]),
         ("behind a head", Cell("penalties", 128_256, 32, mode="head"), 12.1, ["penalties 128k b32 head"]),
@@ -212,6 +212,15 @@ def test_target_arithmetic(words, cell, ours, missed):
 def test_a_cell_may_be_slower_than_before_by_noise_only(before, now, missed):
     cell = Cell("greedy", VOCAB, 1)
     assert len(no_slower({cell: Result(now)}, {cell: Result(before)}).missed) == missed
+
+
+@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if each.penalised and each.has_peers])
+def test_vllms_route_applies_the_penalties_that_ours_does(name, mocker):
+    library, logits = mocker.patch.object(peers, "library"), mocker.MagicMock(shape=(1, VOCAB), device="cpu")
+    mocker.patch.object(peers, "_tokenspeed_routes", return_value={})
+    batch = peers.Batch(WORKLOADS[name], logits, torch.zeros(1, 5, dtype=torch.int32).numpy(), None)
+    peers._drawing_routes(batch)["vllm"]()
+    library().apply_penalties.assert_called_once()
 
 
 def test_a_partly_measured_target_says_so():
