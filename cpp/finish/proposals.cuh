@@ -20,7 +20,7 @@ DEVICE void emit_draft(const Launch& launch, int token, bool is_bad) {
   if (is_bad) proposal.kind = DraftKind::SHARED, proposal.listed = 0;
   if (proposal.kind == DraftKind::TEMPERED) proposal.scale = row().inverse_temperature;
   if (row().plan.active && has_room_for_proposal(launch)) proposals_of(launch, row().slot)[row().depth] = proposal;
-  write(launch.out.by_entry[Outputs::kLastToken], row().entry, 0, proposal.token);
+  write_for_entry(launch, Outputs::kLastToken, 0, proposal.token);
 }
 
 // The sum of min(weight * p, q) over the proposal, by each warp for itself. A lane gives q for its two tokens.

@@ -113,14 +113,18 @@ DEVICE void move_edits_to_lease(const Launch& launch, int count) {
   FOR_BLOCK (index, count) tallies[index] = 0;
 }
 
+// Those in shared memory, which borrow the list.
+DEVICE void clear_tallies() {
+  FOR_UNROLLED (i, kMaxSharedEdits / 4 / kThreads)
+    reinterpret_cast<uint4*>(scratch().tallies)[threadIdx.x + i * kThreads] = {};
+}
+
 // A barrier must follow.
 DEVICE_CALL void build_edits() {
   const Launch& launch = shared_launch();
   const Tables tables = Tables::of_row();
   FOR_BLOCK (i, tables.chunks * kStripsPerChunk / 4) reinterpret_cast<uint4*>(tables.edited())[i] = {};
-#pragma unroll
-  for (int i = 0; i < kMaxSharedEdits / 4; i += kThreads)
-    reinterpret_cast<uint4*>(scratch().tallies)[i + threadIdx.x] = {};
+  clear_tallies();
   const Flags editing =
       row().header.flags & kFlagsWith<Trait::kEdits> & ~(row().plan.walks_counts ? 0 : kFlag<Penalties>);
   const bool only_bans = !(editing & kFlagsWith<Trait::kPenalizes | Trait::kChangesValues>);

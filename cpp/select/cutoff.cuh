@@ -48,8 +48,7 @@ DEVICE Softmax softmax_of(Strips strips) { return {unordered(strips.top), row().
 
 DEVICE void clear_tallies_in_list() {
   __syncthreads();  // the list may still be being read
-  FOR_UNROLLED (i, kMaxSharedEdits / 4 / kThreads)
-    reinterpret_cast<uint4*>(scratch().tallies)[threadIdx.x + i * kThreads] = {};
+  clear_tallies();
 }
 
 // The bins of `known` in which the running total may reach the target. A token is taken to weigh what the middle of its

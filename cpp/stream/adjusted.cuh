@@ -27,8 +27,8 @@ struct Running {
 
   DEVICE void add(float value) {
     if (UNLIKELY(value > softmax.top)) raise_top(value);
-    const float bits = softmax.bits(value), weight = fast_exp2(bits);
-    sums.weight += weight, sums.moment += weight * fmaxf(bits, -200.f);
+    const float bits = softmax.bits(value);
+    sums.weight += fast_exp2(bits), sums.moment += moment_of(bits);
   }
 
   DEVICE void add(const Floats& values, bool with_moment) {

@@ -23,9 +23,9 @@ DRAWS = (
 )
 
 
-def model_like(rows, dtype, seed=0):
+def model_like(rows, dtype):
     """Normal logits, whose tail holds much of the mass. In every other row the best tokens have the lowest ids."""
-    logits = 3 * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(seed))
+    logits = 3 * torch.randn(rows, VOCAB, generator=torch.Generator().manual_seed(0))
     logits[::2] = logits[::2].sort(descending=True).values
     return logits.to(dtype)
 

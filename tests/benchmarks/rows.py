@@ -8,7 +8,7 @@ from torch import Tensor
 from tests.benchmarks.histories import make_histories
 from tests.benchmarks.workloads import DRAFTS, HISTORY, PERIOD
 from tests.cases import make_logits
-from trt_sampler.common.bitmask import bitmask_width
+from trt_sampler.common.bitmask import pack_bitmask
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 HARD_ROWS = ("flat", "tied", "hot", "clustered")
@@ -68,8 +68,9 @@ class Rows:
         """Each row allows its best token, and others at random."""
         scores = torch.rand(PERIOD, self.vocab, generator=torch.Generator().manual_seed(0))
         ids = scores.scatter_(1, self._base("real").argmax(1, keepdim=True).cpu(), 1).topk(allowed).indices
-        words = torch.zeros(PERIOD, bitmask_width(self.vocab), dtype=torch.int32)
-        return self._repeated(words.scatter_add_(1, ids // 32, (1 << ids % 32).int()).to(self.device), count)
+        is_allowed = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, True)
+        words = torch.stack([torch.from_numpy(pack_bitmask(row)) for row in is_allowed.numpy()])
+        return self._repeated(words.to(self.device), count)
 
     def _base(self, kind):
         pattern = "real" if kind in (*ONE_HARD_ROW, *TEMPERATURES) else kind
